@@ -1,0 +1,3 @@
+from art_unsloth.cli import main
+
+main()

@@ -1,0 +1,207 @@
+"""Every setting, with its default, bounds and help. Names follow TRL's and PEFT's."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# Stands in a run's config.yaml for what was handed to `au.train` as a Python object.
+FROM_PYTHON = "<python>"
+
+
+def _refuse_truth_values(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_refuse_truth_values)]
+Float = Annotated[float, BeforeValidator(_refuse_truth_values)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        validate_assignment=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class ModelSettings(Section):
+    name: str = Field(default="Qwen/Qwen2.5-7B-Instruct", min_length=1)
+    """A hub id or a folder. Exactly this model is loaded."""
+    load_in_4bit: bool = True
+    """Hold the frozen weights as NF4."""
+    backend: Literal["auto", "unsloth", "torch"] = "auto"
+    """auto takes unsloth on an NVIDIA card and torch elsewhere."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """auto takes a GPU if there is one. CUDA_VISIBLE_DEVICES picks among several."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """auto takes bfloat16 where it is fast, else float16 on a GPU and float32 on a CPU."""
+    attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """For the torch backend; naming one takes Transformers' own forward pass."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations to save memory. auto is on for a GPU and off for a CPU."""
+    gpu_memory_utilization: Float | None = Field(default=None, gt=0, le=1)
+    """The share of the card that vLLM may take. Unset, Unsloth picks it for the card."""
+    max_seq_length: Int | None = Field(default=None, ge=2)
+    """Tokens of prompt and completion together. Unset, it is sized for the longest prompt."""
+
+
+class LoraSettings(Section):
+    r: Int = Field(default=16, ge=1, le=512)
+    """The adapter's rank."""
+    lora_alpha: Int = Field(default=32, ge=1)
+    """The adapter's output is scaled by lora_alpha / r."""
+    lora_dropout: Float = Field(default=0.0, ge=0, lt=1)
+    """Applies to the update only; sampling never drops out. 0 is the fastest."""
+    target_modules: list[str] = Field(default=list(PROJECTIONS), min_length=1)
+    """The linear layers that get an adapter."""
+
+
+class GrpoSettings(Section):
+    num_generations: Int = Field(default=8, ge=2)
+    """Rollouts of each task. GRPO learns from the differences within such a group."""
+    per_device_train_batch_size: Int = Field(default=8, ge=1)
+    """The most rollouts in one backward pass."""
+    gradient_accumulation_steps: Int = Field(default=1, ge=1)
+    """A step plays per_device_train_batch_size times this many rollouts."""
+    max_completion_length: Int = Field(default=256, ge=1)
+    """Tokens of a whole episode after its prompt, observations included."""
+    temperature: Float = Field(default=1.0, gt=0, lt=10)
+    """For sampling, and for the log-probs that are trained."""
+    top_p: Float = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that add up to this probability."""
+    top_k: Int = Field(default=0, ge=0)
+    """Sample from this many of the likeliest tokens; 0 keeps all."""
+    beta: Float = Field(default=0.0, ge=0)
+    """Weight of the KL penalty against the model as the run started."""
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """Divide by the step's tokens (dapo), each rollout's (grpo) or the length cap (dr_grpo)."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Divide advantages by the standard deviation of the group, of the step, or by nothing."""
+    mask_truncated_completions: bool = False
+    """Leave rollouts that hit max_completion_length out of the loss."""
+    num_iterations: Int = Field(default=1, ge=1)
+    """Optimizer steps on each batch of rollouts."""
+    epsilon: Float = Field(default=0.2, gt=0, lt=1)
+    """How far the probability ratio may move. It only binds when num_iterations is above 1."""
+    epsilon_high: Float | None = Field(default=None, gt=0)
+    """A separate upper bound for the ratio. Unset, it is epsilon."""
+    learning_rate: Float = Field(default=1e-5, ge=0, le=1)
+    """The peak learning rate."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """What the learning rate does after the warm-up."""
+    warmup_steps: Int = Field(default=0, ge=0)
+    """Steps over which the learning rate rises from 0."""
+    optim: Literal["auto", "adamw_torch", "adamw_8bit"] = "auto"
+    """auto takes adamw_8bit on the unsloth backend and adamw_torch on the other."""
+    weight_decay: Float = Field(default=0.0, ge=0)
+    """AdamW's decay of the adapter's weights."""
+    max_grad_norm: Float = Field(default=1.0, ge=0)
+    """Clip the gradient to this norm; 0 never clips."""
+    max_steps: Int = Field(default=100, ge=1)
+    """Optimizer steps in the run."""
+    save_steps: Int = Field(default=25, ge=1)
+    """Steps between checkpoints."""
+    save_total_limit: Int = Field(default=2, ge=1)
+    """How many of the newest checkpoints are kept."""
+    seed: Int = Field(default=0, ge=0, lt=2**32)
+    """Fixes the adapter's start, the order of the tasks and all sampling."""
+
+    @property
+    def rollouts_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def groups_per_step(self) -> int:
+        return self.rollouts_per_step // self.num_generations
+
+
+class DataSettings(Section):
+    train: str = Field(default="countdown", min_length=1)
+    """A file, a hub data set or a built-in task."""
+    eval: str | None = None
+    """Evaluation tasks. Unset, up to a fifth of the training tasks are held out."""
+    system_prompt: str | None = None
+    """Put before every prompt that has no system message of its own."""
+    prompt_column: str | None = None
+    """Unset, it is the first of prompt, messages, question and problem."""
+    answer_column: str | None = None
+    """Unset, it is answer or else solution."""
+    subset: str | None = None
+    """The configuration of a hub data set, such as main for openai/gsm8k."""
+    train_split: str = "train"
+    """The split of a hub data set to train on."""
+    eval_split: str = "test"
+    """The split to take when data.eval is a hub data set."""
+    max_samples: Int | None = Field(default=None, ge=1)
+    """Use only this many tasks from the top of data.train."""
+    seed: Int = Field(default=0, ge=0)
+    """Fixes built-in tasks and which tasks are held out, so runs can be compared."""
+
+
+class EnvSettings(Section):
+    use: str | None = None
+    """A built-in name or file.py:Name. Unset, it is the task's own or single_turn."""
+    max_turns: Int | None = Field(default=None, ge=1)
+    """The most replies in an episode. Unset, it is the environment's own limit."""
+
+
+class RewardSettings(Section):
+    use: str = Field(min_length=1)
+    """A built-in reward or file.py:function."""
+    weight: Float | None = None
+    """Its factor in the total; 0 only logs it. Unset, it is 1 or what the decorator says."""
+    name: str | None = Field(default=None, min_length=1)
+    """Its name in logs. Unset, it is the function's."""
+    options: dict[str, Any] = {}
+    """Passed to the reward as keyword arguments."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"use": value} if isinstance(value, str) else value
+
+
+class EvalSettings(Section):
+    size: Int = Field(default=128, ge=0)
+    """The most held-out tasks to evaluate on; 0 switches evaluation off."""
+    metric: str | None = None
+    """The reward that counts as success. Unset: correctness, else env, else total."""
+    every: Int = Field(default=0, ge=0)
+    """Also evaluate after this many steps; 0 evaluates only before and after."""
+    temperature: Float | None = Field(default=None, ge=0, lt=10)
+    """0 is greedy. Unset, it is grpo.temperature."""
+
+
+class WandbSettings(Section):
+    project: str = "art-unsloth"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B user or team. Unset, it is your default."""
+    name: str | None = None
+    """The run's name. Unset, it is the run folder's."""
+    tags: list[str] = []
+    """The run's tags."""
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """auto is online when you are logged in and offline otherwise."""
+
+
+class Config(Section):
+    format_version: Int = Field(default=FORMAT_VERSION, ge=1)
+    """The version of the preset format."""
+    name: str = Field(default="run", pattern=r"^[^/\\]+$")
+    """Starts the name of the run folder. Unset, it is the name of the preset's file."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
+    grpo: GrpoSettings = Field(default_factory=GrpoSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    env: EnvSettings = Field(default_factory=EnvSettings)
+    rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
+    """Unset, they are the built-in task's own, or correctness."""
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    wandb: WandbSettings = Field(default_factory=WandbSettings)

@@ -1,0 +1,226 @@
+"""The vocabulary: a Task goes into an Env, a Sampler plays it, Rewards score the Rollout."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from art_unsloth.errors import InputError, excerpt
+
+Message = dict[str, Any]
+StopReason = Literal["done", "turn_limit", "token_limit", "error"]
+
+
+def as_messages(value: object, role: str = "user") -> list[Message]:
+    """Chat messages from a string, one message or a list of them."""
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    items = [value] if isinstance(value, Mapping) else value
+    if not isinstance(items, list | tuple):
+        raise _not_messages(value)
+    return [_as_message(item) for item in items]
+
+
+def _as_message(item: object) -> Message:
+    if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
+        raise _not_messages(item)
+    content = item.get("content")
+    if content is None and item.get("tool_calls"):
+        content = ""
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise _not_messages(item)
+    # Parquet pads every message with the others' keys, and templates test for a key's presence.
+    return {**{k: v for k, v in item.items() if v is not None}, "content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _not_messages(value: object) -> InputError:
+    return InputError(
+        f"{excerpt(value)} is neither text nor a chat message.",
+        'Give text, or a list such as [{"role": "user", "content": "2 + 2?"}].',
+    )
+
+
+@dataclass(frozen=True, init=False, slots=True)
+class Task:
+    """One problem. `info` holds every original column; `seed` starts the environment."""
+
+    prompt: list[Message]
+    answer: Any
+    info: dict[str, Any]
+    seed: int
+
+    def __init__(
+        self,
+        prompt: str | Sequence[Message],
+        answer: Any = None,
+        info: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> None:
+        object.__setattr__(self, "prompt", as_messages(prompt))
+        object.__setattr__(self, "answer", answer)
+        object.__setattr__(self, "info", dict(info or {}))
+        object.__setattr__(self, "seed", seed)
+
+    @property
+    def question(self) -> str:
+        """The last user message."""
+        return _last_content(self.prompt, "user")
+
+    @property
+    def label(self) -> str:
+        """How a message to the user names this task."""
+        return excerpt(self.question) if self.question else f"with seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to a reply. With no messages to show, the episode ends."""
+
+    messages: str | Sequence[Message] = ()
+    reward: float | None = None
+    done: bool = False
+
+
+class Env:
+    """One instance plays one episode. It sees messages, never tokens.
+
+    As it stands this is the single-turn environment: it asks the task and ends on the reply.
+    """
+
+    def reset(self, task: Task) -> str | Sequence[Message]:
+        return task.prompt
+
+    def step(self, reply: Message) -> Step:
+        return Step(done=True)
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass
+class Transcript:
+    """An episode as the model saw it. The last three lists are equally long."""
+
+    prompt_ids: list[int] = field(default_factory=list)
+    completion_ids: list[int] = field(default_factory=list)
+    loss_mask: list[int] = field(default_factory=list)  # 1 where the model sampled the token
+    logprobs: list[float] = field(default_factory=list)  # the sampler's; 0 where masked
+
+    def add_sampled(self, sample: "Sample") -> None:
+        self.completion_ids += sample.token_ids
+        self.loss_mask += [1] * len(sample.token_ids)
+        self.logprobs += sample.logprobs
+
+    def add_observed(self, token_ids: list[int]) -> None:
+        self.completion_ids += token_ids
+        self.loss_mask += [0] * len(token_ids)
+        self.logprobs += [0.0] * len(token_ids)
+
+
+@dataclass(kw_only=True)
+class Rollout(Transcript):
+    """One played episode and, once it is scored, its scores."""
+
+    task: Task
+    messages: list[Message]  # the whole conversation
+    opening_length: int  # how many of the messages came before the first reply
+    stop_reason: StopReason = "done"
+    step: int = 0  # optimizer steps taken before it was played
+    env: Any = None  # alive until scoring ends
+    env_return: float | None = None  # None if the environment never gave a reward
+    scores: dict[str, float | None] = field(default_factory=dict)  # None means unscored
+    reasons: dict[str, str] = field(default_factory=dict)
+    total: float = 0.0
+    advantage: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)  # logged as means over the step
+
+    @classmethod
+    def of(cls, task: Task, completion: str | Sequence[Message]) -> "Rollout":
+        """A rollout that no model played, for trying rewards on."""
+        messages = [*task.prompt, *as_messages(completion, role="assistant")]
+        return cls(task=task, messages=messages, opening_length=len(task.prompt))
+
+    @property
+    def completion(self) -> list[Message]:
+        """The first reply and everything after it."""
+        return self.messages[self.opening_length :]
+
+    @property
+    def text(self) -> str:
+        """The last reply."""
+        return _last_content(self.completion, "assistant")
+
+
+def _last_content(messages: list[Message], role: str) -> str:
+    return next((m["content"] for m in reversed(messages) if m["role"] == role), "")
+
+
+class Score(float):
+    """A float that also says, in one line, why."""
+
+    reason: str
+
+    def __new__(cls, value: float, reason: str = "") -> "Score":
+        score = super().__new__(cls, value)
+        score.reason = reason
+        return score
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A named, weighted function from one group of rollouts to a float or None for each."""
+
+    name: str
+    function: Callable[..., Any]
+    weight: float = 1.0
+
+    def __call__(self, rollouts: Rollout | Sequence[Rollout]) -> Any:
+        if isinstance(rollouts, Rollout):
+            return self.function([rollouts])[0]
+        return self.function(list(rollouts))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: list[int]
+    max_tokens: int
+    seed: int
+    episode: int  # the same in every turn of an episode; a group's numbers are adjacent
+
+
+@dataclass
+class Sample:
+    token_ids: list[int]  # with the stop token, if one was drawn
+    logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
+    finish_reason: Literal["stop", "length"]
+
+
+class Sampler(Protocol):
+    def session(self) -> AbstractContextManager[None]:
+        """Take up the model's current adapter, and keep the prefix cache until the block ends."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """Continue each request. Call it inside a session."""
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on nothing but its parts, so a resumed run draws the same ones."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
