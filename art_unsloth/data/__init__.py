@@ -1,0 +1,1 @@
+"""Task files and data sets -> rows -> tasks, and the split into training and evaluation."""

@@ -1,0 +1,137 @@
+"""Which columns of a row are its prompt, answer and seed, and the task that they make."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from art_unsloth.config.schema import DataSettings
+from art_unsloth.data.rows import Row, is_blank, name_key
+from art_unsloth.errors import InputError, excerpt, suggest
+from art_unsloth.types import Message, Task, as_messages
+
+PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
+ANSWER_COLUMNS = ("answer", "solution")
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*["']content["']\s*:""", re.S)
+
+
+def prompt_names(settings: DataSettings) -> tuple[str, ...]:
+    return (settings.prompt_column,) if settings.prompt_column else PROMPT_COLUMNS
+
+
+def answer_names(settings: DataSettings) -> tuple[str, ...]:
+    return (settings.answer_column,) if settings.answer_column else ANSWER_COLUMNS
+
+
+def task_from_row(row: Row, index: int, settings: DataSettings) -> Task:
+    prompt = _prompt(row, settings)
+    answer_columns = find_columns(row, answer_names(settings))
+    answer = row.values[answer_columns[0]] if answer_columns else None
+    if prompt[-1]["role"] == "assistant":  # a worked example: the model must not see the reply
+        reply = prompt.pop()
+        if not answer_columns:
+            answer = reply["content"]
+    if all(is_blank(message["content"]) for message in prompt):
+        raise _empty_prompt(row)
+    return Task(
+        with_system_prompt(prompt, settings.system_prompt),
+        answer=None if is_blank(answer) else answer,
+        info=row.values,
+        seed=_seed(row, index),
+    )
+
+
+def with_system_prompt(prompt: list[Message], system_prompt: str | None) -> list[Message]:
+    if not system_prompt or any(message["role"] == "system" for message in prompt):
+        return prompt
+    return [{"role": "system", "content": system_prompt}, *prompt]
+
+
+def find_columns(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The row's own spellings of those of `names` that it has, in the order of `names`."""
+    try:
+        return _match(tuple(row.values), names)
+    except InputError as error:
+        raise _located(error, row.where) from None
+
+
+@lru_cache(maxsize=256)  # most files have the same columns in every row
+def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    found = []
+    for name in names:
+        spellings = (
+            [name] if name in columns else [c for c in columns if name_key(c) == name_key(name)]
+        )
+        if len(spellings) > 1:
+            raise InputError(
+                f"the columns {spellings[0]!r} and {spellings[1]!r} could both be {name!r}.",
+                "Rename one of them.",
+            )
+        found += spellings
+    return tuple(found)
+
+
+def messages_in(row: Row, column: str, role: str) -> list[Message]:
+    """The cell as chat messages. Plain text is one message from `role`."""
+    value = row.values[column]
+    may_be_written_out = row.text_only or name_key(column) == "messages"
+    try:
+        if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
+            value = _parse_messages(value)
+        return as_messages(value, role)
+    except InputError as error:
+        raise _located(error, f"{row.where}, column {column!r}") from None
+
+
+def missing_column(where: str, wanted: str, columns: Sequence[object], key: str) -> InputError:
+    fix = suggest(wanted, map(str, columns))
+    return InputError(f"{where}: there is no column {wanted!r}.", fix, key)
+
+
+def _prompt(row: Row, settings: DataSettings) -> list[Message]:
+    columns = find_columns(row, prompt_names(settings))
+    if not columns and settings.prompt_column:
+        raise missing_column(row.where, settings.prompt_column, [*row.values], "data.prompt_column")
+    if not columns:
+        raise InputError(
+            f"{row.where}: there is no prompt among the columns {excerpt([*row.values], 200)}.",
+            f"Call its column one of {', '.join(PROMPT_COLUMNS)}, or set data.prompt_column to it. "
+            "A table needs a header row.",
+            "data.prompt_column",
+        )
+    for column in columns:
+        if not is_blank(row.values[column]) and (messages := messages_in(row, column, "user")):
+            return messages
+    raise _empty_prompt(row)
+
+
+def _parse_messages(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):  # pandas writes lists in Python's notation
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise InputError(
+        f"{excerpt(text)} begins like a list of messages, but is not valid JSON.",
+        'Write it as [{"role": "user", "content": "2 + 2?"}].',
+    )
+
+
+def _seed(row: Row, index: int) -> int:
+    for column in find_columns(row, ("seed",)):
+        # pandas writes 7 as 7.0 once the column has a gap.
+        if whole := re.fullmatch(r"\s*([-+]?[0-9]{1,40})(\.0+)?\s*", str(row.values[column])):
+            return int(whole[1])
+    return index
+
+
+def _empty_prompt(row: Row) -> InputError:
+    return InputError(f"{row.where}: the prompt is empty.", "Fill it in, or delete the row.")
+
+
+def _located(error: InputError, where: str) -> InputError:
+    problem = error.problems[0]
+    return InputError(f"{where}: {problem.cause}", problem.fix, problem.key)

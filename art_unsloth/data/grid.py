@@ -1,0 +1,98 @@
+"""Rows from the text cells of a CSV file or a spreadsheet: finds the header, names the cells."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from art_unsloth.data.rows import Row, check_length, name_key
+from art_unsloth.errors import InputError, excerpt
+
+logger = logging.getLogger(__name__)
+
+HEADER_SEARCH_ROWS = 30
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    where: str
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+    def count_named(self, expected: set[str]) -> int:
+        return len(expected.intersection(map(name_key, self.cells)))
+
+
+def top_of(records: Iterable[Record]) -> list[Record]:
+    """The first records that are not empty: the header is among them."""
+    return list(islice((record for record in records if record.filled), HEADER_SEARCH_ROWS))
+
+
+def find_header(top: list[Record], expected: set[str]) -> int:
+    """The index of the header, below any title."""
+    named = [record.count_named(expected) for record in top]
+    best = named.index(max(named))
+    # A lone usual name under a row just as wide is more likely a cell than a header.
+    under_titles = all(above.filled < max(top[best].filled, 2) for above in top[:best])
+    if named[best] > 1 or (named[best] and under_titles):
+        return best
+    wide = [index for index, record in enumerate(top) if record.filled > 1]
+    return wide[0] if wide and len(wide) > (len(top) - wide[0]) / 2 and len(wide) > 1 else 0
+
+
+def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) -> Iterator[Row]:
+    """`ragged` says that a row's width means nothing, as in a spreadsheet.
+
+    In delimited text, a row of the wrong width is the only sign of a stray delimiter.
+    """
+    top = top_of(records)
+    if not top:
+        return
+    index = find_header(top, expected)
+    for title in top[:index]:
+        text = excerpt(" ".join(title.cells).strip())
+        logger.warning("%s: skipped %s as a title above the header.", title.where, text)
+    names = _column_names(top[index])
+    warned_of_short_row = False
+    for cells, where in chain(top[index + 1 :], records):
+        if not any(map(str.strip, cells)):
+            continue
+        if len(names) > 1 and cells == top[index].cells:
+            logger.warning("%s: skipped a repeat of the header.", where)
+            continue
+        check_length(sum(map(len, cells)), where)
+        if not ragged and any(map(str.strip, cells[len(names) :])):
+            raise InputError(
+                f"{where}: the row has {len(cells)} cells, but the header names {len(names)}.",
+                "Put double quotes around a cell that holds the separator, or name every column.",
+            )
+        if not ragged and len(cells) < len(names) and not warned_of_short_row:
+            warned_of_short_row = True
+            logger.warning("%s: fewer cells than the header; missing cells count as empty.", where)
+        yield Row(_name_cells(names, cells), where, text_only=True)
+
+
+def _column_names(header: Record) -> list[str]:
+    names = [cell.strip() for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    [(commonest, count)] = Counter(filter(None, names)).most_common(1)
+    if count > 1:
+        raise InputError(
+            f"{header.where}: the header has {count} columns named {excerpt(commonest)}.",
+            "Give each column a name of its own.",
+        )
+    return names
+
+
+def _name_cells(names: list[str], cells: list[str]) -> dict[str, str]:
+    values = dict.fromkeys(filter(None, names), "")
+    for index, cell in enumerate(cells):
+        if index < len(names) and names[index]:
+            values[names[index]] = cell
+        elif cell.strip():
+            values.setdefault(f"column {index + 1}", cell)
+    return values

@@ -1,0 +1,63 @@
+"""Rows from a file in any of the formats."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from art_unsloth.data.delimited import delimited_rows
+from art_unsloth.data.json_rows import json_rows
+from art_unsloth.data.parquet import parquet_rows
+from art_unsloth.data.rows import Row, name_key, without_empty
+from art_unsloth.data.workbook import workbook_rows
+from art_unsloth.errors import InputError
+from art_unsloth.text_files import read_text
+
+__all__ = ["Row", "has_file_suffix", "iter_rows", "read_rows"]
+
+_JSON = {".jsonl", ".ndjson", ".json"}
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+_PARQUET = {".parquet", ".pq"}
+_WORKBOOKS = {".xlsx", ".xlsm"}
+_UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".arrow", ".yaml", ".yml"}
+
+
+def read_rows(path: Path, *, expected: Collection[str] = ()) -> list[Row]:
+    """Every row that is not wholly empty.
+
+    `expected` names columns that the file may have. They tell a header from a title above it,
+    and the right sheet from a cover sheet.
+    """
+    return list(iter_rows(path, expected=expected))
+
+
+def iter_rows(path: Path, *, expected: Collection[str] = ()) -> Iterator[Row]:
+    """As `read_rows`, parsing only as far as the caller goes."""
+    return without_empty(_parse(path, {name_key(name) for name in expected}))
+
+
+def has_file_suffix(path: Path) -> bool:
+    return path.suffix.lower() in {
+        *_JSON,
+        *_DELIMITERS,
+        *_PARQUET,
+        *_WORKBOOKS,
+        *_UNSUPPORTED,
+        ".gz",
+    }
+
+
+def _parse(path: Path, expected: set[str]) -> Iterator[Row]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _UNSUPPORTED:
+        raise InputError(
+            f"{path} is a {suffix} file, which is not a supported format.",
+            "Save it as JSON Lines, JSON, CSV, TSV, Parquet or .xlsx.",
+        )
+    if suffix in _PARQUET:
+        return parquet_rows(path)
+    if suffix in _WORKBOOKS:
+        return workbook_rows(path, expected)
+    text = read_text(path)
+    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return json_rows(text, path.name, expected)
+    return delimited_rows(text, path.name, expected, _DELIMITERS.get(suffix, ","))

@@ -1,0 +1,97 @@
+"""Rows from one sheet of an Excel workbook. Cells become text, as in a CSV saved from it."""
+
+import logging
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from art_unsloth.data.cell_text import spreadsheet_text
+from art_unsloth.data.grid import Record, find_header, grid_rows, top_of
+from art_unsloth.data.rows import Row
+from art_unsloth.errors import InputError, describe
+from art_unsloth.text_files import check_file, check_size
+
+logger = logging.getLogger(__name__)
+
+
+def workbook_rows(path: Path, expected: set[str]) -> Iterator[Row]:
+    check_file(path)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+            records = _read_workbook(path, expected)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
+        raise InputError(
+            f"{path} cannot be read as an Excel workbook ({describe(error)}).",
+            "Open it in a spreadsheet program and save it as .xlsx or CSV, with no password.",
+        ) from error
+    return grid_rows(iter(records), expected, ragged=True)
+
+
+def _read_workbook(path: Path, expected: set[str]) -> list[Record]:
+    from openpyxl import load_workbook
+
+    with zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()))
+    # openpyxl gives either formulas or their results, and only both show a result to be missing.
+    with (
+        closing(load_workbook(path, read_only=True, data_only=True)) as results,
+        closing(load_workbook(path, read_only=True)) as formulas,
+    ):
+        title = _choose_sheet(results, path, expected)
+        if title is None:
+            return []
+        records = list(_records(results[title], path))
+        _check_formulas(formulas[title], results[title], path)
+        return records
+
+
+def _choose_sheet(workbook: Any, path: Path, expected: set[str]) -> str | None:
+    """The first visible sheet whose header has the most expected names."""
+    named = {
+        sheet.title: top[find_header(top, expected)].count_named(expected)
+        for sheet in workbook.worksheets
+        if sheet.sheet_state == "visible" and (top := top_of(_records(sheet, path)))
+    }
+    chosen = max(named, key=named.__getitem__, default=None)
+    if others := [repr(title) for title in named if title != chosen]:
+        logger.warning("%s: read the sheet %r, and not %s.", path.name, chosen, ", ".join(others))
+    return chosen
+
+
+def _records(sheet: Any, path: Path) -> Iterator[Record]:
+    for number, cells in enumerate(_cell_rows(sheet), 1):
+        texts = [_cell_text(cell) for cell in cells]
+        yield Record(texts, f"{path.name}, sheet {sheet.title}, row {number}")
+
+
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell.value, str):  # openpyxl leaves Excel's escape for a carriage return
+        return cell.value.replace("_x000D_", "\r").replace("\r\n", "\n")
+    return spreadsheet_text(cell.value, cell.number_format)
+
+
+def _cell_rows(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # some programs state too small a size, which would drop rows
+    return sheet.iter_rows()
+
+
+def _check_formulas(formulas: Any, results: Any, path: Path) -> None:
+    places = {c.coordinate for row in _cell_rows(formulas) for c in row if c.data_type == "f"}
+    if not places:
+        return
+    for row in _cell_rows(results):
+        for cell in row:
+            # A formula whose result is empty text has the type "str".
+            is_missing = cell.value is None and cell.data_type != "str"
+            if is_missing and getattr(cell, "coordinate", None) in places:
+                raise InputError(
+                    f"{path.name}, sheet {results.title}, cell {cell.coordinate}: "
+                    "the formula has no saved result.",
+                    "Open the workbook in a spreadsheet program and save it, or store text there.",
+                )
