@@ -1,0 +1,291 @@
+"""A run's log in Weights & Biases, which can fail or hang without harming the run.
+
+The client lives in a child process (this file, run as a script) and is fed JSON lines. Some of its
+waits have no limit, it hooks the console and the interpreter's exit, and a failed start keeps hold
+of the run's id. A process can simply be killed, and shares no `wandb.run` with Unsloth.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import queue
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the child imports nothing of ours
+    from art_unsloth.config.schema import WandbSettings
+    from art_unsloth.types import Message, Rollout
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 15.0  # the client's own limits on waiting for the server...
+UPLOAD_SECONDS = 30.0
+GRACE_SECONDS = 20.0  # ...and how much longer we wait for the client
+STEP, EVAL_STEP = "step", "eval/step"
+_GO_ON = "The run folder still gets every metric."
+_CLIENT_SETTINGS: dict[str, Any] = {
+    "console": "off",
+    "save_code": False,
+    "disable_git": True,
+    "x_disable_meta": True,  # it would describe the child, and may ask a cloud's metadata server
+    "x_transaction_log_flush_interval": 1.0,  # a dashboard tails the offline file
+    "finish_timeout_raises": True,
+    "stop_on_fatal_error": True,  # only calls `stop_fn`, which is how we hear of it
+    "resume": "allow",
+}
+
+
+class WandbLog:
+    """`logged_through` is None for a fresh run, else the highest step logged before the resume."""
+
+    def __init__(
+        self,
+        settings: WandbSettings,
+        *,
+        folder: Path,
+        config: dict[str, Any],
+        run_id: str,
+        logged_through: int | None,
+    ) -> None:
+        self.info: dict[str, Any] = {"mode": "disabled"}
+        self._files = folder.resolve() / "wandb"
+        self._client: _Client | None = None
+        self._warned = False
+        self._last = dict.fromkeys((STEP, EVAL_STEP), -1)
+        self._resumed_after = -1
+        mode = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
+        mode = "offline" if mode == "dryrun" else mode or "auto"
+        if mode == "disabled":
+            return
+        run_settings = {
+            "root_dir": str(self._files.parent),
+            "run_id": run_id,
+            "project": settings.project,
+            "entity": settings.entity,
+            "run_name": settings.name or self._files.parent.name,
+            "run_tags": settings.tags,
+            "init_timeout": CONNECT_SECONDS,
+            "finish_timeout": UPLOAD_SECONDS,
+            "program": sys.argv[0],
+            "x_stats_pid": os.getpid(),
+        }
+        for attempt in dict.fromkeys([mode, "offline"]):
+            with self._forgiving(_GO_ON if attempt == "offline" else "Logging offline instead."):
+                self._start(attempt, run_settings, config, logged_through)
+                return
+
+    def log_step(self, step: int, metrics: dict[str, float]) -> None:
+        self._log_row(STEP, step, metrics)
+
+    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        self._log_row(EVAL_STEP, step, metrics)
+
+    def log_completions(self, step: int, rollouts: Sequence[Rollout]) -> None:
+        if self._client and rollouts and step > self._resumed_after:
+            with self._forgiving():
+                self._client.send({"table": _table(step, rollouts)})
+
+    def finish(self, summary: dict[str, Any], *, failed: bool) -> None:
+        client, self._client = self._client, None
+        if client is None:
+            return
+        # A resume reads the two axes back from the summary.
+        summary = {key: value for key, value in summary.items() if key not in self._last}
+        with closing(client), self._forgiving():
+            client.ask({"summary": summary, "failed": failed}, UPLOAD_SECONDS + GRACE_SECONDS)
+        unsent = self._offline_folders()
+        if self.info["mode"] == "online" and self._warned:
+            unsent += ["--include-online", self.info["folder"]]
+        if unsent:
+            log.info("To upload this run to W&B: %s", shlex.join(["wandb", "sync", *unsent]))
+
+    def _start(self, mode: str, run_settings: dict, config: dict, through: int | None) -> None:
+        client = _Client(self._files, lambda cause: self._warn(cause, _GO_ON))
+        try:
+            request = {"mode": mode, "settings": run_settings, "config": config}
+            reply = client.ask(request, CONNECT_SECONDS + GRACE_SECONDS)
+        except BaseException:
+            client.close()
+            raise
+        self._client, self.info = client, reply["info"]
+        if through is not None:
+            # The server knows best what a killed process lost, but has not seen offline rows.
+            trust_server = reply["server_has"] and not self._offline_folders()
+            self._last = reply["server_has"] if trust_server else dict.fromkeys(self._last, through)
+        self._resumed_after = self._last[STEP]
+        log.info("W&B: %s", self.info["url"] or f"logging offline to {self.info['folder']}")
+
+    def _log_row(self, axis: str, step: int, metrics: dict[str, float]) -> None:
+        if self._client and step > self._last[axis]:
+            self._last[axis] = step
+            with self._forgiving():
+                self._client.send({"axis": axis, "row": {**metrics, axis: step}})
+
+    def _offline_folders(self) -> list[str]:
+        return sorted(str(path) for path in self._files.glob("offline-run-*"))
+
+    @contextmanager
+    def _forgiving(self, outcome: str = _GO_ON) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(str(error), outcome)
+
+    def _warn(self, cause: str, outcome: str) -> None:
+        level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
+        log.log(level, "W&B failed: %s. %s", cause.rstrip(". \n"), outcome)
+
+
+def _table(step: int, rollouts: Sequence[Rollout]) -> dict[str, list]:
+    names = list(dict.fromkeys(name for rollout in rollouts for name in rollout.scores))
+    scores = [f"score/{name}" for name in names]  # a reward may itself be called "total"
+    rows = [
+        [step, _as_text(r.messages[: r.opening_length]), _as_text(r.completion)]
+        + [r.scores.get(name) for name in names]
+        + [r.total, r.advantage, r.stop_reason]
+        for r in rollouts
+    ]
+    columns = ["step", "prompt", "completion", *scores, "total", "advantage", "stop_reason"]
+    return {"columns": columns, "data": rows}
+
+
+def _as_text(messages: list[Message]) -> str:
+    turns = []
+    for message in messages:
+        speaker = f"{message['role']}: " if len(messages) > 1 else ""
+        calls = [json.dumps(call, default=str) for call in message.get("tool_calls") or []]
+        turns.append(speaker + "\n".join(filter(None, [message.get("content"), *calls])))
+    return "\n\n".join(turns)
+
+
+class _Client:
+    """The child process. Threads work its pipes, so that only `ask` ever waits."""
+
+    def __init__(self, files: Path, on_warning: Callable[[str], None]) -> None:
+        files.mkdir(parents=True, exist_ok=True)
+        ignored = ("WANDB_SERVICE", "WANDB_MODE")
+        environment = {name: value for name, value in os.environ.items() if name not in ignored}
+        with (files / "client.log").open("ab") as chatter:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=chatter,
+                env={**environment, "WANDB_ERROR_REPORTING": "false"},
+                start_new_session=True,  # out of Ctrl-C's reach, with no terminal to prompt on
+                text=True,
+            )
+        self._requests: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, args=[on_warning], daemon=True).start()
+
+    def send(self, request: dict[str, Any]) -> None:
+        if self._process.poll() is not None:
+            raise RuntimeError("its client has stopped")
+        self._requests.put(json.dumps(request, default=_plain))
+
+    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        self.send(request)
+        try:
+            reply = self._replies.get(timeout=seconds)
+        except queue.Empty:
+            reply = {"error": f"no answer in {seconds:.0f} s"}
+        if "error" in reply:
+            raise RuntimeError(reply["error"])
+        return reply
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._process.kill()  # the client's own service process ends with its parent
+        self._process.wait()
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as pipe:
+            for line in iter(self._requests.get, None):
+                print(line, file=pipe, flush=True)
+
+    def _read(self, on_warning: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            for reply in map(json.loads, pipe):
+                if "warning" in reply:
+                    on_warning(reply["warning"])
+                else:
+                    self._replies.put(reply)
+        self._replies.put({"error": "its client has stopped"})
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> None:
+    """The child's whole life: start a run, log to it, finish it."""
+    import wandb
+
+    start = next(requests)
+    mode = start["mode"]
+    session = wandb.setup(wandb.Settings(x_disable_viewer=True))  # or logging in asks the server
+    if mode == "auto" and session.settings.mode != "online":  # after `wandb offline`
+        mode = "offline"
+    if mode != "offline" and not wandb.login(prompt=False, verify=False):
+        if mode != "auto":
+            reply(warning="you are not logged in (run `wandb login`), so it logs offline")
+        mode = "offline"
+    mode = "offline" if mode == "offline" else "online"
+    settings = wandb.Settings(
+        **_CLIENT_SETTINGS | start["settings"],
+        mode=mode,
+        stop_fn=lambda: reply(warning="the server refused or stopped this run"),
+    )
+    run = wandb.init(settings=settings, config=start["config"])
+    info = {"mode": mode, "id": run.id, "project": run.project, "entity": run.entity or None}
+    info |= {"url": run.url if mode == "online" else None, "folder": run.settings.sync_dir}
+    axes = (STEP, EVAL_STEP) if run.resumed and mode == "online" else ()
+    reply(info=info, server_has={axis: run.summary.get(axis, -1) for axis in axes})
+
+    charted: set[str] = set()
+    for request in requests:
+        try:
+            if "row" in request:
+                # By name, as "*" would also match the evaluation's keys.
+                for key in request["row"].keys() - charted - {request["axis"]}:
+                    run.define_metric(key, step_metric=request["axis"], step_sync=False)
+                    charted.add(key)
+                run.log(request["row"])
+            elif "table" in request:
+                run.log({"completions": wandb.Table(**request["table"], allow_mixed_types=True)})
+            else:
+                run.summary.update(request["summary"])
+        except Exception as error:
+            reply(warning=str(error))
+        if "failed" in request:
+            run.finish(exit_code=int(request["failed"]))
+            reply()
+            return
+    run.finish(exit_code=1)  # the trainer was killed
+
+
+if __name__ == "__main__":
+    _reply_pipe = os.dup(1)
+    os.dup2(2, 1)  # whatever the client prints stays out of the replies
+
+    def _reply(**fields: Any) -> None:
+        with suppress(BrokenPipeError):
+            os.write(_reply_pipe, json.dumps(fields).encode() + b"\n")
+
+    try:
+        _serve(map(json.loads, sys.stdin), _reply)
+    except Exception as error:
+        _reply(error=str(error) or type(error).__name__)
+        raise
