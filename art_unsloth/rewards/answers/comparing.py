@@ -1,0 +1,119 @@
+"""Whether a final answer is the reference: as a number, as maths, as a choice or as text."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+from art_unsloth.errors import excerpt
+from art_unsloth.rewards.answers import maths
+from art_unsloth.rewards.answers.choices import lone_letter, stated_letter
+from art_unsloth.rewards.answers.finding import FinalAnswer, final_answer
+from art_unsloth.rewards.answers.numerals import Numeral, are_close
+from art_unsloth.rewards.answers.numeric import lone_number, stated_number
+from art_unsloth.rewards.answers.prose import ALTERNATIVE, HEDGED, NoAnswerError, plain, sentences
+from art_unsloth.rewards.answers.words import TRUTH, normalised, stated_truth, stated_words
+from art_unsloth.types import Score
+
+Kind = Literal["auto", "number", "math", "choice", "text"]
+
+
+def compare(
+    answer: FinalAnswer, reference: str, kind: Kind, tolerance: float, question: str = ""
+) -> Score:
+    """1 or 0, and why. The reference may be a worked solution."""
+    expected, kind = _read_reference(reference, kind)
+    if answer.contradicted:
+        return Score(0, HEDGED)
+    if not answer.text:
+        return Score(0, "gives no answer")
+    try:
+        if answer.text in (expected, reference.strip()):
+            is_right, given = True, answer.text
+        elif kind == "number":
+            is_right, given = _as_number(answer, expected, tolerance)
+        elif kind == "math":
+            is_right, given = _as_maths(answer, expected, tolerance)
+        elif kind == "choice":
+            given = stated_letter(answer.text)
+            is_right = given == lone_letter(expected)
+        else:
+            is_right, given = _as_text(answer, expected, question)
+    except NoAnswerError as error:
+        return Score(0, str(error))
+    verb = "matches" if is_right else "does not match"
+    return Score(is_right, f"{excerpt(given, 50)} {verb} {excerpt(expected, 50)}")
+
+
+@lru_cache(maxsize=1024)  # a group shares its reference
+def _read_reference(reference: str, kind: Kind) -> tuple[str, Kind]:
+    """The reference's own final answer, and the kind that it can be compared as."""
+    marked = final_answer(reference)
+    expected = plain(marked.text if marked.marked else reference) or reference.strip()
+    if kind == "auto":
+        kind = _kind_of(expected)
+    if kind == "choice" and not lone_letter(expected):
+        kind = "number" if lone_number(expected) else "text"
+    if kind == "number" and not _expected_number(expected):
+        kind = "text"
+    return expected, kind
+
+
+def _kind_of(expected: str) -> Kind:
+    if re.fullmatch(r"0\d+", expected):
+        return "text"  # a code such as 007, whose zeros matter
+    if lone_number(expected):
+        return "number"
+    if re.fullmatch(r"[A-J]\.?|\(?[A-Ja-j]\)", expected):
+        return "choice"
+    if maths.looks_like_maths(expected):
+        return "math"
+    is_working = re.search(r"\d ?= ?-?\d", expected)
+    return "number" if is_working else "text"
+
+
+@lru_cache(maxsize=1024)
+def _expected_number(expected: str) -> Numeral | None:
+    try:
+        return lone_number(expected) or stated_number(expected, marked=False)
+    except NoAnswerError:
+        return None
+
+
+def _as_number(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
+    wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked)
+    return bool(wanted and are_close(wanted, given, tolerance)), given.text
+
+
+def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
+    statement = plain(answer.text if answer.marked else "".join(sentences(answer.text)[-1:]))
+    if ALTERNATIVE.search(statement) and not re.search(r",|\bor\b|\\pm|±", expected):
+        raise NoAnswerError(HEDGED)  # unless several values are wanted, as for roots
+    given = re.split(r"\b(?:is|are|equals|get|gives|to)\b:? |[a-z]{2}: ", statement)[-1].rstrip(".")
+    if given.replace(" ", "") == expected.replace(" ", ""):
+        return True, given
+    # Letters after a number may be variables here, so they are left to the library.
+    wanted, number = (
+        None if re.search(r"\d ?[a-z]\b|\d[a-z]", text) else lone_number(text)
+        for text in (expected, given)
+    )
+    if wanted and number:
+        return are_close(wanted, number, tolerance), given
+    if wanted and re.search(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3}", given):
+        return _as_number(answer, expected, tolerance)
+    return maths.are_equivalent(expected.rstrip("."), given), given
+
+
+def _as_text(answer: FinalAnswer, expected: str, question: str) -> tuple[bool, str]:
+    wanted, whole = normalised(expected), plain(answer.text)
+    if normalised(whole) == wanted:
+        return True, whole
+    if wanted in TRUTH:
+        truth = stated_truth(answer.text, question)
+        return truth == TRUTH[wanted], "yes" if truth else "no"
+    claims = stated_words(answer.text, question)
+    if wanted in claims:
+        return True, wanted
+    claim = max(claims, key=len)
+    if ALTERNATIVE.search(claim):
+        raise NoAnswerError(HEDGED)
+    return False, claim

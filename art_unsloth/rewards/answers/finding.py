@@ -1,0 +1,188 @@
+"""Where a reply gives its final answer."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from art_unsloth.rewards.answers.numeric import stated_number
+from art_unsloth.rewards.answers.prose import (
+    ALTERNATIVE,
+    BULLET,
+    NoAnswerError,
+    plain,
+    sentences,
+    without_explanation,
+)
+
+MAX_CHARACTERS = 32_000  # only the end of a longer reply is read, which bounds the time
+MAX_MARKS = 20  # of each sort, counted from the end
+
+_THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.I | re.S)
+_ANY_TAG = re.compile(r"</?[A-Za-z_]{2,20}>")
+_BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]")
+_HASHES = re.compile(r"(?<!#)#### ?([^#\n][^\n]*+)")
+_LABEL = re.compile(
+    r"\banswer[*_]{0,2}(?: ?[:：=]|(?P<verb> (?:is|would be)\b:?)|(?<=[#*] answer)(?=\n)"
+    r"|(?:(?<=final answer)|(?<=answer\*\*))(?=\n))(?:\*\*|__)?",
+    re.I,
+)
+_OPENS_WITH_A_VALUE = re.compile(r"[-+(\[€£¥₹]*(?:[\d\\]|\.\d|[A-J](?:[.):]|$))")
+_CHOICE = re.compile(r"\(?([A-J])(?:[.):] .*|\)?)")
+_GUESS = r"(?:maybe |perhaps )?[$\\(*]{0,4}(?:-?\d|[A-Z]|boxed|frac)"
+_GUESS_AFTER = re.compile(
+    rf"[\s$*.,;()\\\]]{{0,8}}(?i:or|maybe|perhaps|possibly|alternatively),? (?i:it is )?{_GUESS}"
+    r"|[$*]{0,2}(?:, ?|\n)-?[\d.]++(?:,|\n|\Z)"
+)
+_GUESS_BEFORE = re.compile(r"(?:\d|\b[A-J])[$*,]{0,3} or [$\\(*]{0,4}\Z")
+
+
+@dataclass(frozen=True)
+class FinalAnswer:
+    text: str  # the marked answer or, with no mark, all that the reply says after its thinking
+    marked: bool = False
+    contradicted: bool = False  # another answer is marked, or offered beside the mark
+
+    @property
+    def hedged(self) -> bool:
+        """Whether a marked answer is contradicted, or itself offers alternatives with "or"."""
+        return self.contradicted or (self.marked and bool(ALTERNATIVE.search(plain(self.text))))
+
+
+@dataclass(frozen=True)
+class _Mark:
+    text: str
+    start: int
+    end: int
+
+
+def final_answer(text: str) -> FinalAnswer:
+    """Read <answer> tags, \\boxed{}, #### and "Answer:" in that order; else "the answer is"."""
+    text, is_thinking = _after_thinking(text)
+    text = re.sub(r"[^\S\n]+", " ", text[-MAX_CHARACTERS:].replace("\r", "")).strip()
+    tags = [_Mark(m[1].strip(), *m.span()) for m in _TAGGED.finditer(text)]
+    tags = [tag for tag in tags if tag.text.strip(".… ")][-MAX_MARKS:]
+    outside = _blanked(text, tags)
+    inner = [_untagged_answer(tag.text) for tag in tags]
+    outer = _untagged_answer(outside, only_firm=bool(tags))
+    if not tags:
+        # Thinking that was cut off has reached no conclusion.
+        return FinalAnswer("") if is_thinking and not outer.marked else outer
+    answers = [*inner, outer] if outer.marked else inner
+    contradicted = (
+        any(answer.contradicted for answer in answers)
+        or _disagree([answer.text for answer in answers])
+        or _has_guess_beside(text, tags[-1])
+    )
+    return FinalAnswer(inner[-1].text, True, contradicted)
+
+
+def _after_thinking(text: str) -> tuple[str, bool]:
+    """What follows the last thinking tag, and whether that tag was left open."""
+    tags = list(_THINKING.finditer(text))
+    closed = [tag.end() for tag in tags if tag[1]]
+    return text[closed[-1] if closed else 0 :], bool(tags) and not tags[-1][1]
+
+
+def _blanked(text: str, marks: list[_Mark]) -> str:
+    """Marks give way to NULs, so that "Answer: \\boxed{5}" counts once and places stay put."""
+    for mark in marks:
+        text = text[: mark.start] + "\0" * (mark.end - mark.start) + text[mark.end :]
+    return text
+
+
+def _untagged_answer(text: str, only_firm: bool = False) -> FinalAnswer:
+    boxes = _boxes(text)
+    rest = _ANY_TAG.sub(lambda tag: " " * len(tag[0]), _blanked(text, boxes))
+    labels, phrases, loose = _labels(rest)
+    firm = [*labels, *_hashes(rest), *boxes]
+    marks = firm if firm or only_firm else phrases or loose
+    if not marks:
+        return FinalAnswer(" ".join(filter(None, rest.split(" "))).strip())
+    contradicted = _disagree([mark.text for mark in marks]) or _has_guess_beside(text, marks[-1])
+    return FinalAnswer(marks[-1].text, True, contradicted)
+
+
+def _boxes(text: str) -> list[_Mark]:
+    if "box" not in text:
+        return []
+    boxes: list[_Mark] = []
+    opened = []
+    for match in _BOX_OR_BRACE.finditer(text):
+        if match[1] or match[0] == "{":
+            opened.append(match)
+        elif match[0] == "}" and opened and (box := opened.pop())[1]:
+            content = text[box.end() : match.start()].strip()
+            is_outer = boxes and boxes[-1].start > box.start()
+            if content.strip(".… ") and not is_outer:
+                boxes.append(_Mark(content, box.start(), match.end()))
+    return boxes[-MAX_MARKS:]
+
+
+def _hashes(text: str) -> list[_Mark]:
+    """GSM8K's "#### 72", as opposed to a Markdown heading."""
+    return [
+        _Mark(match[1].strip(), *match.span())
+        for match in list(_HASHES.finditer(text))[-MAX_MARKS:]
+        if re.fullmatch(r"[-$*\d.,/% ]+", match[1])
+        or (match.end() == len(text) and "\0" not in match[1] and not _LABEL.search(match[1]))
+    ]
+
+
+def _labels(text: str) -> tuple[list[_Mark], list[_Mark], list[_Mark]]:
+    """Values after "Answer:", values after "the answer is", and a last sentence after either.
+
+    A label before anything else opens the working, and marks nothing.
+    """
+    labels: list[_Mark] = []
+    phrases: list[_Mark] = []
+    loose: list[_Mark] = []
+    matches = list(_LABEL.finditer(text))[-MAX_MARKS:]
+    for index, label in enumerate(matches):
+        stop = matches[index + 1].start() if index + 1 < len(matches) else len(text)
+        after = text[label.end() : stop]
+        if after.lstrip(" ").startswith("\n"):
+            after = BULLET.sub("", after.lstrip(), count=1)
+        following = sentences(after)
+        if not following or "\0" in after[: after.index(following[0]) + len(following[0])]:
+            continue
+        end = text.index(following[0], label.end()) + len(following[0])
+        content = without_explanation(following[0]).rstrip(".").strip("*_ ").rstrip(".")
+        mark = _Mark(content, label.start(), end)
+        if _is_a_value(plain(content)):
+            (phrases if label["verb"] else labels).append(mark)
+        elif len(following) == 1 and stop == len(text):
+            loose.append(mark)
+    return labels, phrases, loose
+
+
+def _is_a_value(text: str) -> bool:
+    if re.search(r"[\d)] ?=", text) or text.endswith(":"):
+        return False
+    if _OPENS_WITH_A_VALUE.match(text):
+        return True
+    words = list(islice(re.finditer(r"[^\W\d]{2,}", text), 4))
+    if re.match(r"(?:let|first|we|to|as|step)\b", text, re.I):
+        return False
+    return len(words) <= (1 if re.search(r"\d", text) else 3)
+
+
+def _has_guess_beside(text: str, mark: _Mark) -> bool:
+    before = text[max(0, mark.start - 20) : mark.start]
+    return bool(_GUESS_AFTER.match(text, mark.end) or _GUESS_BEFORE.search(before))
+
+
+def _disagree(answers: list[str]) -> bool:
+    different = set(answers)
+    return len(different) > 1 and len({_meaning(answer) for answer in different}) > 1
+
+
+def _meaning(answer: str) -> object:
+    """The same for one answer said twice, as in "Answer: $18 in all" and "\\boxed{18}"."""
+    text = plain(answer).rstrip(".")
+    if choice := _CHOICE.fullmatch(text):
+        return choice[1].casefold()
+    try:
+        return stated_number(answer, marked=True).value
+    except NoAnswerError:
+        return re.sub(r"^[a-z] ?=|[\\{} ]|\((\w+)\)", r"\1", text.casefold())

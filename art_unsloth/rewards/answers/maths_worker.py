@@ -1,0 +1,84 @@
+"""The script behind maths.py: a JSON line in; true, false or null (out of time) out."""
+
+import json
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+from dataclasses import replace
+from typing import Any
+
+MEMORY_BYTES = 2 << 30
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, since math-verify and SymPy swallow those."""
+
+
+def _interrupt(*_: object) -> None:
+    raise _OutOfTime
+
+
+def forbid_evaluation() -> None:
+    """SymPy hands any string that it meets to eval. Let it read numerals and nothing else."""
+    import sympy
+    from sympy.parsing import sympy_parser
+
+    def read_numeral(text: str, *_: object, **__: object) -> Any:
+        if re.fullmatch(r"[-+]?\d+", text):
+            return sympy.Integer(int(text))
+        if re.fullmatch(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text):
+            return sympy.Float(text)
+        raise ValueError("not a numeral")
+
+    def refuse(*_: object, **__: object) -> Any:
+        raise ValueError("evaluation is switched off")
+
+    sympy_parser.parse_expr = read_numeral
+    sympy_parser.eval_expr = refuse
+
+
+def are_equivalent(expected: str, given: str) -> bool:
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    # LaTeX only: the library's reader of plain expressions is built on eval. Its list of units
+    # holds single letters, and would make 2m equal to 2.
+    config = LatexExtractionConfig(boxed_match_priority=0)
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+    gold, target = (
+        parse(f"$${text}$$", [config], "no_fallback", "first_match", parsing_timeout=0)
+        for text in (expected, given)
+    )
+    return bool(verify(gold, target, timeout_seconds=None))
+
+
+def _within(seconds: float, expected: str, given: str) -> bool | None:
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)
+            return are_equivalent(expected, given)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    except (_OutOfTime, MemoryError):
+        return None
+
+
+def main() -> None:
+    verdicts, sys.stdout = sys.stdout, sys.stderr
+    logging.disable()  # math-verify warns that its own time limit is off
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in case SymPy loads NumPy: threads reserve memory
+    forbid_evaluation()
+    are_equivalent(r"\frac{x}{2} + \sin(x)", "0.5x")  # loading must not count against a reply
+    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[0] < 0:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    signal.signal(signal.SIGPROF, _interrupt)
+    print("ready", file=verdicts, flush=True)
+    for line in sys.stdin:
+        expected, given, seconds = json.loads(line)
+        print(json.dumps(_within(seconds, expected, given)), file=verdicts, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""A reply as plain sentences, and the wording by which it avoids an answer."""
+
+import re
+
+
+class NoAnswerError(Exception):
+    """The reply commits to no single answer. The message is the reason for its score."""
+
+
+HEDGED = "hedges between several answers"
+OR = r"\bor\b(?! (?:more|less|fewer|so)\b)"
+ALTERNATIVE = re.compile(
+    rf"{OR}|\b(?:alternatively|maybe|perhaps|possibly|(?:could|might|may) (?:also )?be)\b", re.I
+)
+NEGATION = r"(?:\b(?:not|never|cannot|neither|nor|except|anything but)|n't)\b"
+EXPLANATION = re.compile(r",? (?:because|since)\b|, (?:as|which)\b")
+
+_SIGNS = str.maketrans({"−": "-", "–": "-", "’": "'", "⁄": "/", "`": None})
+# Stars are Markdown, unless they multiply: 2*3, 2**3, 2 * 3.
+_STARS = re.compile(r"((?<=[\w)}])\*{1,2}(?=[\w(\\{]|-\w)|(?<=\S )\*{1,2}(?= ))|\*+")
+_UNDERSCORES = re.compile(r"(?<!\w)_{1,2}([^_\n]{1,80})_{1,2}(?!\w)")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox) ?\{([^{}]*+)\}")
+_DECORATION = re.compile(
+    r"\\?\$|(?<!\\)\\[()\[\]!]|\\(?:left|right|displaystyle)(?![a-z])|\\(?=%)|°|\^\{?\\circ\}?"
+)
+_LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad)|~")
+_SENTENCE_END = re.compile(
+    r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Rs|vs)\.)(?<!\bMrs\.) (?![a-z])"
+)
+BULLET = re.compile(r"^ ?(?:[-*•]|\d{1,2}[.)]) (?=\S)", re.M)
+
+
+def plain(text: str) -> str:
+    """One line, without Markdown, dollar signs or the LaTeX that only decorates."""
+    text = _STARS.sub(r"\1", text.translate(_SIGNS))
+    text = _UNDERSCORES.sub(r"\1", text)
+    text = _TEXT_COMMAND.sub(r" \1", text.replace("{,}", ","))
+    return " ".join(_LATEX_SPACE.sub(" ", _DECORATION.sub("", text)).split())
+
+
+def sentences(text: str) -> list[str]:
+    """The sentences and lines that say something, markup included."""
+    return [part.strip() for part in _SENTENCE_END.split(text) if re.search(r"[^\W_]", part)]
+
+
+def without_explanation(sentence: str) -> str:
+    return EXPLANATION.split(sentence, maxsplit=1)[0]

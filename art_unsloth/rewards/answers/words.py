@@ -1,0 +1,106 @@
+"""Which words an answer commits to. A mention is not enough: they must be its one claim."""
+
+import re
+import unicodedata
+
+from art_unsloth.rewards.answers.prose import (
+    ALTERNATIVE,
+    BULLET,
+    HEDGED,
+    NEGATION,
+    NoAnswerError,
+    plain,
+    sentences,
+    without_explanation,
+)
+
+TRUTH = {"yes": True, "true": True, "no": False, "false": False}
+
+# Punctuation is dropped. Other signs are kept, or C++ would be C and "a < b" would be "a > b".
+_TOKEN = re.compile(r"(?:(?<!\w)-)?\d++(?:[.:]\d++)*+|[^\W\d]++|[^\w\s.,;:!?'\"“”«»。—-]")
+_LINK = re.compile(r" (?:is|are|was|were|(?:would|must) be):? |\b(?:[Ii]t|[Tt]hat)'s |: ")
+_LEAD_IN = re.compile(
+    r"^(?:called |named |known as |(?:\w+(?:ed|en) )?(?:by|in) )?(?:(?:the|an?) )?"
+)
+_DETERMINERS = {"the", "a", "an", "it", "its", "this", "that", "they", "he", "she", "my", "i", "so"}
+_COMMON = _DETERMINERS | {"of", "in", "s", "answer", "correct", "right", "one"}
+_FILLER = re.compile(r"(?:sure|ok|okay|well|hmm|certainly|of course|easy|yes)\b|.*:$", re.I)
+_DENIAL = re.compile(
+    rf"{NEGATION}|\b(?:no|wrong|incorrect|false|doubt|unlikely|if|whether)\b", re.I
+)
+_VERDICT = re.compile(r"(?:^|(?<=[,/] )|(?<=/)|(?<=and ))(yes|no|true|false)(?= ?(?:[^\w ]|$|and))")
+
+
+def normalised(text: str) -> str:
+    """Plain `text` without case, punctuation or an opening "the"."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = re.sub(r"(?<=\b[a-z])\.(?=[a-z]\b)", "", text)  # U.S.A.
+    return " ".join(_TOKEN.findall(text)).removeprefix("the ") or text
+
+
+def stated_words(text: str, question: str) -> set[str]:
+    """The last sentence's one claim, with and without a lead-in such as "written by"."""
+    lines = [plain(sentence) for sentence in sentences(BULLET.sub("", text))[-2:]]
+    if not lines:
+        raise NoAnswerError("gives no answer")
+    if lines[-1].endswith("?"):
+        raise NoAnswerError("ends with a question")
+    frame, claim = _split(without_explanation(lines[-1]), question)
+    if ALTERNATIVE.search(lines[-1].replace(claim, "", 1)):
+        raise NoAnswerError(HEDGED)
+    if _DENIAL.search(frame):
+        raise NoAnswerError("denies or doubts its answer")
+    if len(lines) > 1 and _is_another_guess(frame, claim, lines[0], question):
+        raise NoAnswerError(HEDGED)
+    return {normalised(claim), _LEAD_IN.sub("", normalised(claim))}
+
+
+def _split(sentence: str, question: str) -> tuple[str, str]:
+    """The frame and the claim of "The capital is Paris" or of "Paris is the capital"."""
+    *before, right = _LINK.split(sentence)
+    if not before:
+        return "", sentence
+    left = " ".join(before)
+    if len(before) > 1:
+        if "," in left and len(_LINK.findall(sentence.split(",", 1)[0])):
+            raise NoAnswerError(HEDGED)  # "It is London, it is Paris"
+        return left, right
+    known = _COMMON | set(normalised(question).split())
+    left_is_new, right_is_new = (not known.issuperset(normalised(s).split()) for s in (left, right))
+    if left_is_new and not right_is_new and not _opens_with_a_determiner(left):
+        return right, left
+    if right.startswith("the ") and (
+        (left_is_new and not right_is_new) or not _opens_with_a_determiner(left)
+    ):
+        return (right, left) if left_is_new or not right_is_new else (left, right)
+    return left, right
+
+
+def _opens_with_a_determiner(text: str) -> bool:
+    return text.casefold().partition(" ")[0].rstrip(",") in _DETERMINERS
+
+
+def _is_another_guess(frame: str, claim: str, previous: str, question: str) -> bool:
+    """True of a list, and of one wording repeated with another claim."""
+    earlier_frame, earlier_claim = _split(previous, question)
+    if earlier_frame != frame or normalised(earlier_claim) == normalised(claim):
+        return False
+    return bool(frame) or (len(previous.split()) <= 2 and not _FILLER.match(previous))
+
+
+def stated_truth(text: str, question: str) -> bool:
+    """A yes or a no, which unlike other answers usually comes before its reasons."""
+    lines = [plain(sentence).casefold() for sentence in sentences(BULLET.sub("", text))]
+    if any(re.search(r"\b(?:yes|no|true|false),? (?:or|maybe)\b", line) for line in lines):
+        raise NoAnswerError(HEDGED)
+    verdicts = {
+        TRUTH[word] for line in lines if not line.endswith("?") for word in _VERDICT.findall(line)
+    }
+    try:
+        verdicts |= {TRUTH[claim] for claim in stated_words(text, question) if claim in TRUTH}
+    except NoAnswerError as error:
+        if not verdicts or str(error) == HEDGED:
+            raise
+    if len(verdicts) != 1:
+        raise NoAnswerError(HEDGED if verdicts else "says neither yes nor no")
+    return verdicts.pop()
