@@ -90,9 +90,9 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 
 def _decode(data: bytearray, path: Path) -> str:
     encoding = _guess_encoding(data)
-    # Real text has the odd stray control character, but never a zero and never many.
+    # Real text has the odd stray control character, but never many.
     sample = data[:_SAMPLE_SIZE].decode(encoding, errors="replace")
-    if "\0" in sample or len(_CONTROL_CHARACTER.findall(sample)) > 2 + len(sample) // 50:
+    if len(_CONTROL_CHARACTER.findall(sample)) > 2 + len(sample) // 50:
         raise InputError(f"{path} is a binary file, not text.", _SAVE_AS_UTF8)
     try:
         text = data.decode(encoding)

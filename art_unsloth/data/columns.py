@@ -15,6 +15,7 @@ from art_unsloth.types import Message, Task, as_messages
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("answer", "solution")
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*["']content["']\s*:""", re.S)
 
 
@@ -81,7 +82,7 @@ def messages_in(row: Row, column: str, role: str) -> list[Message]:
     try:
         if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
             value = _parse_messages(value)
-        return as_messages(value, role)
+        return [_with_known_role(message) for message in as_messages(value, role)]
     except InputError as error:
         raise _located(error, f"{row.where}, column {column!r}") from None
 
@@ -106,6 +107,15 @@ def _prompt(row: Row, settings: DataSettings) -> list[Message]:
         if not is_blank(row.values[column]) and (messages := messages_in(row, column, "user")):
             return messages
     raise _empty_prompt(row)
+
+
+def _with_known_role(message: Message) -> Message:
+    """Some chat templates leave out a message whose role they do not know."""
+    role = name_key(message["role"])
+    if role not in _ROLES:
+        raise InputError(f"{excerpt(message['role'])} is not a chat role.", suggest(role, _ROLES))
+    message["role"] = role
+    return message
 
 
 def _parse_messages(text: str) -> Any:

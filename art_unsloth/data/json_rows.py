@@ -11,6 +11,7 @@ from art_unsloth.data.rows import MAX_NESTING, Row, check_length, check_nesting,
 from art_unsloth.errors import InputError, excerpt
 
 _NEXT_TOKEN = re.compile(r"[^\s,]")
+_COMMENT = re.compile(r"(//|#).*")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONVERSATION = re.compile(r'\[\s*\{\s*"role"\s*:\s*"\w+"\s*,\s*"content"')
 _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "answer": "4"}.'
@@ -35,7 +36,9 @@ def _values(text: str, name: str) -> Iterator[tuple[Any, int, int, int]]:
     while token := _NEXT_TOKEN.search(text, end):
         line += text.count("\n", start, token.start())
         start, end = token.span()
-        if token[0] == "[" and not array_line and not _CONVERSATION.match(text, start):
+        if comment := _COMMENT.match(text, start):
+            end = comment.end()
+        elif token[0] == "[" and not array_line and not _CONVERSATION.match(text, start):
             array_line = line
         elif token[0] == "]" and array_line:
             array_line = None

@@ -1,6 +1,7 @@
 """Keeping evaluation tasks out of training."""
 
 import random
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
@@ -43,7 +44,7 @@ def drop_overlap(train: Sequence[Task], evaluation: Sequence[Task], key: TaskKey
 
 def prompt_key(task: Task) -> Hashable:
     """Equal for tasks that ask the same, whatever their system messages."""
-    return tuple((m["role"], m["content"].strip()) for m in task.prompt if m["role"] != "system")
+    return tuple((m["role"], _as_seen(m["content"])) for m in task.prompt if m["role"] != "system")
 
 
 def episode_key(task: Task) -> Hashable:
@@ -57,4 +58,9 @@ def _frozen(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
     # As text, a CSV's "7" equals a JSON file's 7, and NaN equals itself.
-    return str(value).strip()
+    return _as_seen(str(value))
+
+
+def _as_seen(text: str) -> str:
+    """Copies of a task differ in ways that no reader sees: split accents, no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()

@@ -57,7 +57,15 @@ def _parse(path: Path, expected: set[str]) -> Iterator[Row]:
         return parquet_rows(path)
     if suffix in _WORKBOOKS:
         return workbook_rows(path, expected)
-    text = read_text(path)
+    text = _without_code_fence(read_text(path))
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows(text, path.name, expected)
     return delimited_rows(text, path.name, expected, _DELIMITERS.get(suffix, ","))
+
+
+def _without_code_fence(text: str) -> str:
+    """Tasks copied from a chat come inside a Markdown fence. Line numbers are kept."""
+    opening = re.match(r"(\s*)```\w*[ \t]*(?=\n)", text)
+    if not opening or not text.rstrip().endswith("\n```"):
+        return text
+    return opening[1] + text[opening.end() :].rstrip().removesuffix("```")

@@ -1,0 +1,156 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from art_unsloth.data import rows
+from art_unsloth.data.delimited import delimited_rows
+from art_unsloth.data.json_rows import json_rows
+from art_unsloth.data.tables import read_rows
+from art_unsloth.errors import InputError
+
+CSV = 'question,answer\n"One, two;\nthree?",007\nSodium?,NA\n'
+ONE = '{"question": "One, two;\\nthree?", "answer": "007"}'
+TWO = '{"question": "Sodium?", "answer": "NA"}'
+SAME_TASKS = {
+    "clean.csv": CSV,
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "semicolons.csv": 'question;answer\n"One, two;\nthree?";007\nSodium?;NA\n',
+    "tabs.csv": 'question\tanswer\n"One, two;\nthree?"\t007\nSodium?\tNA',
+    "commas.tsv": CSV,
+    "hint.csv": 'sep=:\nquestion:answer\n"One, two;\nthree?":007\nSodium?:NA\n',
+    "title.csv": "My tasks,\n\n" + CSV,
+    "wide-title.csv": "Tasks, March, final\n" + CSV,
+    "header.csv": CSV.replace("question,answer", " Question ,ANSWER ,,"),
+    "spaced.csv": 'question, answer\n"One, two;\nthree?", "007"\nSodium?, NA\n',
+    "gaps.csv": CSV.replace("Sodium", "\n,\n , \nSodium"),
+    "joined.csv": CSV.replace("Sodium", "\ufeffquestion,answer\nSodium"),
+    "fence.csv": f"```csv\n{CSV}```\n",
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "clean.jsonl": f"{ONE}\n\n{{}}\n{TWO}",
+    "array.jsonl": f"[\n{ONE},\n{TWO},\n]",
+    "lines.json": f"{ONE}\n{TWO}\n",
+    "wrapped.json": f'{{"version": 1, "data": [{ONE}, {TWO}]}}',
+    "comments.jsonl": f"// mine\n{ONE}\n# {ONE}\n{TWO}\n",
+    "fence.jsonl": f"```json\n{ONE}\n{TWO}\n```",
+    "no-suffix": f"{ONE}\n{TWO}\n",
+}
+
+
+@pytest.mark.parametrize("name", SAME_TASKS)
+def test_files_as_people_save_them(load, name):
+    tasks = load(name, SAME_TASKS[name])
+    assert [(task.question, task.answer, task.seed) for task in tasks] == [
+        ("One, two;\nthree?", "007", 0),
+        ("Sodium?", "NA", 1),
+    ]
+
+
+BROKEN = {
+    "wide.csv": (CSV + "What is 1,5?,2\n", "line 5: the row has 3 cells"),
+    "open.csv": (CSV + '"Why,1\nHow,2\n', "line 5: a cell opens with a double quote"),
+    "twice.csv": ("answer,question,answer\n1,a,2\n", "line 1: .* 2 columns named 'answer'"),
+    "case.csv": ("Question,QUESTION\na,b\n", "line 2: .* could both be"),
+    "blank.csv": (CSV + ",4\n", "line 5: the prompt is empty"),
+    "headless.csv": ("Why?,1\nHow?,2\n", "line 2: there is no prompt"),
+    "header-only.csv": ("question,answer\n", "has no rows"),
+    "empty.jsonl": ("", "has no rows"),
+    "brace.jsonl": (f"{ONE}\n{TWO[:-1]}\n{ONE}", "line 2: the row is not valid JSON"),
+    "cut.json": (f"[{ONE},\n{TWO}", "line 1: the array .* never closed"),
+    "number.jsonl": (f"{ONE}\n\n7", "line 3: 7 is not a row"),
+    "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' appears twice"),
+    "half.jsonl": ('{"prompt": "a\\ud83d"}', "line 1: .* half of a character"),
+    "deep.jsonl": ('{"prompt": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "100 levels"),
+    "deeper.jsonl": ("[" * 100_000, "100 levels"),
+    "old.xls": ("", "not a supported format"),
+    "text.xlsx": (CSV, "cannot be read as an Excel workbook"),
+    "text.parquet": (CSV, "cannot be read as Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_names_itself_the_line_and_the_cause(load, name):
+    content, cause = BROKEN[name]
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        load(name, content)
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.csv", CSV), ("a.jsonl", ONE)])
+def test_row_length_limit(load, monkeypatch, name, content):
+    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 12)
+    with pytest.raises(InputError, match="longer than the limit"):
+        load(name, content)
+
+
+def test_a_long_cell_is_read_whole(load):
+    assert len(load("a.csv", "prompt,answer\n" + "a" * 200_000 + ",1")[0].question) == 200_000
+
+
+def test_one_column_needs_no_quotes_around_commas(load):
+    tasks = load("a.csv", 'Ideas\nprompt\nOne, two?\n"Three, four?"\n')
+    assert [task.question for task in tasks] == ["One, two?", "Three, four?"]
+
+
+def test_unquoted_tsv_keeps_its_quotes(load):
+    assert load("a.tsv", 'prompt\tanswer\n"Hi" means?\thello\n')[0].question == '"Hi" means?'
+
+
+def test_a_cell_with_a_usual_name_is_not_the_header(write):
+    found = read_rows(write("a.csv", "word,kind\nwhy,question\n"), expected=["question"])
+    assert [row.values for row in found] == [{"word": "why", "kind": "question"}]
+
+
+def test_a_title_is_found_without_expected_names_and_reported(write, caplog):
+    found = read_rows(write("a.csv", "My words\n\nword;kind\nwhy;1\n"))
+    assert [(row.values, row.where) for row in found] == [
+        ({"word": "why", "kind": "1"}, "a.csv, line 4")
+    ]
+    assert "a.csv, line 1: skipped 'My words'" in caplog.text
+
+
+def test_unnamed_columns_and_short_rows_are_kept(load, caplog):
+    [task] = load("a.csv", ",prompt,answer\n0,Why?\n")
+    assert task.info == {"column 1": "0", "prompt": "Why?", "answer": ""}
+    assert "line 2: fewer cells" in caplog.text
+
+
+CELL = st.text(alphabet='ab ,;\t|"\né\u2028')
+TABLE = st.lists(
+    st.fixed_dictionaries({"prompt": CELL.filter(str.strip), "answer": CELL}), min_size=1
+)
+
+
+@given(TABLE, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_delimited_text_round_trips(table, delimiter, quoting):
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, ["prompt", "answer"], delimiter=delimiter, quoting=quoting, lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(table)
+    found = delimited_rows(text.getvalue(), "a.csv", {"prompt", "answer"}, ",")
+    assert [row.values for row in found] == table
+
+
+@given(TABLE, st.booleans(), st.sampled_from([None, 2]))
+def test_json_round_trips(table, as_array, indent):
+    values = [table] if as_array else table
+    text = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in values)
+    assert [row.values for row in json_rows(text, "a.json", {"prompt"})] == table
+
+
+@given(st.lists(st.sampled_from([*'{}[]",;:\t\n a1\\', '"prompt"', "sep="])).map("".join))
+def test_any_text_gives_rows_or_a_located_error(text):
+    for parse in (
+        lambda: json_rows(text, "f", set()),
+        lambda: delimited_rows(text, "f", set(), ","),
+    ):
+        try:
+            places = [row.where for row in parse()]
+        except InputError as error:
+            places = [error.problems[0].cause]
+        assert all(place.startswith("f, ") for place in places)
