@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the child imports nothing of ours
@@ -38,7 +39,6 @@ _CLIENT_SETTINGS: dict[str, Any] = {
     "x_disable_meta": True,  # it would describe the child, and may ask a cloud's metadata server
     "x_transaction_log_flush_interval": 1.0,  # a dashboard tails the offline file
     "finish_timeout_raises": True,
-    "stop_on_fatal_error": True,  # only calls `stop_fn`, which is how we hear of it
     "resume": "allow",
 }
 
@@ -65,7 +65,7 @@ class WandbLog:
         mode = "offline" if mode == "dryrun" else mode or "auto"
         if mode == "disabled":
             return
-        run_settings = {
+        run_settings = _CLIENT_SETTINGS | {
             "root_dir": str(self._files.parent),
             "run_id": run_id,
             "project": settings.project,
@@ -107,10 +107,10 @@ class WandbLog:
         if unsent:
             log.info("To upload this run to W&B: %s", shlex.join(["wandb", "sync", *unsent]))
 
-    def _start(self, mode: str, run_settings: dict, config: dict, through: int | None) -> None:
+    def _start(self, mode: str, settings: dict, config: dict, through: int | None) -> None:
         client = _Client(self._files, lambda cause: self._warn(cause, _GO_ON))
         try:
-            request = {"mode": mode, "settings": run_settings, "config": config}
+            request = {"mode": mode, "settings": settings, "config": config}
             reply = client.ask(request, CONNECT_SECONDS + GRACE_SECONDS)
         except BaseException:
             client.close()
@@ -242,16 +242,24 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> No
         if mode != "auto":
             reply(warning="you are not logged in (run `wandb login`), so it logs offline")
         mode = "offline"
-    mode = "offline" if mode == "offline" else "online"
     settings = wandb.Settings(
-        **_CLIENT_SETTINGS | start["settings"],
-        mode=mode,
-        stop_fn=lambda: reply(warning="the server refused or stopped this run"),
+        **start["settings"],
+        mode="offline" if mode == "offline" else "online",
+        stop_fn=lambda: reply(warning="the run was stopped on its web page"),
     )
+
+    def overhear(text: str) -> None:  # the client raises nothing when it gives up uploading
+        print(text, file=sys.stderr)
+        if "Fatal error" in text:
+            reply(warning="the server stopped taking this run's rows")
+
+    listener: Any = SimpleNamespace(warning=overhear)
+    wandb.termsetup(wandb.Settings(show_warnings=False), listener)
     run = wandb.init(settings=settings, config=start["config"])
-    info = {"mode": mode, "id": run.id, "project": run.project, "entity": run.entity or None}
-    info |= {"url": run.url if mode == "online" else None, "folder": run.settings.sync_dir}
-    axes = (STEP, EVAL_STEP) if run.resumed and mode == "online" else ()
+    info: dict[str, Any] = {"mode": settings.mode, "id": run.id, "project": run.project}
+    info |= {"entity": run.entity or None, "folder": run.settings.sync_dir}
+    info["url"] = None if run.offline else run.url
+    axes = (STEP, EVAL_STEP) if run.resumed and not run.offline else ()
     reply(info=info, server_has={axis: run.summary.get(axis, -1) for axis in axes})
 
     charted: set[str] = set()
