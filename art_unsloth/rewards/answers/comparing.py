@@ -10,7 +10,14 @@ from art_unsloth.rewards.answers.choices import lone_letter, stated_letter
 from art_unsloth.rewards.answers.finding import FinalAnswer, final_answer
 from art_unsloth.rewards.answers.numerals import Numeral, are_close
 from art_unsloth.rewards.answers.numeric import lone_number, stated_number
-from art_unsloth.rewards.answers.prose import ALTERNATIVE, HEDGED, NoAnswerError, plain, sentences
+from art_unsloth.rewards.answers.prose import (
+    ALTERNATIVE,
+    HEDGED,
+    NEGATION,
+    NoAnswerError,
+    plain,
+    sentences,
+)
 from art_unsloth.rewards.answers.words import TRUTH, normalised, stated_truth, stated_words
 from art_unsloth.types import Score
 
@@ -88,6 +95,8 @@ def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[boo
     statement = plain(answer.text if answer.marked else "".join(sentences(answer.text)[-1:]))
     if ALTERNATIVE.search(statement) and not re.search(r",|\bor\b|\\pm|±", expected):
         raise NoAnswerError(HEDGED)  # unless several values are wanted, as for roots
+    if re.search(NEGATION, statement) and statement != expected:
+        raise NoAnswerError("denies its answer")
     given = re.split(r"\b(?:is|are|equals|get|gives|to)\b:? |[a-z]{2}: ", statement)[-1].rstrip(".")
     if given.replace(" ", "") == expected.replace(" ", ""):
         return True, given

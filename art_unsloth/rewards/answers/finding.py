@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from itertools import islice
+from fractions import Fraction
 
+from art_unsloth.rewards.answers.numerals import numerals, with_plain_numerals
 from art_unsloth.rewards.answers.numeric import stated_number
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
@@ -22,9 +23,12 @@ _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.I | 
 _ANY_TAG = re.compile(r"</?[A-Za-z_]{2,20}>")
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)#### ?([^#\n][^\n]*+)")
+_JSON_FIELD = re.compile(r'"(?:final_)?answer" ?: ?(?:"((?:[^"\\]|\\.)++)"|([-\w.]++))', re.I)
+_LEADS_TO_A_LABEL = re.compile(r"\b(?:the|my|our|final|correct) \Z", re.I)
+_CONCLUDES = re.compile(r"(?:therefore|so|thus|hence|actually|wait)\b.*\d", re.I)
 _LABEL = re.compile(
-    r"\banswer[*_]{0,2}(?: ?[:：=]|(?P<verb> (?:is|would be)\b:?)|(?<=[#*] answer)(?=\n)"
-    r"|(?:(?<=final answer)|(?<=answer\*\*))(?=\n))(?:\*\*|__)?",
+    r"(?<!/)(?<!per )\banswer[*_]{0,2}(?: ?[:：]|(?P<verb> (?:is|would be)\b:?| ?=)"
+    r"|(?:(?<=# answer)|(?<=final answer)|(?<=answer\*\*))(?=\n))(?:\*\*|__)?",  # or a heading
     re.I,
 )
 _OPENS_WITH_A_VALUE = re.compile(r"[-+(\[€£¥₹]*(?:[\d\\]|\.\d|[A-J](?:[.):]|$))")
@@ -57,7 +61,7 @@ class _Mark:
 
 
 def final_answer(text: str) -> FinalAnswer:
-    """Read <answer> tags, \\boxed{}, #### and "Answer:" in that order; else "the answer is"."""
+    """Read <answer> tags, \\boxed{}, ####, a JSON field or "Answer:"; else "the answer is"."""
     text, is_thinking = _after_thinking(text)
     text = re.sub(r"[^\S\n]+", " ", text[-MAX_CHARACTERS:].replace("\r", "")).strip()
     tags = [_Mark(m[1].strip(), *m.span()) for m in _TAGGED.finditer(text)]
@@ -95,11 +99,16 @@ def _untagged_answer(text: str, only_firm: bool = False) -> FinalAnswer:
     boxes = _boxes(text)
     rest = _ANY_TAG.sub(lambda tag: " " * len(tag[0]), _blanked(text, boxes))
     labels, phrases, loose = _labels(rest)
-    firm = [*labels, *_hashes(rest), *boxes]
+    fields = [_Mark(m[1] or m[2], *m.span()) for m in _JSON_FIELD.finditer(rest)][-MAX_MARKS:]
+    firm = [*labels, *fields, *_hashes(rest), *boxes]
     marks = firm if firm or only_firm else phrases or loose
     if not marks:
         return FinalAnswer(" ".join(filter(None, rest.split(" "))).strip())
-    contradicted = _disagree([mark.text for mark in marks]) or _has_guess_beside(text, marks[-1])
+    contradicted = (
+        _disagree([mark.text for mark in marks])
+        or _has_guess_beside(text, marks[-1])
+        or (not firm and _concludes_otherwise(rest, marks[-1]))
+    )
     return FinalAnswer(marks[-1].text, True, contradicted)
 
 
@@ -142,34 +151,46 @@ def _labels(text: str) -> tuple[list[_Mark], list[_Mark], list[_Mark]]:
         stop = matches[index + 1].start() if index + 1 < len(matches) else len(text)
         after = text[label.end() : stop]
         if after.lstrip(" ").startswith("\n"):
-            after = BULLET.sub("", after.lstrip(), count=1)
+            after = BULLET.sub("", after)
         following = sentences(after)
         if not following or "\0" in after[: after.index(following[0]) + len(following[0])]:
             continue
+        if len(following) == 1 and _LEADS_TO_A_LABEL.search(after):
+            continue  # "Answer: The final answer is 5"
         end = text.index(following[0], label.end()) + len(following[0])
         content = without_explanation(following[0]).rstrip(".").strip("*_ ").rstrip(".")
         mark = _Mark(content, label.start(), end)
-        if _is_a_value(plain(content)):
+        goes_on = any(re.search(r"\d", sentence) for sentence in following[1:])
+        if _is_a_value(plain(content), goes_on):
             (phrases if label["verb"] else labels).append(mark)
         elif len(following) == 1 and stop == len(text):
             loose.append(mark)
     return labels, phrases, loose
 
 
-def _is_a_value(text: str) -> bool:
-    if re.search(r"[\d)] ?=", text) or text.endswith(":"):
+def _is_a_value(text: str, goes_on: bool) -> bool:
+    """`goes_on` says that more numbers follow, so that a sum is only the first step."""
+    if text.endswith(":") or (goes_on and re.search(r"[\d)] ?=|^[A-Za-z]{2,} \$?\d", text)):
         return False
     if _OPENS_WITH_A_VALUE.match(text):
         return True
-    words = list(islice(re.finditer(r"[^\W\d]{2,}", text), 4))
     if re.match(r"(?:let|first|we|to|as|step)\b", text, re.I):
         return False
-    return len(words) <= (1 if re.search(r"\d", text) else 3)
+    return len(re.findall(r"[^\W\d]{2,}", text)) <= (1 if re.search(r"\d", text) else 3)
 
 
 def _has_guess_beside(text: str, mark: _Mark) -> bool:
     before = text[max(0, mark.start - 20) : mark.start]
     return bool(_GUESS_AFTER.match(text, mark.end) or _GUESS_BEFORE.search(before))
+
+
+def _concludes_otherwise(text: str, mark: _Mark) -> bool:
+    """True of "The answer is 12. Actually, it is 13."."""
+    last = plain("".join(sentences(text[mark.end :])[-1:]))
+    meaning = _meaning(mark.text)
+    if not isinstance(meaning, Fraction) or not _CONCLUDES.match(last):
+        return False
+    return meaning not in [numeral.value for numeral in numerals(with_plain_numerals(last))]
 
 
 def _disagree(answers: list[str]) -> bool:

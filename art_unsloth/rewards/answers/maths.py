@@ -22,6 +22,7 @@ _STUCK_SECONDS = 20.0
 _START_SECONDS = 120.0
 
 _FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp|pi"
+_UNIT = re.compile(r"(?<=[\d}]) (?:[ckm]m|kg|ft|(?:square )?[a-z]{4,})(?:\^\{[23]\})?$")
 _SYMBOLS = str.maketrans(
     {"π": r"\pi ", "×": "*", "·": "*", "÷": "/", "²": "^2", "³": "^3", "∞": r"\infty "}
     | {"≤": r"\le ", "≥": r"\ge ", "±": r"\pm ", "√": "sqrt"}
@@ -53,7 +54,7 @@ def _as_latex(text: str) -> str:
     text = text.translate(_SYMBOLS).replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")
     text = re.sub(rf"(?<![A-Za-z\\])({_FUNCTIONS})(?![a-z])", r"\\\1", text)
     text = re.sub(r"(\\sqrt|\^) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(-?\d++))", r"\1{\2\3}", text)
-    text = re.sub(r"(?<=[\d}]) (?!pi)[a-z]{2,}(?: [a-z]{2,})?(?:\^\{[23]\})?$", "", text)  # a unit
+    text = _UNIT.sub("", text)
     return re.sub(r",? \b(?:or|and)\b", ",", text)
 
 

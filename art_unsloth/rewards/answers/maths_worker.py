@@ -24,6 +24,7 @@ def _interrupt(*_: object) -> None:
 def forbid_evaluation() -> None:
     """SymPy hands any string that it meets to eval. Let it read numerals and nothing else."""
     import sympy
+    import sympy.physics.units  # simplify() needs it, and it reads strings as it loads
     from sympy.parsing import sympy_parser
 
     def read_numeral(text: str, *_: object, **__: object) -> Any:

@@ -3,7 +3,13 @@
 import re
 from itertools import pairwise
 
-from art_unsloth.rewards.answers.numerals import Numeral, numerals, with_digits, with_plain_numerals
+from art_unsloth.rewards.answers.numerals import (
+    Numeral,
+    are_close,
+    numerals,
+    with_digits,
+    with_plain_numerals,
+)
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
     BULLET,
@@ -98,9 +104,16 @@ def _choose(sentence: str, found: list[Numeral], marked: bool, bold: list[str]) 
         return found[0]
     # "42 (12 + 30)" and "42, because he has 3 boxes" both give 42.
     claim = without_explanation(_ASIDE.sub("", sentence))
-    found = [n for n in found if n.end <= len(claim)] or found
+    claimed = [n for n in found if n.end <= len(claim)]
+    reasons = {n.value for n in found[len(claimed) :]}
+    # In "42 because 42 - 30 = 12" the sum is a check; in "... because 12 + 30 = 42" it concludes.
+    if not claimed or ("=" in sentence[len(claim) :] and claimed[-1].value not in reasons):
+        claim, claimed = sentence, found
+    found = claimed
     if "=" in claim:
-        return next((n for n in found if n.start > claim.rindex("=")), None) or found[-1]
+        results = [n for n in found if n.start > claim.rindex("=")] or found[-1:]
+        goes_on = re.search(r", |\b(?:so|and)\b", claim[results[0].end : results[-1].start])
+        return results[-1 if goes_on else 0]  # "12 + 30 = 42 apples in 3 boxes" gives 42
     if marked and found[0].start <= 1 and not _is_operand(sentence, found[0]):
         return found[0]  # "Answer: $1,250 for the 3 chairs"
     stressed = {n.value for span in bold for n in numerals(with_plain_numerals(plain(span)))}
@@ -114,7 +127,9 @@ def _offers_several(sentence: str, found: list[Numeral], chosen: Numeral) -> boo
         if _are_one_quantity(sentence, left, right):
             continue
         gap = sentence[left.end : right.start]
-        if ALTERNATIVE.search(gap):
+        # "twice 83, or 2 * 83 = 166" restates; "3 + 4 = 7, or 3 + 5 = 8" hedges.
+        restates = gap != " or " and sentence.find("=") > right.end and _is_operand(sentence, right)
+        if ALTERNATIVE.search(gap) and not restates:
             return True
         if chosen in (left, right) and _are_listed(sentence, left, right, len(found)):
             return True
@@ -125,10 +140,8 @@ def _are_one_quantity(sentence: str, left: Numeral, right: Numeral) -> bool:
     """True of "1/2 or 0.5", "0.5 or 50%" and "120 minutes, or 2 hours"."""
     if left.value == right.value:
         return True
-    if left.percent != right.percent and left.value and right.value:
-        return left.value / right.value * (100 if right.percent else 1) == (
-            100 if left.percent else 1
-        )
+    if left.percent != right.percent:
+        return are_close(left, right, tolerance=0)
     first, second = (_MEASURE.match(sentence, n.end) for n in (left, right))
     return bool(first and second and first[1] != second[1])
 

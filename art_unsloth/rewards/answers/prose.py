@@ -13,7 +13,9 @@ ALTERNATIVE = re.compile(
     rf"{OR}|\b(?:alternatively|maybe|perhaps|possibly|(?:could|might|may) (?:also )?be)\b", re.I
 )
 NEGATION = r"(?:\b(?:not|never|cannot|neither|nor|except|anything but)|n't)\b"
-EXPLANATION = re.compile(r",? (?:because|since)\b|, (?:as|which)\b")
+EXPLANATION = re.compile(
+    r",? (?:because|since)\b|, (?:as|not(?= [A-Z])|which(?! (?:means|makes|gives|leaves|equals|rounds)))\b"
+)
 
 _SIGNS = str.maketrans({"−": "-", "–": "-", "’": "'", "⁄": "/", "`": None})
 # Stars are Markdown, unless they multiply: 2*3, 2**3, 2 * 3.

@@ -62,18 +62,18 @@ def _split(sentence: str, question: str) -> tuple[str, str]:
         return "", sentence
     left = " ".join(before)
     if len(before) > 1:
-        if "," in left and len(_LINK.findall(sentence.split(",", 1)[0])):
+        if "," in left and _LINK.search(sentence.partition(",")[0]):
             raise NoAnswerError(HEDGED)  # "It is London, it is Paris"
         return left, right
     known = _COMMON | set(normalised(question).split())
     left_is_new, right_is_new = (not known.issuperset(normalised(s).split()) for s in (left, right))
-    if left_is_new and not right_is_new and not _opens_with_a_determiner(left):
-        return right, left
-    if right.startswith("the ") and (
-        (left_is_new and not right_is_new) or not _opens_with_a_determiner(left)
-    ):
-        return (right, left) if left_is_new or not right_is_new else (left, right)
-    return left, right
+    if _opens_with_a_determiner(left):
+        claim_leads = right.startswith("the ") and left_is_new and not right_is_new
+    elif left_is_new != right_is_new:
+        claim_leads = left_is_new
+    else:
+        claim_leads = right.startswith("the ")
+    return (right, left) if claim_leads else (left, right)
 
 
 def _opens_with_a_determiner(text: str) -> bool:
