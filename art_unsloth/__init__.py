@@ -1,0 +1,27 @@
+"""Agent reinforcement trainer. Importing it loads no torch, so Unsloth can still come first."""
+
+from art_unsloth.api import check, train
+from art_unsloth.config import Config, load_config
+from art_unsloth.errors import InputError, RunError
+from art_unsloth.privacy import switch_off_telemetry
+from art_unsloth.rewards.functions import group_reward, reward
+from art_unsloth.types import Env, Reward, Rollout, Score, Step, Task
+
+switch_off_telemetry()
+
+__all__ = [
+    "Config",
+    "Env",
+    "InputError",
+    "Reward",
+    "Rollout",
+    "RunError",
+    "Score",
+    "Step",
+    "Task",
+    "check",
+    "group_reward",
+    "load_config",
+    "reward",
+    "train",
+]

@@ -84,7 +84,7 @@ class Step:
     """An environment's answer to a reply. With no messages to show, the episode ends."""
 
     messages: str | Sequence[Message] = ()
-    reward: float | None = None
+    reward: float = 0.0
     done: bool = False
 
 
@@ -134,7 +134,7 @@ class Rollout(Transcript):
     stop_reason: StopReason = "done"
     step: int = 0  # optimizer steps taken before it was played
     env: Any = None  # alive until scoring ends
-    env_return: float | None = None  # None if the environment never gave a reward
+    env_return: float = 0.0  # the sum of its steps' rewards
     scores: dict[str, float | None] = field(default_factory=dict)  # None means unscored
     reasons: dict[str, str] = field(default_factory=dict)
     total: float = 0.0

@@ -1,0 +1,46 @@
+"""The command line: arguments in, one call below, text out."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from art_unsloth.cli.doctor import doctor
+from art_unsloth.cli.training import check, score, tasks, train
+from art_unsloth.errors import ExplainedError
+from art_unsloth.training.terminal import say, show_log_messages
+
+_INTERRUPTED = 130  # what shells report for Ctrl-C
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
+            args = ["train", *args]
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        train.format_options(ctx, formatter)
+
+
+commands = _Commands(
+    commands=[train, check, tasks, score, doctor],
+    help="Make a language model better at your own task, with GRPO and LoRA on one GPU.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_log_messages()
+    try:
+        commands.main(arguments, standalone_mode=False)
+    except ExplainedError as error:
+        for problem in error.problems:
+            say(f"Error: {problem}", "red")
+        sys.exit(error.exit_status)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(_INTERRUPTED)

@@ -205,3 +205,10 @@ class Config(Section):
     """Unset, they are the built-in task's own, or correctness."""
     eval: EvalSettings = Field(default_factory=EvalSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}

@@ -1,0 +1,1 @@
+"""Scoring rollouts. Nothing here knows tokens or TRL."""

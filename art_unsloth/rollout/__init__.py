@@ -1,0 +1,1 @@
+"""From chat to tokens and back, and the episode loop."""

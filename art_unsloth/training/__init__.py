@@ -1,0 +1,1 @@
+"""Checking a job, training it, and measuring what it gained."""

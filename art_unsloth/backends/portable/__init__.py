@@ -1,0 +1,1 @@
+"""Transformers, PEFT and bitsandbytes, on a CPU or any GPU."""

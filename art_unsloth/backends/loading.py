@@ -1,0 +1,46 @@
+"""What the two backends have in common, and the one way to get either."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from art_unsloth.backends.choice import Choice
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError, describe
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.types import Sampler
+
+if TYPE_CHECKING:
+    from art_unsloth.backends.trainer import EpisodeTrainer
+
+
+class Backend(Protocol):
+    model: Any  # a PEFT model whose only trainable parameters are its LoRA adapter
+    tokenizer: Any
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def make_trainer(self, config: Config) -> "EpisodeTrainer": ...
+
+
+def load_backend(
+    choice: Choice, config: Config, chat: ChatFormat, context_length: int, scratch: Path
+) -> Backend:
+    """`scratch` takes the files that the libraries insist on writing."""
+    try:
+        if choice.backend == "unsloth":
+            from art_unsloth.backends.unsloth.importing import import_unsloth
+
+            import_unsloth(config.model)
+            from art_unsloth.backends.unsloth.backend import UnslothBackend
+
+            return UnslothBackend(config, chat, context_length, scratch)
+        from art_unsloth.backends.portable.backend import PortableBackend
+
+        return PortableBackend(config, chat, scratch)
+    except OSError as error:  # how Transformers reports missing and unreachable weights
+        raise InputError(
+            f"The weights of {config.model.name} cannot be loaded: {describe(error)}",
+            "Check the connection, the free disk space and your access (`hf auth login`).",
+            "model.name",
+        ) from error

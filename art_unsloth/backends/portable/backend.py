@@ -1,0 +1,126 @@
+"""Loading a model for the portable backend, and picking its tuned or its plain path."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
+from art_unsloth.backends.portable.plain import PlainPolicy
+from art_unsloth.backends.portable.trainer import LogprobSource, PortableTrainer
+from art_unsloth.backends.portable.tuned.decoder import Decoder, is_supported
+from art_unsloth.backends.portable.tuned.logprobs import TreeLogprobs
+from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.trainer import trl_arguments
+from art_unsloth.config import Config
+from art_unsloth.config.schema import ModelSettings
+from art_unsloth.errors import InputError
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.types import Sampler
+
+
+class PortableBackend:
+    def __init__(self, config: Config, chat: ChatFormat, scratch: Path) -> None:
+        if "unsloth" in sys.modules:
+            raise InputError(
+                "Unsloth has patched this process, so the torch backend cannot run in it.",
+                "Start a new process, and do not import unsloth there.",
+                "model.backend",
+            )
+        transformers.logging.set_verbosity_error()
+        self._scratch = scratch
+        self._device = _pick_device(config.model)
+        self._dtype = _pick_dtype(config.model, self._device)
+        self.tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+        base = _load_model(config.model, self._device, self._dtype)
+        torch.manual_seed(config.grpo.seed)
+        self.model = get_peft_model(
+            base, LoraConfig(task_type="CAUSAL_LM", **config.lora.model_dump())
+        )
+
+        recompute = config.model.gradient_checkpointing
+        recompute = self._device != "cpu" if recompute == "auto" else recompute
+        plain = PlainPolicy(self.model, chat.stop_ids)
+        self.sampler: Sampler = plain
+        self._logprobs: LogprobSource = plain
+        if is_supported(base.config) and config.model.attn_implementation == "auto":
+            decoder = Decoder(base, prepack=self._can_prepack(base))
+            self.sampler = TreeSampler(decoder, chat.stop_ids)
+            if not config.lora.lora_dropout:
+                self._logprobs = TreeLogprobs(decoder, recompute)
+        if recompute and self._logprobs is plain:
+            base.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def make_trainer(self, config: Config) -> PortableTrainer:
+        arguments = trl_arguments(
+            config.grpo,
+            self._scratch,
+            use_cpu=self._device == "cpu",
+            optim="adamw_torch" if config.grpo.optim == "auto" else config.grpo.optim,
+            fp16=self._dtype == torch.float16 and self._device == "cuda",  # scales the loss
+            bf16=False,
+            gradient_checkpointing=False,
+        )
+        return PortableTrainer(self._logprobs, self.model, self.tokenizer, config.grpo, arguments)
+
+    def _can_prepack(self, model: Any) -> bool:
+        """Prepacking keeps two unquantised copies of the weights: forward and backward."""
+        copies = 2 * model.num_parameters() * self._dtype.itemsize
+        return (
+            self._device == "cpu"
+            and torch.backends.mkldnn.is_available()
+            and (self._dtype == torch.float32 or self._dtype == _pick_dtype(ModelSettings(), "cpu"))
+            and copies < psutil.virtual_memory().total / 3
+        )
+
+
+def _pick_device(settings: ModelSettings) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = accelerator.type if accelerator else "cpu"
+    if settings.device not in ("auto", "cpu", present):
+        fix = "Run `doctor` to see why, or set it to auto."
+        raise InputError(f"torch sees no {settings.device} device.", fix, "model.device")
+    return present if settings.device == "auto" else settings.device
+
+
+def _pick_dtype(settings: ModelSettings, device: str) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device == "cpu":
+        return torch.bfloat16 if cpu_has_fast_bfloat16() else torch.float32
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any:
+    options: dict[str, Any] = {}
+    if settings.attn_implementation != "auto":
+        options["attn_implementation"] = settings.attn_implementation
+    if settings.load_in_4bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            settings.name, dtype=dtype, device_map={"": device}, trust_remote_code=False, **options
+        )
+    except ImportError as error:
+        fix = "Install it, or set model.attn_implementation to auto."
+        raise InputError(f"The model needs a package that is missing: {error}", fix) from error
+    for module in model.modules():
+        # Left on, a forward pass on a CPU repacks the 4-bit weights, and later gradients are wrong.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+        # The model's own dropout would make the trained log-probs differ from the sampled ones.
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model

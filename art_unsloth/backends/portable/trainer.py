@@ -1,0 +1,37 @@
+"""TRL's loss over log-probs of our own: its only way to get them is a Triton kernel."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
+from art_unsloth.types import Transcript
+
+
+class LogprobSource(Protocol):
+    def split(self, transcripts: Sequence[Any], limit: int) -> list[list[Any]]: ...
+
+    def logprobs(self, transcripts: Sequence[Transcript], temperature: float) -> torch.Tensor: ...
+
+
+class PortableTrainer(EpisodeTrainer):
+    def __init__(self, source: LogprobSource, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._source = source
+
+    def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
+        return self._source.split(transcripts, self.grpo.per_device_train_batch_size)
+
+    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+        sampled = self._source.logprobs(inputs["transcripts"], self.grpo.temperature)
+        mask = inputs["tool_mask"].bool()
+        return sampled.new_zeros(mask.shape).masked_scatter(mask, sampled)
+
+    def compute_loss(self, model: Any, inputs: Inputs, *_: Any, **__: Any) -> torch.Tensor:
+        self._logprobs = self.forward_logprobs(inputs)
+        return super().compute_loss(model, inputs)
+
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> Any:
+        # TRL would only log the entropies; the run estimates entropy from the samples instead.
+        return self._logprobs, torch.zeros_like(self._logprobs), None

@@ -1,0 +1,5 @@
+"""The fast path for Llama and Qwen2: the plain path's results, with less work.
+
+Rollouts that start alike are held as a tree, so a shared prompt is computed once and nothing is
+padded, in sampling and in training.
+"""

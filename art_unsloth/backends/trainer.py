@@ -1,0 +1,223 @@
+"""TRL's GRPOTrainer, fed with rollouts that were played and scored outside it.
+
+TRL, or Unsloth's rewrite of it, keeps the loss, the optimizer, the schedule and the checkpoints.
+Unsloth rewrites GRPOTrainer as it is imported, so it must be imported before this module.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from art_unsloth.backends import adapter
+from art_unsloth.config.schema import GrpoSettings
+from art_unsloth.types import Rollout, Transcript, derive_seed
+
+Inputs = dict[str, Any]
+
+
+def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOConfig:
+    """Every field that shapes the update is named, because Unsloth has defaults of its own."""
+    update = {
+        # TRL sees a step as one batch; `training_step` cuts it into backward passes.
+        "per_device_train_batch_size": grpo.rollouts_per_step,
+        "gradient_accumulation_steps": 1,
+        "num_generations": grpo.num_generations,
+        "max_completion_length": grpo.max_completion_length,
+        "temperature": grpo.temperature,
+        "loss_type": grpo.loss_type,
+        "epsilon": grpo.epsilon,
+        "epsilon_high": grpo.epsilon_high or grpo.epsilon,
+        "learning_rate": grpo.learning_rate,
+        "warmup_steps": grpo.warmup_steps,
+        "weight_decay": grpo.weight_decay,
+        "max_grad_norm": grpo.max_grad_norm,
+        "max_steps": grpo.max_steps,
+        "seed": grpo.seed,
+        "lr_scheduler_type": grpo.lr_scheduler_type.replace("constant", "constant_with_warmup"),
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
+        # With a beta, TRL would add a second adapter as the reference. It is set afterwards.
+        "beta": 0.0,
+        "use_bias_correction_kl": False,
+        "importance_sampling_level": "token",
+        # The sampler's log-probs come after top-p, and would skew a ratio with the trainer's.
+        "vllm_importance_sampling_correction": False,
+        # TRL's masking would also drop episodes that end on an observation.
+        "mask_truncated_completions": False,
+        "torch_empty_cache_steps": None,
+        "logging_nan_inf_filter": False,
+    }
+    arguments = GRPOConfig(
+        output_dir=str(scratch),
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        ignore_data_skip=True,
+        dataloader_pin_memory=False,
+        **update,
+        **hardware,
+    )
+    for name, value in update.items():
+        if getattr(arguments, name) != value:  # Unsloth drops or changes what it dislikes
+            setattr(arguments, name, value)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # a second card is not this process's to use
+    return arguments
+
+
+class EpisodeTrainer(GRPOTrainer):
+    """The backends differ in how they compute log-probs, and in how they batch for it."""
+
+    def __init__(self, model: Any, tokenizer: Any, grpo: GrpoSettings, arguments: GRPOConfig):
+        self.grpo = grpo
+        start = adapter.snapshot(model)
+        # The rows only make TRL's loop turn, and its reward function is never reached.
+        placeholders = Dataset.from_dict({"prompt": [""] * grpo.groups_per_step})
+        super().__init__(
+            model=model,
+            processing_class=tokenizer,
+            args=arguments,
+            train_dataset=placeholders,
+            reward_funcs=[_scored_elsewhere],
+        )
+        self.remove_callback(PrinterCallback)
+        # TRL casts a 4-bit model's adapter to bfloat16, in which small updates round to nothing.
+        for name, parameter in adapter.parameters(model).items():
+            parameter.data = start[name].to(torch.float32, copy=True)
+        self.beta = self.args.beta = grpo.beta
+        self._reference = start if grpo.beta else {}
+        self._passes: list[Inputs] = []
+
+    def run(
+        self,
+        play: Callable[[int], list[Rollout]],
+        after_step: Callable[[int, dict[str, float]], None],
+        checkpoint: Path | None = None,
+    ) -> None:
+        """`play` gets the steps taken so far. Either may end the run by raising."""
+        self._play, self._after_step = play, after_step
+        self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+
+    def save_checkpoint(self, folder: Path) -> None:
+        adapter.save(self.model, folder)
+        self._save_optimizer_and_scheduler(str(folder))
+        self._save_scaler(str(folder))
+        self._save_rng_state(str(folder))
+        self.state.save_to_json(str(folder / "trainer_state.json"))
+
+    def logprobs(self, transcripts: Sequence[Transcript]) -> list[list[float]]:
+        """What the loss would see for each completion token; 0 where it is masked."""
+        rows = []
+        for part in self.split(transcripts):
+            inputs = self._tensors(part)
+            aligned = self.align(self._frozen_logprobs(inputs), inputs) * inputs["tool_mask"]
+            rows += [aligned[i, : len(t.completion_ids)].tolist() for i, t in enumerate(part)]
+        return rows
+
+    def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
+        """The transcripts of each backward pass, in their order."""
+        size = self.grpo.per_device_train_batch_size
+        return [list(transcripts[i : i + size]) for i in range(0, len(transcripts), size)]
+
+    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+        """The completions' log-probs, in the layout that the loss takes them in."""
+        raise NotImplementedError
+
+    def align(self, logprobs: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """From the loss's own layout to that of `completion_ids`."""
+        return logprobs
+
+    def training_step(self, model: Any, _placeholders: Any, _count: Any = None) -> torch.Tensor:
+        step = self.state.global_step
+        if step % self.grpo.num_iterations == 0 or not self._step:
+            self._prepare_passes(self._play(step))
+        self._step += 1
+        torch.manual_seed(derive_seed(self.grpo.seed, "dropout", step))
+        model.train()
+        # A zero gradient, not none: AdamW's momentum must move on when every group is dead.
+        total = 0 * torch.stack([p.flatten()[0] for p in adapter.parameters(model).values()]).sum()
+        self.accelerator.backward(total)
+        for inputs in self._passes:
+            # grpo and dr_grpo average over the pass and then divide by this. Scaling the loss
+            # instead would not do: Unsloth's backward ignores its incoming gradient.
+            shares = self.grpo.rollouts_per_step / len(inputs["advantages"])
+            self.current_gradient_accumulation_steps = 1 if self.loss_type == "dapo" else shares
+            with self.compute_loss_context_manager():
+                loss = self.compute_loss(model, inputs)
+            self.accelerator.backward(loss)
+            total = total + loss.detach()
+        self.current_gradient_accumulation_steps = 1
+        return total.detach()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Transformers calls this after each optimizer step, and once at the end."""
+        if "loss" not in logs:
+            return
+        measured = self._metrics["train"]
+        wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(self.beta)
+        metrics = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
+        metrics |= {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
+        measured.clear()
+        self._after_step(self.state.global_step, metrics)
+
+    def _prepare_passes(self, rollouts: list[Rollout]) -> None:
+        if self.grpo.mask_truncated_completions:
+            rollouts = [rollout for rollout in rollouts if rollout.stop_reason != "token_limit"]
+        tokens = torch.tensor(sum(sum(r.loss_mask) for r in rollouts), device=self.args.device)
+        # Without a KL term, no advantage means no gradient. Their tokens still count above.
+        teaching = [r for r in rollouts if any(r.loss_mask) and (r.advantage or self.beta)]
+        self._passes = [self._tensors(part) for part in self.split(teaching)]
+        for inputs in self._passes:
+            advantages = [rollout.advantage for rollout in inputs["transcripts"]]
+            inputs["advantages"] = torch.tensor(advantages, device=self.args.device)
+            inputs["num_items_in_batch"] = tokens
+            if self.grpo.num_iterations > 1:
+                inputs["old_per_token_logps"] = self._frozen_logprobs(inputs)
+        if self.beta:
+            with adapter.swapped(self.model, self._reference):
+                for inputs in self._passes:
+                    inputs["ref_per_token_logps"] = self._frozen_logprobs(inputs)
+
+    def _tensors(self, transcripts: Sequence[Transcript]) -> Inputs:
+        def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:
+            tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+            return pad_sequence(tensors, True, value, side).to(self.args.device)
+
+        pad = self.processing_class.pad_token_id
+        prompts = [transcript.prompt_ids for transcript in transcripts]
+        completions = [transcript.completion_ids for transcript in transcripts]
+        return {
+            "transcripts": transcripts,
+            "prompt_ids": padded(prompts, pad, "left"),
+            "prompt_mask": padded([[1] * len(ids) for ids in prompts], 0, "left"),
+            "completion_ids": padded(completions, pad),
+            "completion_mask": padded([[1] * len(ids) for ids in completions], 0),
+            "tool_mask": padded([transcript.loss_mask for transcript in transcripts], 0),
+        }
+
+    def _frozen_logprobs(self, inputs: Inputs) -> torch.Tensor:
+        with torch.no_grad(), self._without_dropout():
+            return self.forward_logprobs(inputs)
+
+    @contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        active = [m for m in self.model.modules() if isinstance(m, torch.nn.Dropout) and m.training]
+        for module in active:
+            module.eval()
+        try:
+            yield
+        finally:
+            for module in active:
+                module.train()
+
+
+def _scored_elsewhere(**_: Any) -> list[float]:
+    raise AssertionError("rollouts reach the trainer already scored")

@@ -1,0 +1,108 @@
+"""Loading a model with Unsloth, and refusing each fallback that it would take in silence."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from unsloth import FastLanguageModel
+
+from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
+from art_unsloth.backends.unsloth.importing import MEND
+from art_unsloth.backends.unsloth.sampler import VllmSampler
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError
+from art_unsloth.rollout.chat import ChatFormat
+
+
+class UnslothBackend:
+    def __init__(self, config: Config, chat: ChatFormat, context_length: int, scratch: Path) -> None:
+        settings = config.model
+        self._scratch = scratch
+        utilization = settings.gpu_memory_utilization
+        base, self.tokenizer = FastLanguageModel.from_pretrained(
+            settings.name,
+            use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
+            load_in_4bit=settings.load_in_4bit,
+            # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
+            dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
+            max_seq_length=context_length,
+            fast_inference=True,
+            max_lora_rank=config.lora.r,
+            random_state=config.grpo.seed,
+            **({} if utilization is None else {"gpu_memory_utilization": utilization}),
+        )
+        _require_what_was_asked(base, config, context_length)
+        self._recompute = settings.gradient_checkpointing is not False
+        self.model = FastLanguageModel.get_peft_model(
+            base,
+            **config.lora.model_dump(),
+            use_gradient_checkpointing="unsloth" if self._recompute else False,
+            random_state=config.grpo.seed,
+            temporary_location=str(scratch),
+        )
+        self.tokenizer.pad_token = _pick_pad_token(chat, self.tokenizer.pad_token)
+        self.sampler = VllmSampler(self.model, chat.stop_ids, self.tokenizer.pad_token_id, scratch)
+
+    def make_trainer(self, config: Config) -> "UnslothTrainer":
+        arguments = trl_arguments(
+            config.grpo,
+            self._scratch,
+            optim="adamw_8bit" if config.grpo.optim == "auto" else config.grpo.optim,
+            gradient_checkpointing=self._recompute,
+        )
+        trainer = UnslothTrainer(self.model, self.tokenizer, config.grpo, arguments)
+        # Unsloth leaves the model set up for its own generation, which vLLM does here.
+        self.model.for_training(use_gradient_checkpointing="unsloth" if self._recompute else False)
+        return trainer
+
+
+class UnslothTrainer(EpisodeTrainer):
+    def __init__(self, *arguments: Any) -> None:
+        if not EpisodeTrainer.__mro__[1].__name__.startswith("Unsloth"):
+            cause = "Unsloth did not patch TRL's GRPOTrainer, so its kernels would go unused."
+            raise InputError(cause, MEND, "model.backend")
+        super().__init__(*arguments)
+
+    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+        mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
+        width = inputs["completion_ids"].shape[1]
+        return self._get_per_token_logps_and_entropies(self.model, ids, mask, width)[0]
+
+    def align(self, logprobs: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """Unsloth moves the prompts' padding to the right, and widens its result to match."""
+        padding = (1 - inputs["prompt_mask"]).sum(1, keepdim=True)
+        columns = torch.arange(inputs["completion_ids"].shape[1], device=padding.device)
+        return logprobs.gather(1, columns + padding.max() - padding)
+
+
+def _require_what_was_asked(model: Any, config: Config, context_length: int) -> None:
+    if getattr(model, "vllm_engine", None) is None:
+        raise InputError("Unsloth did not start vLLM, and would sample slowly.", MEND, "model.backend")
+    is_4bit = any(type(module).__name__ == "Linear4bit" for module in model.modules())
+    if config.model.load_in_4bit and not is_4bit:
+        cause = "Unsloth loaded 16-bit weights, as it does when bitsandbytes is broken."
+        raise InputError(cause, MEND, "model.load_in_4bit")
+    granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
+    if granted < context_length:
+        raise InputError(
+            f"The run needs a context of {context_length} tokens, and the card's free memory "
+            f"left vLLM with {granted}.",
+            "Close other programs on the card, raise model.gpu_memory_utilization, or lower "
+            "grpo.max_completion_length and model.max_seq_length.",
+            "model.max_seq_length",
+        )
+
+
+def _pick_pad_token(chat: ChatFormat, current: str | None) -> str:
+    """Unsloth rebuilds its masks from the pad token, so no transcript may hold it."""
+    exchange = [{"role": "user", "content": "?"}]
+    used = {*chat.stop_ids, *chat.prompt_ids(exchange), *chat.observation_ids(exchange, None)}
+    free = [t for t, id_ in chat.special_ids.items() if id_ not in used and t not in chat.template]
+    if not free:
+        raise InputError(
+            "The tokenizer has no special token to spare for padding, which Unsloth needs.",
+            "Add a pad token to the model, or --set model.backend=torch.",
+            "model.name",
+        )
+    return current if current in free else max(free, key=chat.special_ids.__getitem__)

@@ -1,0 +1,34 @@
+"""Importing Unsloth, which reads its settings and patches TRL and Transformers as it loads."""
+
+import os
+import sys
+from pathlib import Path
+
+from art_unsloth.backends.choice import USE_PORTABLE
+from art_unsloth.config.schema import ModelSettings
+from art_unsloth.errors import InputError, describe
+
+MEND = f"Run `doctor`, which prints the command that mends the installation. {USE_PORTABLE}"
+
+
+def import_unsloth(settings: ModelSettings) -> None:
+    if "unsloth" not in sys.modules and "art_unsloth.backends.trainer" in sys.modules:
+        raise InputError(
+            "The torch backend has run in this process, so Unsloth cannot patch it any more.",
+            "Start a new process.",
+            "model.backend",
+        )
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "art-unsloth"
+    # Unset, Unsloth writes its generated modules into the working folder.
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache / "unsloth_compiled_cache"))
+    os.environ["UNSLOTH_VLLM_STANDBY"] = "1"  # vLLM gives its cache back during the update
+    os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
+    # Standby replaces gpu_memory_utilization by a figure of its own unless it is told not to.
+    is_chosen = settings.gpu_memory_utilization is not None
+    os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))
+    try:
+        import unsloth  # noqa: F401, I001
+        import vllm  # noqa: F401
+    except Exception as error:  # a mismatched install fails in any number of ways
+        cause = f"Unsloth or vLLM fails to import: {describe(error)}"
+        raise InputError(cause, MEND, "model.backend") from error

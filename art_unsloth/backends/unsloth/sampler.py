@@ -1,0 +1,60 @@
+"""Sampling with the vLLM engine that Unsloth built on the trainer's own weights."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vllm import SamplingParams
+
+from art_unsloth.types import Request, Sample, Sampling
+
+
+class VllmSampler:
+    def __init__(self, model: Any, stop_ids: Collection[int], pad_id: int, scratch: Path) -> None:
+        self._model, self._engine = model, model.vllm_engine
+        self._stop_ids, self._pad_id = stop_ids, pad_id
+        self._scratch = scratch
+        self._lora_request = None
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """One wake-up for all turns of a batch: sleeping drops the prefix cache."""
+        # Each request has a new id, and holds the adapter's tensors without a trip to the disk.
+        self._lora_request = self._model.load_lora(str(self._scratch), load_tensors=True)
+        if self._engine.llm_engine.is_sleeping():
+            self._engine.wake_up()
+        try:
+            yield
+        finally:
+            self._lora_request = None
+            self._engine.sleep(level=2)
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        outputs = self._engine.generate(
+            [{"prompt_token_ids": request.token_ids} for request in requests],
+            sampling_params=[self._parameters(request, sampling) for request in requests],
+            lora_request=self._lora_request,  # without it, vLLM samples the base model
+            use_tqdm=False,
+        )
+        return [self._as_sample(output.outputs[0]) for output in outputs]
+
+    def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=request.max_tokens,
+            seed=request.seed,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            stop_token_ids=[*self._stop_ids, self._pad_id],
+            logprobs=0,
+            detokenize=False,
+        )
+
+    def _as_sample(self, output: Any) -> Sample:
+        tokens = list(output.token_ids)
+        # Unsloth's loss takes the pad token for padding, so a reply ends where it draws one.
+        if tokens and tokens[-1] == self._pad_id:
+            tokens.pop()
+        logprobs = [ranked[token].logprob for token, ranked in zip(tokens, output.logprobs, strict=False)]
+        return Sample(tokens, logprobs, "length" if output.finish_reason == "length" else "stop")

@@ -1,0 +1,60 @@
+"""Results go to stdout, and nothing else does."""
+
+import shlex
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Any
+
+from art_unsloth.training.checking import Report
+from art_unsloth.training.run import RunResult, program_name
+
+
+def chatter_to_stderr() -> AbstractContextManager[Any]:
+    """Libraries and users' rewards print as they please."""
+    return redirect_stdout(sys.stderr)
+
+
+def describe_report(report: Report) -> str:
+    facts = report.facts
+    lines = [f"Model: {facts['model']}"] if "model" in facts else []
+    if "backend" in facts:
+        lines.append(f"Backend: {facts['backend']}, because {facts['backend_reason']}")
+    if "training_tasks" in facts:
+        lines.append(f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out")
+    if facts.get("rewards"):
+        lines.append("Rewards: " + ", ".join(f"{n} x {w:g}" for n, w in facts["rewards"].items()))
+    lines += [f"Note: {note}" for note in report.notes]
+    lines += [f"Problem: {problem}" for problem in report.problems]
+    count = len(report.problems)
+    lines.append(f"{count} problem{'s' * (count > 1)} found." if count else "No problems found.")
+    return "\n".join(lines)
+
+
+def describe_result(result: RunResult) -> str:
+    summary, folder = result.summary, shlex.quote(str(result.folder))
+    return "\n".join(
+        [
+            f"Trained {summary['model']} for {summary['steps']} steps.",
+            describe_gain(summary["eval"]),
+            f"Adapter: {result.adapter}",
+            "Next, train it for longer:",
+            f"  {program_name()} --resume {folder} --max-steps {2 * summary['steps']}",
+        ]
+    )
+
+
+def describe_gain(comparison: dict[str, Any] | None) -> str:
+    if not comparison or not comparison["n"]:
+        return "Nothing was evaluated, so it is not known whether the model got better."
+    before, after = comparison["before"], comparison["after"]
+    line = (
+        f"{comparison['metric']} on {comparison['n']} held-out tasks: "
+        f"{before:.3f} -> {after:.3f} ({after - before:+.3f}"
+    )
+    if comparison["interval"] is None:
+        return f"{line}). That is too few tasks to tell."
+    low, high = comparison["interval"]
+    verdict = "The difference is within noise."
+    if low > 0 or high < 0:
+        verdict = f"The model got {'better' if low > 0 else 'worse'}."
+    return f"{line}, 95% interval {low:+.3f} to {high:+.3f}). {verdict}"

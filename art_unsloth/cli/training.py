@@ -1,0 +1,69 @@
+"""The commands around a training run."""
+
+from pathlib import Path
+
+import click
+
+from art_unsloth.cli.options import SharedOptions, shared_options
+from art_unsloth.cli.output import chatter_to_stderr, describe_report, describe_result
+from art_unsloth.data.sources import load_completions
+from art_unsloth.errors import InputError
+from art_unsloth.runs.files import to_json
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.training import workload
+from art_unsloth.training.checking import Report, check_job
+from art_unsloth.training.run import run_training
+
+
+@click.command()
+@shared_options
+@click.option("--resume", type=Path, metavar="RUN", help="Continue the run in this folder.")
+def train(shared: SharedOptions, resume: Path | None) -> None:
+    """Train with GRPO. This is the default command."""
+    folder = None if resume is None else RunFolder.existing(resume)
+    if folder and shared.output_dir and shared.output_dir.resolve() != folder.path:
+        raise InputError("A resumed run stays in its own folder.", "Leave --output-dir out.")
+    with chatter_to_stderr():
+        config, found = shared.assemble(folder.config if folder else None)
+        result = run_training(config, output_dir=shared.output_dir, resume=folder, found=found)
+    click.echo(describe_result(result))
+
+
+@click.command()
+@shared_options
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(shared: SharedOptions, as_json: bool) -> None:
+    """Find every problem and its fix, with no weights loaded."""
+    try:
+        with chatter_to_stderr():
+            config, found = shared.assemble()
+            report = check_job(config, found=found)
+    except InputError as unreadable:
+        if as_json:
+            click.echo(to_json(Report(unreadable.problems).as_dict(), indent=2))
+        raise
+    click.echo(to_json(report.as_dict(), indent=2) if as_json else describe_report(report))
+    raise SystemExit(0 if report.ok else 1)
+
+
+@click.command()
+@shared_options
+def tasks(shared: SharedOptions) -> None:
+    """Print the training tasks as read, as JSON Lines."""
+    with chatter_to_stderr():
+        read = workload.read_training_tasks(shared.load())
+    for task in read:
+        print(to_json({"prompt": task.prompt, "answer": task.answer, "info": task.info}))
+
+
+@click.command()
+@shared_options
+@click.option("--input", "file", type=Path, required=True, metavar="FILE", help="Rows to score.")
+def score(shared: SharedOptions, file: Path) -> None:
+    """Score rows of prompt, completion and answer with the rewards."""
+    with chatter_to_stderr():
+        config = shared.load()
+        rollouts = load_completions(file, config.data)
+        workload.score_completions(config, rollouts)
+    for rollout in rollouts:
+        print(to_json({"total": rollout.total, "scores": rollout.scores, "reasons": rollout.reasons}))

@@ -1,0 +1,171 @@
+"""Preset files: finding them, reading them and following `extends`."""
+
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from art_unsloth.config.schema import SECTIONS, Config
+from art_unsloth.errors import InputError, suggest
+from art_unsloth.text_files import read_text
+from art_unsloth.user_code import load_object, split_reference
+
+Settings = dict[str, Any]  # as written, before validation
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the presets inside the package; a checkout holds them beside it.
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "presets"
+
+_MAX_BYTES = 2**20
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 50
+_FILE_NAME = re.compile(r"^[.~/]|\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz)$", re.IGNORECASE)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def find_preset(name: str | Path, folder: Path) -> Path:
+    """A shipped preset by its name, or any other by its path from `folder`."""
+    if str(name) in preset_names():
+        return PRESETS / f"{name}.yaml"
+    path = folder / Path(name).expanduser()
+    if path.suffix in (".yaml", ".yml", ".py") or path.is_file():
+        return path.resolve()
+    if (beside := path.with_name(f"{path.name}.yaml")).is_file():
+        return beside.resolve()
+    raise InputError(f"There is no preset called {str(name)!r}.", suggest(str(name), preset_names()))
+
+
+def read_preset(path: Path, _children: tuple[Path, ...] = ()) -> Settings:
+    if path in _children:
+        chain = " -> ".join(p.name for p in (*_children, path))
+        raise InputError(f"These extend each other: {chain}.", "Break the circle.", "extends")
+    if path.suffix == ".py":
+        content = load_object(path, "config")
+    else:
+        content = parse_yaml(read_text(path, max_bytes=_MAX_BYTES), str(path))
+    settings = as_settings({} if content is None else content, str(path))
+    return expand({"name": path.stem, **settings}, path.parent, (*_children, path))
+
+
+def as_settings(content: object, origin: str) -> Settings:
+    if isinstance(content, Config):
+        return content.model_dump()
+    if not isinstance(content, Mapping):
+        raise InputError(
+            f"{origin} holds a {type(content).__name__}, not settings.",
+            "Write sections of `key: value` lines, as the shipped presets do.",
+        )
+    return dict(content)
+
+
+def expand(settings: Settings, folder: Path, children: tuple[Path, ...] = ()) -> Settings:
+    """`settings` laid over what it extends, with its paths counted from `folder`."""
+    own = anchor_paths(settings, folder)
+    parent = own.pop("extends", None)
+    if parent is None:
+        return merge({}, own)
+    if not isinstance(parent, str | Path):
+        raise InputError("Only one preset can be extended.", "Give a name or a path.", "extends")
+    return merge(read_preset(find_preset(parent, folder), children), own)
+
+
+def merge(base: Settings, over: Settings) -> Settings:
+    """Sections merge; lists and values replace."""
+    merged = dict(base)
+    for key, value in over.items():
+        if value is None and key in SECTIONS:
+            continue  # a section whose lines are all commented out
+        below = merged.get(key)
+        merged[key] = {**below, **value} if _both_sections(below, value) else value
+    return merged
+
+
+def _both_sections(first: object, second: object) -> bool:
+    return isinstance(first, dict) and isinstance(second, dict)
+
+
+def anchor_paths(settings: Settings, folder: Path) -> Settings:
+    """A copy whose file names are absolute, so that they outlive a change of folder."""
+
+    def absolute(name: str | Path) -> str:
+        return str((folder / Path(name).expanduser()).resolve())
+
+    def source(value: Any) -> Any:
+        """Anything that is not a file here is a hub id or a built-in name."""
+        is_path = isinstance(value, Path) or (
+            isinstance(value, str) and value and (_FILE_NAME.search(value) or _exists(folder, value))
+        )
+        return absolute(value) if is_path else value
+
+    def code(value: Any) -> Any:
+        if isinstance(value, dict) and "use" in value:
+            return {**value, "use": code(value["use"])}
+        reference = split_reference(value) if isinstance(value, str) else None
+        return f"{absolute(reference[0])}:{reference[1]}" if reference else value
+
+    anchored = dict(settings)
+    for section, key, anchor in [
+        ("model", "name", source),
+        ("data", "train", source),
+        ("data", "eval", source),
+        ("env", "use", code),
+    ]:
+        if isinstance(anchored.get(section), dict) and key in anchored[section]:
+            anchored[section] = {**anchored[section], key: anchor(anchored[section][key])}
+    if isinstance(anchored.get("rewards"), list):
+        anchored["rewards"] = [code(entry) for entry in anchored["rewards"]]
+    return anchored
+
+
+def _exists(folder: Path, name: str) -> bool:
+    try:
+        return (folder / name).exists()
+    except (OSError, ValueError):  # too long or too odd to be a path
+        return False
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Read as YAML 1.2, in which 5e-6 is a number and `no` is text."""
+    try:
+        content = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}" if mark else origin
+        raise InputError(
+            f"{where} is not valid YAML: {getattr(error, 'problem', None) or error}.",
+            "Indent with spaces, name each key once, and quote text that holds `: ` or ` #`.",
+        ) from error
+    except RecursionError:
+        raise _too_large(origin) from None
+    # Aliases can make a few lines stand for billions of values, or for themselves.
+    pending, seen = [(content, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, dict | list):
+            seen += len(value)
+            if seen > _MAX_VALUES or depth > _MAX_DEPTH:
+                raise _too_large(origin)
+            inner = value.values() if isinstance(value, dict) else value
+            pending += [(item, depth + 1) for item in inner]
+    return content
+
+
+def _too_large(origin: str) -> InputError:
+    return InputError(
+        f"{origin} expands to more than {_MAX_VALUES:,} values or {_MAX_DEPTH} levels.",
+        "Remove the aliases that repeat each other, and keep tasks in a file of their own.",
+    )
+
+
+def to_yaml(config: Config) -> str:
+    yaml = YAML()
+    yaml.width = 4096
+    text = io.StringIO()
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()

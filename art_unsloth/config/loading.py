@@ -1,0 +1,124 @@
+"""Putting a run's settings together from a preset, a file and single overrides."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from art_unsloth.config.files import (
+    Settings,
+    anchor_paths,
+    as_settings,
+    expand,
+    find_preset,
+    merge,
+    parse_yaml,
+    read_preset,
+)
+from art_unsloth.config.schema import SECTIONS, Config
+from art_unsloth.config.validation import validate
+from art_unsloth.errors import InputError, Problem
+
+Source = str | Path | Mapping[str, Any] | Config
+
+_FAMILY_PRESETS = {"qwen": "qwen-7b", "llama": "llama-8b"}
+_SMOKE_TEST_STEPS = 2
+_SMOKE_TEST_EVAL_SIZE = 8
+
+
+def load_config(
+    source: Source | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    model: str | None = None,
+    test_mode: bool = False,
+) -> Config:
+    """Settings from a preset's name, a file or a dict. `overrides` has dotted keys."""
+    sources = [] if source is None else [source]
+    config, problems = assemble(sources, overrides or {}, model=model, test_mode=test_mode)
+    if problems:
+        raise InputError.of(problems)
+    return config
+
+
+def assemble(
+    sources: list[Source],
+    overrides: Mapping[str, Any],
+    *,
+    model: str | None = None,
+    test_mode: bool = False,
+) -> tuple[Config, list[Problem]]:
+    """Later sources win. Bad values come back as problems; an unreadable source raises."""
+    if not sources:
+        is_quick = test_mode and model in (None, "qwen")
+        sources = ["qwen-test" if is_quick else _FAMILY_PRESETS.get(model or "", "qwen-7b")]
+        model = None if model in _FAMILY_PRESETS else model
+    settings: Settings = {}
+    for source in sources:
+        settings = merge(settings, _read(source))
+    if test_mode and (sources != ["qwen-test"] or model):
+        settings = _shorten(settings)
+    if model in _FAMILY_PRESETS:
+        model = _read(_FAMILY_PRESETS[model])["model"]["name"]
+    if model:
+        overrides = {"model.name": model, **overrides}
+    for key, value in overrides.items():
+        change = {key.partition(".")[0]: _with_value(settings, key, value)}
+        settings = merge(settings, anchor_paths(change, Path.cwd()))
+    return validate(settings)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """The key and value of `section.key=value`. The value is YAML unless the setting is text."""
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    if not equals or not all(key.split(".")):
+        raise InputError(f"--set {text!r} is not KEY=VALUE.", "Write it as --set lora.r=32.")
+    section, _, name = key.partition(".")
+    field = SECTIONS[section].model_fields.get(name) if section in SECTIONS else None
+    is_text = field is not None and field.annotation in (str, str | None)
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if is_text and not is_quoted and value not in ("null", ""):
+        return key, value
+    parsed = parse_yaml(value, f"--set {key}")
+    if field is not None and field.annotation == list[str] and isinstance(parsed, str):
+        return key, [item.strip() for item in parsed.split(",")]
+    return key, parsed
+
+
+def _read(source: Source) -> Settings:
+    if isinstance(source, str | Path):
+        return read_preset(find_preset(source, Path.cwd()))
+    return expand(as_settings(source, "The config"), Path.cwd())
+
+
+def _with_value(settings: Settings, key: str, value: Any) -> Any:
+    """The top-level entry that `key` lies in, changed. A number picks from a list."""
+
+    def changed(holder: Any, path: list[str]) -> Any:
+        if not path:
+            return value
+        name, *rest = path
+        if isinstance(holder, list):
+            if not name.isdecimal() or len(name) > 9 or int(name) >= len(holder):
+                fix = f"Pick an entry by its number, from 0 to {len(holder) - 1}."
+                raise InputError(f"The list has no entry {name!r}.", fix, key)
+            return [changed(x, rest) if i == int(name) else x for i, x in enumerate(holder)]
+        if isinstance(holder, str) and key.startswith("rewards."):
+            holder = {"use": holder}
+        section = holder if isinstance(holder, dict) else {}
+        return {**section, name: changed(section.get(name), rest)}
+
+    top, *path = key.split(".")
+    return changed(settings.get(top), path)
+
+
+def _shorten(settings: Settings) -> Settings:
+    """Lengths and batch sizes stay, so that the smoke test needs the real run's memory."""
+    config, _ = validate(settings)
+    return merge(
+        settings,
+        {
+            "grpo": {"max_steps": min(config.grpo.max_steps, _SMOKE_TEST_STEPS)},
+            "eval": {"size": min(config.eval.size, _SMOKE_TEST_EVAL_SIZE)},
+        },
+    )

@@ -1,0 +1,133 @@
+"""From the `rewards` setting to the Rewards of a run."""
+
+import dataclasses
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from art_unsloth.config.schema import FROM_PYTHON, RewardSettings
+from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.rewards.builtin.correctness import correctness
+from art_unsloth.rewards.builtin.formatting import formatting
+from art_unsloth.rewards.functions import from_trl_function, reward
+from art_unsloth.types import Reward, Task
+from art_unsloth.user_code import load_object, split_reference
+
+RewardSource = RewardSettings | Reward | Callable[..., Any] | str | dict[str, Any]
+
+# Each takes the user's options and returns a function that scores one rollout.
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "correctness": correctness,
+    "format": formatting,
+}
+
+
+def build_rewards(
+    sources: Sequence[RewardSource], tasks: Sequence[Task] | None, max_steps: int
+) -> list[Reward]:
+    """`tasks` is None if they could not be read; what depends on them is then not checked."""
+    columns = None if tasks is None else _columns(tasks)
+    rewards: list[Reward] = []
+    problems: list[Problem] = []
+    for index, source in enumerate(sources):
+        with collecting(problems, f"rewards.{index}"):
+            if built := _build(source, columns, max_steps):
+                rewards.append(built)
+    if problems:
+        raise InputError.of(problems)
+    return _with_distinct_names(rewards)
+
+
+def _columns(tasks: Sequence[Task]) -> list[str]:
+    names = dict.fromkeys(name for task in tasks for name in task.info)
+    if any(task.answer is not None for task in tasks):
+        names["answer"] = None
+    return list(names)
+
+
+def _build(source: RewardSource, columns: list[str] | None, max_steps: int) -> Reward | None:
+    if callable(source):
+        return _from_object(source, {}, columns, max_steps)
+    try:
+        settings = RewardSettings.model_validate(source)
+    except ValidationError as error:
+        fix = "Give a function, a built-in reward's name, or a dict with `use`."
+        raise InputError(f"{excerpt(source)} is not a reward.", fix) from error
+    if reference := split_reference(settings.use):
+        built = _from_object(load_object(*reference), settings.options, columns, max_steps)
+    else:
+        built = _built_in(settings, columns)
+    if built is None:
+        return None
+    weight = built.weight if settings.weight is None else settings.weight
+    return dataclasses.replace(built, name=settings.name or built.name, weight=weight)
+
+
+def _built_in(settings: RewardSettings, columns: list[str] | None) -> Reward:
+    if settings.use.startswith(FROM_PYTHON):
+        raise InputError(
+            f"The reward {settings.name!r} was handed over as a Python object.",
+            "Pass it again with au.train(..., rewards=[...]), or name it as file.py:function.",
+        )
+    if settings.use not in BUILT_IN:
+        fix = f"{suggest(settings.use, BUILT_IN)} Name your own as file.py:function."
+        raise InputError(f"There is no built-in reward called {settings.use!r}.", fix)
+    if settings.use == "correctness" and columns is not None and "answer" not in columns:
+        raise InputError(
+            f"correctness needs answers, and no task has one. Columns: {', '.join(columns)}.",
+            "Name the column in data.answer_column, or set rewards that need no answer.",
+        )
+    factory = BUILT_IN[settings.use]
+    return reward(factory(**_checked_options(factory, settings)), name=settings.use)
+
+
+def _checked_options(factory: Callable[..., Any], settings: RewardSettings) -> dict[str, Any]:
+    parameters = inspect.signature(factory, eval_str=True).parameters
+    options = {}
+    for name, value in settings.options.items():
+        if name not in parameters:
+            raise InputError(f"{settings.use} has no option {name!r}.", suggest(name, parameters))
+        try:
+            options[name] = TypeAdapter(parameters[name].annotation).validate_python(value)
+        except ValidationError as error:
+            cause = f"The option {name} of {settings.use} cannot be {excerpt(value)}."
+            raise InputError(cause, f"{error.errors()[0]['msg']}.") from error
+    return options
+
+
+def _from_object(
+    found: Any, options: dict[str, Any], columns: list[str] | None, max_steps: int
+) -> Reward | None:
+    if isinstance(found, Reward):
+        try:
+            inspect.signature(found.function).bind([], **options)
+        except TypeError as error:
+            raise InputError(
+                f"The reward {found.name!r} cannot be called: {error}.",
+                "Let it take the rollout or the group first, and then only its `options`.",
+            ) from error
+        if not options:
+            return found
+        return dataclasses.replace(found, function=functools.partial(found.function, **options))
+    if not callable(found) or inspect.isclass(found):
+        raise InputError(f"{excerpt(found)} is not a function.", "Name a reward function.")
+    return None if columns is None else from_trl_function(found, options, columns, max_steps)
+
+
+def _with_distinct_names(rewards: list[Reward]) -> list[Reward]:
+    """Scores are kept by name, so a second `format` becomes `format_2`."""
+    taken = {each.name for each in rewards}
+    seen: Counter[str] = Counter()
+    renamed = []
+    for each in rewards:
+        seen[each.name] += 1
+        name, number = each.name, seen[each.name]
+        while seen[each.name] > 1 and name in taken:
+            name, number = f"{each.name}_{number}", number + 1
+        taken.add(name)
+        renamed.append(dataclasses.replace(each, name=name))
+    return renamed

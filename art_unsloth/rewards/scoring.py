@@ -1,0 +1,105 @@
+"""The one scorer, for training, evaluation and the `score` command alike."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from art_unsloth.errors import ExplainedError, InputError, excerpt
+from art_unsloth.types import Reward, Rollout, Score
+from art_unsloth.user_code import describe_failure, settle
+
+Group = Sequence[Rollout]
+
+_DEAD_SPREAD = 1e-6
+_STD_FLOOR = 1e-4  # as in TRL
+
+
+def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
+    """Fill in each rollout's scores, reasons and total."""
+    for group in groups:
+        for reward in rewards:
+            for rollout, score in zip(group, call_reward(reward, group), strict=True):
+                rollout.scores[reward.name] = None if score is None else float(score)
+                if isinstance(score, Score) and score.reason:
+                    rollout.reasons[reward.name] = score.reason
+        add_up(group, rewards)
+
+
+def call_reward(reward: Reward, group: Group) -> list[float | None]:
+    """One finite number or None for each rollout."""
+
+    def failure(what: str, fix: str) -> InputError:
+        return InputError(f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix)
+
+    try:
+        result = settle(reward.function(list(group)))
+    except ExplainedError:
+        raise
+    except (Exception, SystemExit) as error:
+        fix = "Mend it, or return None for a rollout that it cannot score."
+        raise failure(f"raised {describe_failure(error)}", fix) from error
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(group):
+        got = f"{len(values)} scores" if isinstance(values, list | tuple) else excerpt(values)
+        raise failure(
+            f"returned {got} for {len(group)} completions",
+            "Return a list with a score for each, or score one rollout under @au.reward.",
+        )
+    scores = []
+    for value in values:
+        try:
+            scores.append(_as_score(value))
+        except (TypeError, ValueError, OverflowError) as error:
+            fix = "Return a finite number, or None for unscored."
+            raise failure(f"returned {excerpt(value)}", fix) from error
+    return scores
+
+
+def _as_score(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str | bytes):
+        raise TypeError
+    number = value if isinstance(value, Score) else float(value)
+    if math.isinf(number):
+        raise ValueError
+    return None if math.isnan(number) else number
+
+
+def add_up(group: Group, rewards: Sequence[Reward]) -> None:
+    """An unscored rollout takes its group's mean, so that it is neither helped nor hurt."""
+    for rollout in group:
+        rollout.total = 0.0
+    for reward in rewards:
+        scores = [rollout.scores[reward.name] for rollout in group]
+        stand_in = mean_of_scored(scores) or 0.0
+        for rollout, score in zip(group, scores, strict=True):
+            rollout.total += reward.weight * (stand_in if score is None else score)
+
+
+def mean_of_scored(scores: Sequence[float | None]) -> float | None:
+    scored = [score for score in scores if score is not None]
+    return statistics.fmean(scored) if scored else None
+
+
+def is_dead(group: Group) -> bool:
+    """Whether the totals agree, which leaves GRPO nothing to learn."""
+    totals = [rollout.total for rollout in group]
+    return max(totals) - min(totals) <= _DEAD_SPREAD
+
+
+def assign_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "none"]) -> None:
+    """In float64: TRL's float32 gives eight equal rewards of 1.2 an advantage of 0.0012."""
+    everyone = [rollout.total for group in groups for rollout in group]
+    for group in groups:
+        if is_dead(group):
+            for rollout in group:
+                rollout.advantage = 0.0
+            continue
+        totals = [rollout.total for rollout in group]
+        peers = totals if scale == "group" else everyone
+        spread = 1.0 if scale == "none" else statistics.stdev(peers) + _STD_FLOOR
+        mean = statistics.fmean(totals)
+        for rollout in group:
+            rollout.advantage = (rollout.total - mean) / spread

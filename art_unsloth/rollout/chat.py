@@ -1,0 +1,164 @@
+"""Between chat messages and token ids, by the model's own template."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer
+
+from art_unsloth.errors import InputError, describe
+from art_unsloth.rollout.model_files import find_model_file, read_model_json
+from art_unsloth.rollout.template import compile_template
+from art_unsloth.types import Message
+
+# Text that no message holds: one stands in for a reply, one splits special tokens in messages.
+_REPLY = f"reply{secrets.token_hex(8)}"
+_SPLIT = f"split{secrets.token_hex(8)}"
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+class ChatFormat:
+    """Special tokens come from the template alone; written in a message, they stay text."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str,
+        named_tokens: dict[str, str],
+        eos_ids: Sequence[int] = (),
+    ) -> None:
+        self.template = template
+        self._named_tokens = named_tokens  # bos_token, eos_token and so on
+        self._render_template = compile_template(template)
+        self._tokenizer = tokenizer
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        either = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._special = re.compile(f"({either})")
+        self._special_start = re.compile(f"(?={either}).")
+
+        self._after_reply = self._text_after_reply([], add_generation_prompt=False)
+        self.end_of_turn = self._find_end_of_turn()
+        # A base model's EOS is often not the token that its template ends a turn with.
+        eos = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
+        self.stop_ids = frozenset({self.end_of_turn, eos, *eos_ids} - {None})
+
+    @classmethod
+    def load(cls, model: str) -> "ChatFormat":
+        settings = read_model_json(model, "tokenizer_config.json")
+        template_file = find_model_file(model, "chat_template.jinja")
+        template = template_file.read_text("utf-8") if template_file else None
+        template = template or settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if not template:
+            raise InputError(
+                f"{model} has no chat template.",
+                "Use its Instruct version, or put a chat_template.jinja into its folder.",
+                "model.name",
+            )
+        named_tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        eos = read_model_json(model, "generation_config.json").get("eos_token_id")
+        try:
+            return cls(
+                _load_tokenizer(model), template, named_tokens, eos if type(eos) is list else [eos]
+            )
+        except jinja2.TemplateSyntaxError as error:
+            cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
+            raise InputError(cause, "Mend the template.", "model.name") from error
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        """The conversation so far, up to where the model starts to write."""
+        return self._encode(self._render(messages, add_generation_prompt=True))
+
+    def observation_ids(self, observation: Sequence[Message], last_id: int | None) -> list[int]:
+        """What the template puts between a reply that ended on `last_id` and the next one."""
+        ids = self._encode(self._text_after_reply(observation, add_generation_prompt=True))
+        if last_id in self.stop_ids and self.end_of_turn in ids:
+            return ids[ids.index(self.end_of_turn) + 1 :]  # the model has ended its turn itself
+        return ids
+
+    def reply_text(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+
+    def _text_after_reply(self, following: Sequence[Message], add_generation_prompt: bool) -> str:
+        # A made-up exchange, because templates rewrite real replies: they trim and drop parts.
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        text = self._render([*exchange, *following], add_generation_prompt)
+        if _REPLY not in text:
+            cause = "The model's chat template leaves out the assistant's earlier replies."
+            raise InputError(cause, "Mend the template.", "model.name")
+        return text.partition(_REPLY)[2]
+
+    def _find_end_of_turn(self) -> int:
+        closing = self._special.search(self._after_reply)
+        token = closing.group() if closing else self._named_tokens.get("eos_token", "")
+        token_id = self._tokenizer.token_to_id(token)
+        if token_id is None:
+            raise InputError(
+                "Neither the chat template nor the tokenizer has a token that ends a reply.",
+                "Set eos_token in the model's tokenizer_config.json.",
+                "model.name",
+            )
+        return token_id
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        try:
+            return self._render_template(
+                messages=self._as_text(list(messages)),
+                add_generation_prompt=add_generation_prompt,
+                tools=None,
+                **self._named_tokens,
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(
+                f"The model's chat template refuses messages from [{roles}]: {describe(error)}",
+                "Give the messages the roles and the order that the model expects.",
+            ) from error
+
+    def _as_text(self, value: Any) -> Any:
+        """Split each special token, so that `_encode` can tell it from the template's own."""
+        if isinstance(value, str):
+            return self._special_start.sub(rf"\g<0>{_SPLIT}", _SURROGATES.sub("\ufffd", value))
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._as_text(item) for item in value]
+        return value
+
+    def _encode(self, text: str) -> list[int]:
+        # The template writes the BOS token, so the tokenizer must not add a second one.
+        self._tokenizer.encode_special_tokens = _SPLIT in text
+        if _SPLIT not in text:
+            return self._tokenizer.encode(text, add_special_tokens=False).ids
+        ids: list[int] = []
+        for part in self._special.split(text):
+            if part in self.special_ids:
+                ids.append(self.special_ids[part])
+            else:
+                ids += self._tokenizer.encode(part.replace(_SPLIT, ""), add_special_tokens=False).ids
+        return ids
+
+
+def _load_tokenizer(model: str) -> Tokenizer:
+    try:
+        if file := find_model_file(model, "tokenizer.json"):
+            return Tokenizer.from_file(str(file))
+        from transformers import AutoTokenizer  # slow, but it converts older formats
+
+        return AutoTokenizer.from_pretrained(model).backend_tokenizer
+    except InputError:
+        raise
+    except Exception as error:  # `tokenizers` raises the base class
+        cause = f"The tokenizer of {model} cannot be read: {describe(error)}"
+        raise InputError(cause, "Download or save the model again.", "model.name") from error

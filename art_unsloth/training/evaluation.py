@@ -1,0 +1,77 @@
+"""Scores on held-out tasks, and the paired gain between two evaluations."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from art_unsloth.rewards.scoring import mean_of_scored
+from art_unsloth.rollout.episodes import play
+from art_unsloth.runs.folder import rollout_row
+from art_unsloth.runs.step_log import Row
+from art_unsloth.training.checking import Job
+from art_unsloth.training.workload import TOTAL
+from art_unsloth.types import Sampler, Sampling, derive_seed
+
+_TASKS_AT_ONCE = 64
+# Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
+_T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+
+
+def evaluate(job: Job, sampler: Sampler) -> list[Row]:
+    """A row for each task. Every call draws the same random numbers for the same task."""
+    grpo, temperature = job.config.grpo, job.config.eval.temperature
+    temperature = grpo.temperature if temperature is None else temperature
+    sampling = Sampling(temperature, grpo.top_p, grpo.top_k)
+    rows = []
+    for start in range(0, len(job.eval_tasks), _TASKS_AT_ONCE):
+        tasks = job.eval_tasks[start : start + _TASKS_AT_ONCE]
+        with sampler.session():
+            groups = play(tasks, 1, job.rules, sampler, sampling, derive_seed(grpo.seed, "eval", start))
+        rows += [rollout_row(rollout) for (rollout,) in groups]
+    return rows
+
+
+def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
+    means = {name: mean_of_scored(_values(rows, name)) for name in [*rows[0]["scores"], TOTAL]}
+    means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
+    return {f"eval/{name}": mean for name, mean in means.items() if mean is not None}
+
+
+def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[str, Any]:
+    """Over the tasks that were scored both times."""
+    both = zip(_values(before, metric), _values(after, metric), strict=True)
+    pairs = [(old, new) for old, new in both if old is not None and new is not None]
+    return {
+        "metric": metric,
+        "n": len(pairs),
+        "before": mean_of_scored([old for old, _ in pairs]),
+        "after": mean_of_scored([new for _, new in pairs]),
+        "interval": paired_interval(pairs),
+    }
+
+
+def paired_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:
+    """The 95% interval of the mean gain; None where there is too little to tell."""
+    gains = [new - old for old, new in pairs]
+    if pairs and all(value in (0, 1) for pair in pairs for value in pair):
+        return _pass_fail_interval(gains)
+    if len(gains) < 2:
+        return None
+    degrees = len(gains) - 1
+    t = _T_95[degrees - 1] if degrees <= len(_T_95) else 1.96 + 2.372 / degrees + 3.1 / degrees**2
+    mean, margin = statistics.fmean(gains), t * statistics.stdev(gains) / math.sqrt(len(gains))
+    return [mean - margin, mean + margin]
+
+
+def _pass_fail_interval(gains: list[float]) -> list[float]:
+    """Bonett and Price's: one made-up win and loss keep a few equal gains from looking certain."""
+    count, gain = len(gains) + 2, statistics.fmean(gains)
+    better, worse = (gains.count(1) + 1) / count, (gains.count(-1) + 1) / count
+    centre = better - worse
+    margin = 1.96 * math.sqrt((better + worse - centre**2) / count)
+    return [max(-1.0, min(gain, centre - margin)), min(1.0, max(gain, centre + margin))]
+
+
+def _values(rows: Sequence[Row], name: str) -> list[float | None]:
+    return [row["scores"].get(name, row[TOTAL]) for row in rows]

@@ -1,0 +1,125 @@
+"""Proof that the sampler draws from the adapter that is being trained.
+
+A fresh adapter changes nothing, and a young one less than rounding does, so a sampler stuck on the
+base model looks healthy for a whole run. The guard tries it with an adapter that cannot hide.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from art_unsloth.backends import adapter
+from art_unsloth.backends.trainer import EpisodeTrainer
+from art_unsloth.errors import RunError
+from art_unsloth.types import Request, Sampler, Sampling, Transcript
+
+_PROBES = 4
+_PROBE_TOKENS = 16
+# In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
+_WANTED_EFFECT = 0.8
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    gap: float  # between sampler and trainer, with the probe adapter
+    tolerance: float  # half of what halving that adapter does
+
+
+def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
+    """Raises RunError on a mismatch. The model's own adapter is back in place either way."""
+    model, temperature = trainer.model, trainer.grpo.temperature
+    strength = _calibrate(trainer, prompt)
+    with adapter.swapped(model, _probe_adapter(model, strength)):
+        with sampler.session():
+            probes = sample_probes(sampler, prompt, temperature)
+        full = _trained(trainer, probes)
+    with adapter.swapped(model, _probe_adapter(model, strength / 2)):
+        half = _trained(trainer, probes)
+    result = GuardResult(_distance(_sampled(probes), full), _distance(half, full) / 2)
+    _require_match(result.gap, result.tolerance, "with a test adapter")
+
+    # A sampler that keeps the first adapter it is given has passed so far.
+    with sampler.session():
+        probes = sample_probes(sampler, prompt, temperature)
+    _require_match(sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed")
+    return result
+
+
+def sample_probes(sampler: Sampler, prompt: list[int], temperature: float) -> list[Transcript]:
+    """Short samples without top-p or top-k, whose log-probs are the kind that the trainer gives."""
+    # The end of the prompt is enough, and leaves room in the context for the samples.
+    prompt = prompt[-max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS) :]
+    requests = [Request(prompt, _PROBE_TOKENS, seed=i, episode=i) for i in range(_PROBES)]
+    probes = [Transcript(prompt) for _ in requests]
+    for probe, sample in zip(probes, sampler.sample(requests, Sampling(temperature)), strict=True):
+        probe.add_sampled(sample)
+    return probes
+
+
+def sampler_gap(trainer: EpisodeTrainer, transcripts: Sequence[Transcript]) -> float:
+    """The mean distance between the sampler's log-probs and the trainer's."""
+    return _distance(_sampled(transcripts), _trained(trainer, transcripts))
+
+
+def _require_match(gap: float, tolerance: float, when: str) -> None:
+    if not gap <= tolerance:
+        raise RunError(
+            f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
+            f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is rounding. "
+            "Training would learn from the wrong model's samples.",
+            "Run `doctor` to check the versions, and report the output of `doctor --gpu` if they "
+            "are right. --set model.backend=torch samples from the trainer's own weights.",
+        )
+
+
+def _calibrate(trainer: EpisodeTrainer, prompt: list[int]) -> float:
+    """The strength at which the probe adapter has about the wanted effect on this model."""
+    text = prompt[-2 * _PROBE_TOKENS :]
+    witness = [Transcript(text[:1], text[1:], [1] * (len(text) - 1))]
+
+    def logprobs(strength: float) -> list[float]:
+        with adapter.swapped(trainer.model, _probe_adapter(trainer.model, strength)):
+            return _trained(trainer, witness)
+
+    base, strength = logprobs(0.0), 0.03
+    for _ in range(4):
+        effect = _distance(logprobs(strength), base)
+        ratio = _WANTED_EFFECT / max(effect, 1e-6) if math.isfinite(effect) else 0.0
+        if 0.6 < ratio < 1.6:
+            break
+        strength *= min(max(ratio, 0.2), 5.0)
+    return strength
+
+
+def _probe_adapter(model: torch.nn.Module, strength: float) -> adapter.Weights:
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(weight.shape, generator=generator, device="cpu")
+        * (strength if "lora_B" in name else weight.shape[1] ** -0.5)
+        for name, weight in adapter.parameters(model).items()
+    }
+
+
+def _sampled(transcripts: Sequence[Transcript]) -> list[float]:
+    return _unmasked(transcripts, [transcript.logprobs for transcript in transcripts])
+
+
+def _trained(trainer: EpisodeTrainer, transcripts: Sequence[Transcript]) -> list[float]:
+    transcripts = [transcript for transcript in transcripts if any(transcript.loss_mask)]
+    return _unmasked(transcripts, trainer.logprobs(transcripts))
+
+
+def _unmasked(transcripts: Sequence[Transcript], rows: list[list[float]]) -> list[float]:
+    return [
+        value
+        for transcript, row in zip(transcripts, rows, strict=True)
+        for value, mask in zip(row, transcript.loss_mask, strict=True)
+        if mask
+    ]
+
+
+def _distance(first: list[float], second: list[float]) -> float:
+    return statistics.fmean([abs(a - b) for a, b in zip(first, second, strict=True)] or [0.0])

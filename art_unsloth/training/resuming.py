@@ -1,0 +1,68 @@
+"""Whether a run folder can be continued with these settings and tasks."""
+
+import hashlib
+import json
+
+from art_unsloth.config import Config, load_config
+from art_unsloth.config.schema import SECTIONS
+from art_unsloth.errors import InputError, Problem, excerpt
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.training.checking import Job
+
+# These leave the steps that were already taken meaning the same.
+MAY_CHANGE = (
+    "name",
+    *(f"wandb.{name}" for name in SECTIONS["wandb"].model_fields),
+    "eval.every",
+    "grpo.max_steps",
+    "grpo.save_steps",
+    "grpo.save_total_limit",
+    "grpo.per_device_train_batch_size",
+    "grpo.gradient_accumulation_steps",
+    "model.gpu_memory_utilization",
+    "model.gradient_checkpointing",
+    # Files may move; what they hold is compared instead.
+    "data.train",
+    "data.eval",
+)
+
+
+def fingerprint(job: Job) -> str:
+    digest = hashlib.sha256()
+    for tasks in (job.tasks, job.eval_tasks):
+        digest.update(b"tasks")
+        for task in tasks:
+            # An object's own text may hold its address, which differs in every process.
+            fields = [task.prompt, task.answer, task.info, task.seed]
+            digest.update(json.dumps(fields, skipkeys=True, default=lambda _: None).encode())
+    return digest.hexdigest()
+
+
+def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
+    """`config` is the job's settings as the folder would store them."""
+    stored = load_config(folder.config)
+    old, new = _flat(stored), _flat(config)
+    fix = "Leave it as it was, or start a new run."
+    problems = [
+        Problem(f"The run has {excerpt(old[key])}, not {excerpt(new[key])}.", fix, key)
+        for key in old
+        if old[key] != new[key] and key not in MAY_CHANGE
+    ]
+    if stored.grpo.rollouts_per_step != config.grpo.rollouts_per_step:
+        cause = f"Batch size times accumulation has to stay {stored.grpo.rollouts_per_step}."
+        problems.append(Problem(cause, fix, "grpo.per_device_train_batch_size"))
+    if config.grpo.max_steps < (done := folder.last_checkpoint_step()):
+        cause = f"The run has already taken {done} steps."
+        problems.append(Problem(cause, f"Set it to {done} or more.", "grpo.max_steps"))
+    if not problems and folder.info().get("tasks_sha256") != fingerprint(job):
+        cause = "The tasks have changed since the run started."
+        problems.append(Problem(cause, "Restore them, or start a new run.", "data.train"))
+    if problems:
+        raise InputError.of(problems)
+
+
+def _flat(config: Config) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in config.model_dump(mode="json").items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
+    return flat

@@ -1,0 +1,77 @@
+"""What a run shows on stderr. Models' and users' text is never read as markup or escape codes."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from art_unsloth.types import Rollout
+
+_console = Console(stderr=True, soft_wrap=True)
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SAMPLE_CHARACTERS = 400
+
+
+def say(text: str, style: str = "") -> None:
+    _console.print(Text(_CONTROL_CODES.sub("\ufffd", text), style))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
+
+
+def show_log_messages() -> None:
+    logger = logging.getLogger("art_unsloth")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+class StepDisplay:
+    """A line for each step, with a bar below the lines where there is a terminal."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._total = total
+        self._seconds_a_step: float | None = None
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(
+            *columns, console=_console, transient=True, disable=not _console.is_terminal
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._bar:
+            yield
+
+    def step(self, step: int, metrics: dict[str, float]) -> None:
+        seconds = metrics["step_time"]
+        self._seconds_a_step = 0.8 * (self._seconds_a_step or seconds) + 0.2 * seconds
+        left = f"{timedelta(seconds=round(self._seconds_a_step * (self._total - step)))} left"
+        terms = ", ".join(
+            f"{key.removeprefix('rewards/').removesuffix('/mean')} {value:.2f}"
+            for key, value in metrics.items()
+            if key.startswith("rewards/") and key.endswith("/mean")
+        )
+        say(
+            f"step {step}/{self._total}  reward {metrics['reward']:.3f} ({terms})  "
+            f"dead groups {metrics['dead_groups']:.0%}  "
+            f"{metrics['completions/mean_length']:.0f} tokens  {seconds:.1f} s  {left}"
+        )
+        self._bar.update(self._task, completed=step, description=left)
+
+    def sample(self, rollout: Rollout) -> None:
+        say(f"  prompt: {_shortened(rollout.task.question)}", "dim")
+        say(f"  reply (total {rollout.total:.2f}): {_shortened(rollout.text)}", "dim")
+
+
+def _shortened(text: str) -> str:
+    text, half = " ".join(text.split()), _SAMPLE_CHARACTERS // 2
+    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,0 +1,124 @@
+"""The tasks and rewards that the settings ask for. None of this needs the model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from art_unsloth.config import Config
+from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
+from art_unsloth.data.split import drop_overlap, hold_out, prompt_key
+from art_unsloth.errors import InputError, suggest
+from art_unsloth.rewards.building import RewardSource, build_rewards
+from art_unsloth.rewards.scoring import score_groups
+from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, BuiltInTask
+from art_unsloth.types import Reward, Rollout, Task
+
+TOTAL = "total"
+
+
+@dataclass(frozen=True)
+class Given:
+    """Python objects that take the place of settings."""
+
+    tasks: Iterable[Any] | None = None
+    eval_tasks: Iterable[Any] | None = None
+    rewards: Sequence[RewardSource] | None = None
+
+
+NOTHING_GIVEN = Given()
+
+
+def built_in_task(config: Config, given: Given) -> BuiltInTask | None:
+    return BUILT_IN_TASKS.get(config.data.train) if given.tasks is None else None
+
+
+def read_training_tasks(config: Config, given: Given = NOTHING_GIVEN) -> list[Task]:
+    """As they are read, before any is held out."""
+    data = config.data
+    if given.tasks is not None:
+        tasks = tasks_from_python(given.tasks, data)[: data.max_samples]
+    else:
+        tasks = _read(data.train, config, limit=data.max_samples, held_out=False)
+    if not tasks:
+        raise InputError("There are no tasks.", "Give at least one.", "data.train")
+    return tasks
+
+
+def read_evaluation_tasks(config: Config, given: Given) -> list[Task] | None:
+    """None if they have to be held out of the training tasks."""
+    size = config.eval.size
+    if size == 0:
+        return []
+    if given.eval_tasks is not None:
+        return tasks_from_python(given.eval_tasks, config.data)[:size]
+    source = config.data.eval or (config.data.train if built_in_task(config, given) else None)
+    return None if source is None else _read(source, config, limit=size, held_out=True)
+
+
+def _read(source: str, config: Config, limit: int | None, held_out: bool) -> list[Task]:
+    data = config.data
+    if source == FROM_PYTHON:
+        raise InputError(
+            "These tasks were handed over as Python objects.",
+            "Pass them to au.train again, or name a file.",
+        )
+    if source in BUILT_IN_TASKS:
+        tasks = BUILT_IN_TASKS[source].generate(limit or DEFAULT_COUNT, data.seed, held_out)
+        return tasks_from_python(tasks, data)
+    if "/" not in source and not is_file_source(source):
+        raise InputError(
+            f"{source!r} is not a file, a built-in task or a hub data set (owner/name).",
+            suggest(source, BUILT_IN_TASKS),
+        )
+    split = data.eval_split if held_out else data.train_split
+    return load_tasks(source, data, split=split, limit=limit)
+
+
+def separate(
+    tasks: list[Task], evaluation: list[Task] | None, config: Config, notes: list[str]
+) -> tuple[list[Task], list[Task]]:
+    """The tasks to train on and to evaluate on, with no prompt on both sides."""
+    if evaluation is None:
+        training, evaluation = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
+        if not evaluation:
+            notes.append("There are too few distinct tasks to hold any out, so nothing is evaluated.")
+        return training, evaluation
+    training = drop_overlap(tasks, evaluation, prompt_key)
+    if not training:
+        fix = "Give other tasks to evaluate on, or leave it unset to hold some out."
+        raise InputError("Every training task is also an evaluation task.", fix, "data.eval")
+    if dropped := len(tasks) - len(training):
+        notes.append(f"{dropped} training tasks are also evaluation tasks, and are not trained on.")
+    return training, evaluation
+
+
+def choose_rewards(
+    config: Config, tasks: Sequence[Task] | None, given: Given = NOTHING_GIVEN
+) -> list[Reward]:
+    built_in = built_in_task(config, given)
+    default = built_in.rewards if built_in else ["correctness"]
+    return build_rewards(given.rewards or config.rewards or default, tasks, config.grpo.max_steps)
+
+
+def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
+    names = [*(reward.name for reward in rewards), TOTAL]
+    if config.eval.metric is None:
+        return next(name for name in ("correctness", "env", TOTAL) if name in names)
+    if config.eval.metric not in names:
+        cause = f"No reward is called {config.eval.metric!r}."
+        raise InputError(cause, suggest(config.eval.metric, names), "eval.metric")
+    return config.eval.metric
+
+
+def score_completions(config: Config, rollouts: Sequence[Rollout]) -> None:
+    """Score rollouts that no run played. Those with one prompt and answer form a group."""
+    tasks = [rollout.task for rollout in rollouts]
+    built_in = built_in_task(config, NOTHING_GIVEN)
+    # A built-in task's own rewards can only score rows that have its columns.
+    is_its_own = built_in and all(built_in.columns <= task.info.keys() for task in tasks)
+    rewards = choose_rewards(config, tasks, NOTHING_GIVEN if is_its_own else Given(tasks=tasks))
+    groups: dict[str, list[Rollout]] = {}
+    for rollout in rollouts:
+        groups.setdefault(repr((rollout.task.prompt, rollout.task.answer)), []).append(rollout)
+    score_groups(list(groups.values()), rewards)

@@ -1,0 +1,26 @@
+# Qwen2.5-7B on a 16 GB card. A bare `python train_agent.py` runs this.
+model:
+  name: Qwen/Qwen2.5-7B-Instruct
+  load_in_4bit: true
+
+lora:
+  r: 32
+  lora_alpha: 32
+
+grpo:
+  num_generations: 8              # rollouts of each task
+  per_device_train_batch_size: 4  # rollouts in one backward pass; lower it if memory runs out
+  gradient_accumulation_steps: 8  # so a step plays four tasks
+  max_completion_length: 512
+  beta: 0                         # no KL penalty, and so no reference pass
+  learning_rate: 1.0e-5           # LoRA takes about ten times the rate of full weights
+  warmup_steps: 10
+  max_steps: 250
+  save_steps: 25
+
+data:
+  train: countdown  # built in: reach a target from four numbers. --train-file takes your own
+
+eval:
+  size: 256
+  every: 50

@@ -1,0 +1,23 @@
+# A model small enough to learn visibly on a laptop's CPU, in a few minutes.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  load_in_4bit: false  # the 16-bit weights take only 270 MB
+
+lora:
+  r: 16
+  lora_alpha: 32
+
+grpo:
+  num_generations: 8               # rollouts of each task
+  per_device_train_batch_size: 16  # so a step plays two tasks
+  gradient_accumulation_steps: 1
+  max_completion_length: 64
+  learning_rate: 2.0e-4            # high, because the run is short
+  max_steps: 40
+  save_steps: 10
+
+data:
+  train: addition  # built in: one-step addition stories
+
+eval:
+  size: 128
