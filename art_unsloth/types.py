@@ -100,8 +100,8 @@ class Env:
     def step(self, reply: Message) -> Step:
         return Step(done=True)
 
-    def close(self) -> None:
-        pass
+    def close(self) -> Any:
+        """Always called. Like the other two methods, it may be async."""
 
 
 @dataclass

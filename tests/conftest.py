@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from art_unsloth.privacy import switch_off_telemetry
+from tests.tiny_models import save_tiny_model
 
 switch_off_telemetry()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -19,3 +20,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-qwen2"), "qwen2")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"), "llama")

@@ -21,7 +21,7 @@ class Architecture:
         if "model_type" not in config:
             raise InputError(
                 f"{model} has no config.json with a model_type.",
-                "Name a whole Transformers model, not an adapter or a GGUF file.",
+                "Check the spelling, and name a whole Transformers model, not an adapter or a GGUF.",
                 "model.name",
             )
         return cls(model, config)

@@ -43,7 +43,12 @@ def _require_unsloth(model: ModelSettings, card: Card) -> None:
     if card.compute_capability < _MIN_COMPUTE_CAPABILITY:
         cause = f"{card.name} has compute capability {card.compute_capability}; vLLM needs 7.0."
         raise InputError(cause, USE_PORTABLE, "model.backend")
-    needed = ["unsloth", "unsloth_zoo", "vllm", *(["vllm-bnb-plugin"] if model.load_in_4bit else [])]
+    needed = [
+        "unsloth",
+        "unsloth_zoo",
+        "vllm",
+        *(["vllm-bnb-plugin"] if model.load_in_4bit else []),
+    ]
     if missing := [name for name in needed if not _is_installed(name)]:
         raise InputError(
             f"{card.name} was found, but these are not installed: {', '.join(missing)}.",

@@ -162,7 +162,9 @@ class EpisodeTrainer(GRPOTrainer):
         if "loss" not in logs:
             return
         measured = self._metrics["train"]
-        wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(self.beta)
+        wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(
+            self.beta
+        )
         metrics = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
         metrics |= {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
         measured.clear()

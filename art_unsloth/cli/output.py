@@ -20,7 +20,9 @@ def describe_report(report: Report) -> str:
     if "backend" in facts:
         lines.append(f"Backend: {facts['backend']}, because {facts['backend_reason']}")
     if "training_tasks" in facts:
-        lines.append(f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out")
+        lines.append(
+            f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out"
+        )
     if facts.get("rewards"):
         lines.append("Rewards: " + ", ".join(f"{n} x {w:g}" for n, w in facts["rewards"].items()))
     lines += [f"Note: {note}" for note in report.notes]

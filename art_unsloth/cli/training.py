@@ -66,4 +66,6 @@ def score(shared: SharedOptions, file: Path) -> None:
         rollouts = load_completions(file, config.data)
         workload.score_completions(config, rollouts)
     for rollout in rollouts:
-        print(to_json({"total": rollout.total, "scores": rollout.scores, "reasons": rollout.reasons}))
+        print(
+            to_json({"total": rollout.total, "scores": rollout.scores, "reasons": rollout.reasons})
+        )

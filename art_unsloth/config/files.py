@@ -38,7 +38,9 @@ def find_preset(name: str | Path, folder: Path) -> Path:
         return path.resolve()
     if (beside := path.with_name(f"{path.name}.yaml")).is_file():
         return beside.resolve()
-    raise InputError(f"There is no preset called {str(name)!r}.", suggest(str(name), preset_names()))
+    raise InputError(
+        f"There is no preset called {str(name)!r}.", suggest(str(name), preset_names())
+    )
 
 
 def read_preset(path: Path, _children: tuple[Path, ...] = ()) -> Settings:
@@ -82,12 +84,10 @@ def merge(base: Settings, over: Settings) -> Settings:
         if value is None and key in SECTIONS:
             continue  # a section whose lines are all commented out
         below = merged.get(key)
-        merged[key] = {**below, **value} if _both_sections(below, value) else value
+        if isinstance(below, dict) and isinstance(value, dict):
+            value = {**below, **value}
+        merged[key] = value
     return merged
-
-
-def _both_sections(first: object, second: object) -> bool:
-    return isinstance(first, dict) and isinstance(second, dict)
 
 
 def anchor_paths(settings: Settings, folder: Path) -> Settings:
@@ -99,7 +99,9 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
     def source(value: Any) -> Any:
         """Anything that is not a file here is a hub id or a built-in name."""
         is_path = isinstance(value, Path) or (
-            isinstance(value, str) and value and (_FILE_NAME.search(value) or _exists(folder, value))
+            isinstance(value, str)
+            and value
+            and (_FILE_NAME.search(value) or _exists(folder, value))
         )
         return absolute(value) if is_path else value
 

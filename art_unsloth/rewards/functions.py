@@ -73,7 +73,9 @@ def from_trl_function(
             **_trl_arguments(group, max_steps),
             **options,
         }
-        return function(**{key: value for key, value in offered.items() if takes_all or key in named})
+        return function(
+            **{key: value for key, value in offered.items() if takes_all or key in named}
+        )
 
     return Reward(name, score)
 

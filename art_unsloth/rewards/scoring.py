@@ -30,7 +30,9 @@ def call_reward(reward: Reward, group: Group) -> list[float | None]:
     """One finite number or None for each rollout."""
 
     def failure(what: str, fix: str) -> InputError:
-        return InputError(f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix)
+        return InputError(
+            f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix
+        )
 
     try:
         result = settle(reward.function(list(group)))

@@ -27,7 +27,7 @@ class ChatFormat:
         tokenizer: Tokenizer,
         template: str,
         named_tokens: dict[str, str],
-        eos_ids: Sequence[int] = (),
+        eos_ids: Sequence[int | None] = (),
     ) -> None:
         self.template = template
         self._named_tokens = named_tokens  # bos_token, eos_token and so on
@@ -46,7 +46,7 @@ class ChatFormat:
         self.end_of_turn = self._find_end_of_turn()
         # A base model's EOS is often not the token that its template ends a turn with.
         eos = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
-        self.stop_ids = frozenset({self.end_of_turn, eos, *eos_ids} - {None})
+        self.stop_ids = frozenset(i for i in (self.end_of_turn, eos, *eos_ids) if i is not None)
 
     @classmethod
     def load(cls, model: str) -> "ChatFormat":
@@ -146,7 +146,9 @@ class ChatFormat:
             if part in self.special_ids:
                 ids.append(self.special_ids[part])
             else:
-                ids += self._tokenizer.encode(part.replace(_SPLIT, ""), add_special_tokens=False).ids
+                ids += self._tokenizer.encode(
+                    part.replace(_SPLIT, ""), add_special_tokens=False
+                ).ids
         return ids
 
 

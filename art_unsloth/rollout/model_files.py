@@ -35,8 +35,6 @@ def _download(model: str, file: str) -> Path | None:
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(model, file))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except errors.GatedRepoError as error:
         raise InputError(
             f"{model} is gated, and you have no access yet.",
@@ -50,6 +48,11 @@ def _download(model: str, file: str) -> Path | None:
             "model.name",
         ) from error
     except Exception as error:  # the client lets its HTTP library's own errors through
+        if getattr(getattr(error, "response", None), "status_code", None) == 404:
+            return None  # by its status: mirrors leave out the header that names the error
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if is_offline and isinstance(try_to_load_from_cache(model, "config.json"), str):
+            return None  # the copy in the cache is all there is
         reason = describe(error.__cause__ or error).strip().splitlines()[0]
         raise InputError(
             f"Cannot download {model} from the hub: {reason}",

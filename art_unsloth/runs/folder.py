@@ -170,6 +170,8 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 def _is_whole(checkpoint: Path) -> bool:
     try:
-        return json.loads((checkpoint / _MANIFEST).read_bytes()).items() <= _sizes(checkpoint).items()
+        return (
+            json.loads((checkpoint / _MANIFEST).read_bytes()).items() <= _sizes(checkpoint).items()
+        )
     except (OSError, ValueError):
         return False

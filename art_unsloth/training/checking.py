@@ -49,7 +49,9 @@ class Report:
         return self.job
 
 
-def check_job(config: Config, given: Given = NOTHING_GIVEN, found: Sequence[Problem] = ()) -> Report:
+def check_job(
+    config: Config, given: Given = NOTHING_GIVEN, found: Sequence[Problem] = ()
+) -> Report:
     """Each part is checked if what it depends on could be. `found` are the settings' problems."""
     report = Report(list(found), facts={"model": config.model.name})
     problems, notes, facts = report.problems, report.notes, report.facts

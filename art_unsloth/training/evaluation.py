@@ -27,7 +27,9 @@ def evaluate(job: Job, sampler: Sampler) -> list[Row]:
     for start in range(0, len(job.eval_tasks), _TASKS_AT_ONCE):
         tasks = job.eval_tasks[start : start + _TASKS_AT_ONCE]
         with sampler.session():
-            groups = play(tasks, 1, job.rules, sampler, sampling, derive_seed(grpo.seed, "eval", start))
+            groups = play(
+                tasks, 1, job.rules, sampler, sampling, derive_seed(grpo.seed, "eval", start)
+            )
         rows += [rollout_row(rollout) for (rollout,) in groups]
     return rows
 

@@ -29,7 +29,9 @@ def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[No
         if isinstance(error, MemoryError) or any(phrase in text for phrase in _MEMORY_PHRASES):
             when = "while the model was loading" if is_loading else "during training"
             fix = _loading_fix(config, text) if is_loading else _training_fix(config)
-            raise RunError(f"Out of memory {when}: {describe(error).splitlines()[0]}", fix) from error
+            raise RunError(
+                f"Out of memory {when}: {describe(error).splitlines()[0]}", fix
+            ) from error
         if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
             raise RunError("The disk is full.", "Free some space, then resume.") from error
         raise

@@ -44,7 +44,9 @@ def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) 
     # A sampler that keeps the first adapter it is given has passed so far.
     with sampler.session():
         probes = sample_probes(sampler, prompt, temperature)
-    _require_match(sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed")
+    _require_match(
+        sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed"
+    )
     return result
 
 

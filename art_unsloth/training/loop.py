@@ -63,7 +63,9 @@ class TrainingLoop:
             self._backend.tokenizer.save_pretrained(partial)
         if not self._job.eval_tasks:
             return None
-        before, after = (json.loads(self._folder.evaluation(s).read_bytes()) for s in (0, self._step))
+        before, after = (
+            json.loads(self._folder.evaluation(s).read_bytes()) for s in (0, self._step)
+        )
         return compare(before, after, self._job.metric)
 
     def _play(self, steps_taken: int) -> list[Rollout]:
@@ -134,5 +136,7 @@ class TrainingLoop:
         path.parent.mkdir(exist_ok=True)
         files.write_json(path, rows)
         self._wandb.log_evaluation(self._step, metrics)
-        shown = ", ".join(f"{key.removeprefix('eval/')} {value:.3f}" for key, value in metrics.items())
+        shown = ", ".join(
+            f"{key.removeprefix('eval/')} {value:.3f}" for key, value in metrics.items()
+        )
         logger.info("Held out, at step %d: %s", self._step, shown)

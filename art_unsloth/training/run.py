@@ -83,7 +83,9 @@ def run_training(
 def program_name() -> str:
     """How the user started this program, for the commands that it suggests."""
     started = Path(sys.argv[0])
-    return f"python {shlex.quote(str(started))}" if started.name == "train_agent.py" else "art-unsloth"
+    return (
+        f"python {shlex.quote(str(started))}" if started.name == "train_agent.py" else "art-unsloth"
+    )
 
 
 def _as_stored(job: Job, given: Given) -> Config:

@@ -40,7 +40,11 @@ class StepDisplay:
     def __init__(self, done: int, total: int) -> None:
         self._total = total
         self._seconds_a_step: float | None = None
-        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        columns = (
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
         self._bar = Progress(
             *columns, console=_console, transient=True, disable=not _console.is_terminal
         )

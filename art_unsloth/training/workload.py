@@ -82,7 +82,9 @@ def separate(
     if evaluation is None:
         training, evaluation = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
         if not evaluation:
-            notes.append("There are too few distinct tasks to hold any out, so nothing is evaluated.")
+            notes.append(
+                "There are too few distinct tasks to hold any out, so nothing is evaluated."
+            )
         return training, evaluation
     training = drop_overlap(tasks, evaluation, prompt_key)
     if not training:

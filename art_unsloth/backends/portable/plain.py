@@ -68,7 +68,9 @@ class PlainPolicy:
             tokens = torch.tensor(ids, device=self._model.device)
             sampled = tokens.new_tensor(transcript.loss_mask).nonzero()[:, 0]
             sampled += len(transcript.prompt_ids)
-            output = self._model(input_ids=tokens[None], logits_to_keep=sampled - 1, use_cache=False)
+            output = self._model(
+                input_ids=tokens[None], logits_to_keep=sampled - 1, use_cache=False
+            )
             logprobs = (output.logits[0].float() / temperature).log_softmax(-1)
             rows.append(logprobs.gather(1, tokens[sampled, None])[:, 0])
         return torch.cat(rows)

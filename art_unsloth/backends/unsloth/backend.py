@@ -15,7 +15,9 @@ from art_unsloth.rollout.chat import ChatFormat
 
 
 class UnslothBackend:
-    def __init__(self, config: Config, chat: ChatFormat, context_length: int, scratch: Path) -> None:
+    def __init__(
+        self, config: Config, chat: ChatFormat, context_length: int, scratch: Path
+    ) -> None:
         settings = config.model
         self._scratch = scratch
         utilization = settings.gpu_memory_utilization
@@ -78,7 +80,9 @@ class UnslothTrainer(EpisodeTrainer):
 
 def _require_what_was_asked(model: Any, config: Config, context_length: int) -> None:
     if getattr(model, "vllm_engine", None) is None:
-        raise InputError("Unsloth did not start vLLM, and would sample slowly.", MEND, "model.backend")
+        raise InputError(
+            "Unsloth did not start vLLM, and would sample slowly.", MEND, "model.backend"
+        )
     is_4bit = any(type(module).__name__ == "Linear4bit" for module in model.modules())
     if config.model.load_in_4bit and not is_4bit:
         cause = "Unsloth loaded 16-bit weights, as it does when bitsandbytes is broken."

@@ -27,7 +27,7 @@ def import_unsloth(settings: ModelSettings) -> None:
     is_chosen = settings.gpu_memory_utilization is not None
     os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))
     try:
-        import unsloth  # noqa: F401, I001
+        import unsloth  # noqa: F401
         import vllm  # noqa: F401
     except Exception as error:  # a mismatched install fails in any number of ways
         cause = f"Unsloth or vLLM fails to import: {describe(error)}"

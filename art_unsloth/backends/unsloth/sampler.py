@@ -56,5 +56,7 @@ class VllmSampler:
         # Unsloth's loss takes the pad token for padding, so a reply ends where it draws one.
         if tokens and tokens[-1] == self._pad_id:
             tokens.pop()
-        logprobs = [ranked[token].logprob for token, ranked in zip(tokens, output.logprobs, strict=False)]
+        logprobs = [
+            ranked[token].logprob for token, ranked in zip(tokens, output.logprobs, strict=False)
+        ]
         return Sample(tokens, logprobs, "length" if output.finish_reason == "length" else "stop")

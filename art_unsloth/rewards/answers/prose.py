@@ -14,7 +14,8 @@ ALTERNATIVE = re.compile(
 )
 NEGATION = r"(?:\b(?:not|never|cannot|neither|nor|except|anything but)|n't)\b"
 EXPLANATION = re.compile(
-    r",? (?:because|since)\b|, (?:as|not(?= [A-Z])|which(?! (?:means|makes|gives|leaves|equals|rounds)))\b"
+    r",? (?:because|since)\b"
+    r"|, (?:as|not(?= [A-Z])|which(?! (?:means|makes|gives|leaves|equals|rounds)))\b"
 )
 
 _SIGNS = str.maketrans({"−": "-", "–": "-", "’": "'", "⁄": "/", "`": None})

@@ -86,7 +86,11 @@ class _ThroughPacked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         for_x, for_term, _ = ctx.needs_input_grad
-        return ctx.weight.backward(gradient) if for_x else None, gradient if for_term else None, None
+        return (
+            ctx.weight.backward(gradient) if for_x else None,
+            gradient if for_term else None,
+            None,
+        )
 
 
 def _dense_weight(layer: Any) -> Tensor:

@@ -77,7 +77,9 @@ def _tree_attention(tree: TokenTree, trunk: int, decoder: Decoder) -> Attend:
             q[:, :, :trunk], k[:, :, :trunk], v[:, :, :trunk], is_causal=True
         )
         if len(mask):
-            output = torch.cat([output, scaled_dot_product_attention(q[:, :, trunk:], k, v, mask)], 2)
+            output = torch.cat(
+                [output, scaled_dot_product_attention(q[:, :, trunk:], k, v, mask)], 2
+            )
         return output[0].transpose(0, 1).flatten(1)
 
     return attend

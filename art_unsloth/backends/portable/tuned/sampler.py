@@ -81,7 +81,9 @@ class TreeSampler:
             places = [places[index] for index in staying]
             tips = [
                 tree.extend(row, tips[index], token, fresh_from=tree.computed)
-                for (tree, row), index, token in zip(places, staying, draws.last_tokens(), strict=True)
+                for (tree, row), index, token in zip(
+                    places, staying, draws.last_tokens(), strict=True
+                )
             ]
         return draws.samples
 
@@ -99,7 +101,9 @@ class TreeSampler:
             hidden = self._forward(work)
             nodes = [(tree, node) for tree, span in work for node in range(span.start, span.stop)]
             states |= {node: hidden[i] for i, node in enumerate(nodes) if node in wanted}
-        return self._decoder.head(torch.stack([states[tip] for tip in zip(trees, tips, strict=True)]))
+        return self._decoder.head(
+            torch.stack([states[tip] for tip in zip(trees, tips, strict=True)])
+        )
 
     def _next_pass(self, trees: list[_CachedTree]) -> list[tuple[_CachedTree, slice]]:
         work, room = [], _TOKENS_PER_PASS

@@ -1,0 +1,83 @@
+"""GRPO's gradient, derived by hand on a stock float32 model: what both backends must match."""
+
+import random
+
+import torch
+
+from art_unsloth.backends import adapter
+from art_unsloth.types import Rollout, Task
+
+
+def made_up_rollouts(groups=3, size=4, seed=0):
+    """Ragged prompts and replies, shared openings, masked observations and one dead group."""
+    rng = random.Random(seed)
+
+    def tokens(low, high):
+        return [rng.randrange(256) for _ in range(rng.randint(low, high))]
+
+    rollouts = []
+    for group in range(groups):
+        prompt, opening = tokens(3, 9), tokens(2, 2)
+        for index in range(size):
+            rollout = Rollout(task=Task("?"), messages=[], opening_length=0, prompt_ids=prompt)
+            rollout.completion_ids = (opening if index < 2 else []) + tokens(1, 5)
+            rollout.loss_mask = [1] * len(rollout.completion_ids)
+            if index % 2:
+                observed, reply = tokens(1, 3), tokens(0, 3)
+                rollout.completion_ids += observed + reply
+                rollout.loss_mask += [0] * len(observed) + [1] * len(reply)
+            rollout.advantage = 0.0 if group == 1 else rng.gauss(0, 1)
+            rollouts.append(rollout)
+    return rollouts
+
+
+def random_adapter(model, seed, strength=0.05):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: strength * torch.randn(weight.shape, generator=generator)
+        for name, weight in adapter.parameters(model).items()
+    }
+
+
+def plain_logprobs(model, weights, scale, rollout, temperature=1.0):
+    """Of the sampled tokens. `model` has no adapter; `weights` has PEFT's names."""
+    hooks = []
+    for name, module in model.named_modules():
+        a, b = (weights.get(f"base_model.model.{name}.lora_{half}.weight") for half in "AB")
+        if a is not None:
+
+            def add_lora(_, inputs, output, a=a, b=b):
+                return output + scale * inputs[0] @ a.T @ b.T
+
+            hooks.append(module.register_forward_hook(add_lora))
+    ids = torch.tensor(rollout.prompt_ids + rollout.completion_ids)
+    logits = model(ids[None]).logits[0, len(rollout.prompt_ids) - 1 : -1]
+    for hook in hooks:
+        hook.remove()
+    every = (logits / temperature).log_softmax(-1)
+    chosen = every.gather(1, torch.tensor(rollout.completion_ids)[:, None])[:, 0]
+    return chosen[torch.tensor(rollout.loss_mask).bool()]
+
+
+def plain_gradient(model, weights, reference, config, rollouts):
+    """On-policy, so the ratio is 1 and nothing is clipped. One rollout at a time."""
+    grpo, scale = config.grpo, config.lora.lora_alpha / config.lora.r
+    weights = {name: w.detach().float().clone().requires_grad_() for name, w in weights.items()}
+    for rollout in rollouts:
+        logprobs = plain_logprobs(model, weights, scale, rollout, grpo.temperature)
+        with torch.no_grad():
+            start = plain_logprobs(model, reference, scale, rollout, grpo.temperature)
+        divergence = (start - logprobs).exp() - (start - logprobs) - 1
+        divisor = {
+            "dapo": sum(sum(each.loss_mask) for each in rollouts),
+            "grpo": len(rollouts) * sum(rollout.loss_mask),
+            "dr_grpo": len(rollouts) * grpo.max_completion_length,
+        }[grpo.loss_type]
+        ((grpo.beta * divergence - rollout.advantage * logprobs).sum() / divisor).backward()
+    return {name: weight.grad for name, weight in weights.items()}
+
+
+def relative_error(got, wanted):
+    """Of the whole gradient, so that both its direction and its size count."""
+    difference = torch.cat([(got[name].float() - wanted[name]).flatten() for name in wanted])
+    return float(difference.norm() / torch.cat([w.flatten() for w in wanted.values()]).norm())
