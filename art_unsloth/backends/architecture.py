@@ -21,7 +21,7 @@ class Architecture:
         if "model_type" not in config:
             raise InputError(
                 f"{model} has no config.json with a model_type.",
-                "Check the spelling, and name a whole Transformers model, not an adapter or a GGUF.",
+                "Check the spelling, and name a Transformers model, not an adapter or a GGUF file.",
                 "model.name",
             )
         return cls(model, config)

@@ -1,5 +1,6 @@
 """What the two backends have in common, and the one way to get either."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,6 +28,7 @@ def load_backend(
     choice: Choice, config: Config, chat: ChatFormat, context_length: int, scratch: Path
 ) -> Backend:
     """`scratch` takes the files that the libraries insist on writing."""
+    _hush_libraries()
     try:
         if choice.backend == "unsloth":
             from art_unsloth.backends.unsloth.importing import import_unsloth
@@ -44,3 +46,17 @@ def load_backend(
             "Check the connection, the free disk space and your access (`hf auth login`).",
             "model.name",
         ) from error
+
+
+def _hush_libraries() -> None:
+    """These warn on every start, about things that no user can or needs to change."""
+    for name in (
+        "torch.utils._pytree",
+        "torch.utils.cpp_extension",
+        "bitsandbytes.backends.cpu.ops",
+    ):
+        logging.getLogger(name).addFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

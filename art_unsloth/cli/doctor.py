@@ -1,6 +1,41 @@
+"""The command that examines the installation and the card."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator
+
 import click
+
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.cli.options import SharedOptions, shared_options
+from art_unsloth.cli.output import chatter_to_stderr
+from art_unsloth.diagnosis.installation import Finding, examine
+from art_unsloth.diagnosis.self_test import self_test
 
 
 @click.command()
-def doctor() -> None:
-    pass
+@click.option("--gpu", is_flag=True, help="Also try every stage of a run (qwen-test by default).")
+@shared_options
+def doctor(shared: SharedOptions, gpu: bool) -> None:
+    """Check versions, driver and bitsandbytes."""
+    report, problems = sys.stdout, 0
+    with chatter_to_stderr():
+        for finding in itertools.chain(examine(), _try_card(shared) if gpu else ()):
+            click.echo(f"{finding.status:8}{finding.subject}: {finding.detail}", report)
+            if finding.fix:
+                click.echo(f"{'':8}Fix: {finding.fix}", report)
+            problems += finding.status == "problem"
+    click.echo(f"Problems: {problems}." if problems else "No problems found.")
+    raise SystemExit(1 if problems else 0)
+
+
+def _try_card(shared: SharedOptions) -> Iterator[Finding]:
+    if not (shared.preset or shared.config):
+        shared = dataclasses.replace(shared, preset="qwen-test")
+    config = shared.load()
+    if config.model.device == "auto" and not nvidia_cards():
+        fix = "Install the NVIDIA driver, or name another device, as in --set model.device=cpu."
+        yield Finding("self-test", "problem", "There is no NVIDIA card to test.", fix)
+    else:
+        yield from self_test(config)

@@ -1,11 +1,9 @@
 """A run's log in Weights & Biases, which can fail or hang without harming the run.
 
-The client lives in a child process (this file, run as a script) and is fed JSON lines. Some of its
+The client lives in a child process (`wandb_child`) and is fed JSON lines. Some of its
 waits have no limit, it hooks the console and the interpreter's exit, and a failed start keeps hold
 of the run's id. A process can simply be killed, and shares no `wandb.run` with Unsloth.
 """
-
-from __future__ import annotations
 
 import json
 import logging
@@ -18,19 +16,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:  # the child imports nothing of ours
-    from art_unsloth.config.schema import WandbSettings
-    from art_unsloth.types import Message, Rollout
+from art_unsloth.config.schema import WandbSettings
+from art_unsloth.runs import wandb_child
+from art_unsloth.runs.wandb_child import EVAL_STEP, STEP
+from art_unsloth.types import Message, Rollout
 
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 15.0  # the client's own limits on waiting for the server...
 UPLOAD_SECONDS = 30.0
 GRACE_SECONDS = 20.0  # ...and how much longer we wait for the client
-STEP, EVAL_STEP = "step", "eval/step"
 _GO_ON = "The run folder still gets every metric."
 _CLIENT_SETTINGS: dict[str, Any] = {
     "console": "off",
@@ -175,7 +172,7 @@ class _Client:
         environment = {name: value for name, value in os.environ.items() if name not in ignored}
         with (files / "client.log").open("ab") as chatter:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__],
+                [sys.executable, "-P", wandb_child.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=chatter,
@@ -227,73 +224,3 @@ class _Client:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> None:
-    """The child's whole life: start a run, log to it, finish it."""
-    import wandb
-
-    start = next(requests)
-    mode = start["mode"]
-    session = wandb.setup(wandb.Settings(x_disable_viewer=True))  # or logging in asks the server
-    if mode == "auto" and session.settings.mode != "online":  # after `wandb offline`
-        mode = "offline"
-    if mode != "offline" and not wandb.login(prompt=False, verify=False):
-        if mode != "auto":
-            reply(warning="you are not logged in (run `wandb login`), so it logs offline")
-        mode = "offline"
-    settings = wandb.Settings(
-        **start["settings"],
-        mode="offline" if mode == "offline" else "online",
-        stop_fn=lambda: reply(warning="the run was stopped on its web page"),
-    )
-
-    def overhear(text: str) -> None:  # the client raises nothing when it gives up uploading
-        print(text, file=sys.stderr)
-        if "Fatal error" in text:
-            reply(warning="the server stopped taking this run's rows")
-
-    listener: Any = SimpleNamespace(warning=overhear)
-    wandb.termsetup(wandb.Settings(show_warnings=False), listener)
-    run = wandb.init(settings=settings, config=start["config"])
-    info: dict[str, Any] = {"mode": settings.mode, "id": run.id, "project": run.project}
-    info |= {"entity": run.entity or None, "folder": run.settings.sync_dir}
-    info["url"] = None if run.offline else run.url
-    axes = (STEP, EVAL_STEP) if run.resumed and not run.offline else ()
-    reply(info=info, server_has={axis: run.summary.get(axis, -1) for axis in axes})
-
-    charted: set[str] = set()
-    for request in requests:
-        try:
-            if "row" in request:
-                # By name, as "*" would also match the evaluation's keys.
-                for key in request["row"].keys() - charted - {request["axis"]}:
-                    run.define_metric(key, step_metric=request["axis"], step_sync=False)
-                    charted.add(key)
-                run.log(request["row"])
-            elif "table" in request:
-                run.log({"completions": wandb.Table(**request["table"], allow_mixed_types=True)})
-            else:
-                run.summary.update(request["summary"])
-        except Exception as error:
-            reply(warning=str(error))
-        if "failed" in request:
-            run.finish(exit_code=int(request["failed"]))
-            reply()
-            return
-    run.finish(exit_code=1)  # the trainer was killed
-
-
-if __name__ == "__main__":
-    _reply_pipe = os.dup(1)
-    os.dup2(2, 1)  # whatever the client prints stays out of the replies
-
-    def _reply(**fields: Any) -> None:
-        with suppress(BrokenPipeError):
-            os.write(_reply_pipe, json.dumps(fields).encode() + b"\n")
-
-    try:
-        _serve(map(json.loads, sys.stdin), _reply)
-    except Exception as error:
-        _reply(error=str(error) or type(error).__name__)
-        raise

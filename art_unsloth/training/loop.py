@@ -79,12 +79,14 @@ class TrainingLoop:
             groups = play(
                 tasks, grpo.num_generations, self._job.rules, sampler, sampling, seed, steps_taken
             )
+            played = time.perf_counter()
             witnesses: list[Transcript] = [*groups[0][:_GAP_WITNESSES]]
             if sampling.truncates:
                 witnesses = sample_probes(sampler, witnesses[0].prompt_ids, grpo.temperature)
         assign_advantages(groups, grpo.scale_rewards)
         self._groups = groups
         self._measured = rollout_metrics(groups)
+        self._measured["time/sampling"] = played - self._step_began
         self._measured["sampler_gap"] = sampler_gap(self._trainer, witnesses)
         return [rollout for group in groups for rollout in group]
 

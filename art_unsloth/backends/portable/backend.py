@@ -33,6 +33,8 @@ class PortableBackend:
                 "model.backend",
             )
         transformers.logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
         self._scratch = scratch
         self._device = _pick_device(config.model)
         self._dtype = _pick_dtype(config.model, self._device)

@@ -1,0 +1,47 @@
+"""Measuring the memory that a run holds."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from art_unsloth.backends.hardware import GIB
+
+_POLL_SECONDS = 0.05
+
+
+def used_gib(device: torch.device) -> float:
+    """The whole card's, since torch's own counters miss what vLLM maps; else this process's."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return (total - free) / GIB
+    return psutil.Process().memory_info().rss / GIB
+
+
+class PeakMemory:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._peak = 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def poll() -> None:
+            while not done.wait(_POLL_SECONDS):
+                self._peak = max(self._peak, used_gib(self._device))
+
+        thread = threading.Thread(target=poll, name="peak-memory", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def take_gib(self) -> float:
+        """The peak since the last call."""
+        peak, self._peak = max(self._peak, used_gib(self._device)), 0.0
+        return peak

@@ -1,0 +1,81 @@
+"""How much a preset learns, on several seeds: `python benchmarks/learning.py smol-demo`.
+
+Each seed is the real command in a process of its own. With --stock, the adapter is then loaded by
+stock PEFT and sampled by Transformers' `generate`, so that none of this package's model code
+takes part in the second pair of scores. That needs a single-turn task.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+
+import art_unsloth as au  # noqa: E402
+from art_unsloth.rewards.scoring import score_groups  # noqa: E402
+
+
+def train(preset, seed, folder):
+    """Seconds and peak GiB."""
+    options = ["--preset", preset, "--set", f"grpo.seed={seed}", "--output-dir", folder]
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, ROOT / "train_agent.py", *options], stdout=2)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"The run with seed {seed} failed.")
+    return time.perf_counter() - began, usage.ru_maxrss / 2**20
+
+
+def stock_scores(folder):
+    """Without the adapter and with it, at the run's own temperature."""
+    import torch
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    job = au.check(folder / "config.yaml").require_job()
+    tokenizer = AutoTokenizer.from_pretrained(folder / "adapter", padding_side="left")
+    model = AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
+    prompts = [task.prompt for task in job.eval_tasks]
+    inputs = tokenizer.apply_chat_template(
+        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+
+    def score():
+        torch.manual_seed(0)
+        grpo = job.config.grpo
+        sampling = {"do_sample": True, "temperature": grpo.temperature, "top_k": 0, "top_p": 1.0}
+        ids = model.generate(**inputs, max_new_tokens=grpo.max_completion_length, **sampling)
+        texts = tokenizer.decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        groups = [[au.Rollout.of(*pair)] for pair in zip(job.eval_tasks, texts, strict=True)]
+        score_groups(groups, job.rules.rewards)
+        return statistics.fmean(rollout.scores[job.metric] for (rollout,) in groups)
+
+    with model.disable_adapter():
+        before = score()
+    return {"stock_before": before, "stock_after": score()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--stock", action="store_true")
+    arguments = parser.parse_args()
+    for seed in arguments.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            seconds, peak = train(arguments.preset, seed, folder)
+            row = {"seed": seed, "seconds": round(seconds), "peak_gib": round(peak, 2)}
+            row |= json.loads((folder / "summary.json").read_text())["eval"]
+            print(json.dumps(row | (stock_scores(folder) if arguments.stock else {})), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The portable backend's gradient against the hand-derived one."""
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from transformers import AutoModelForCausalLM
+
+from art_unsloth.backends import adapter
+from art_unsloth.backends.portable.tuned import logprobs
+from tests.plain_grpo import made_up_rollouts, plain_gradient, random_adapter, relative_error
+
+PATHS = {"tuned": "auto", "plain": "sdpa"}
+
+
+def stock_twin(config, backend):
+    """A stock float32 model with the backend's own frozen weights, dequantised if need be."""
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            weight = backend.model.base_model.model.get_submodule(name).weight
+            if state := getattr(weight, "quant_state", None):
+                module.weight.data = dequantize_4bit(weight.data, state).float()
+    return model.requires_grad_(False)
+
+
+def gradient_error(config, backend, rollouts, trained=None):
+    model, got = backend.model, {}
+    start, current = random_adapter(model, 1), random_adapter(model, 2)
+    adapter.assign(model, start)
+    trainer = backend.make_trainer(config)
+    adapter.assign(model, current)
+    for name, weight in adapter.parameters(model).items():
+        weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
+    twin = stock_twin(config, backend)
+    trainer.run(lambda _: rollouts, lambda *_: None)
+    return relative_error(got, plain_gradient(twin, current, start, config, trained or rollouts))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("in_4bit", [False, True])
+@pytest.mark.parametrize("beta", [0, 0.3])
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_every_loss(portable, tiny_qwen, loss_type, beta, in_4bit, path):
+    config, backend = portable(
+        tiny_qwen,
+        grpo__loss_type=loss_type,
+        grpo__beta=beta,
+        grpo__temperature=0.8,
+        model__load_in_4bit=in_4bit,
+        model__attn_implementation=PATHS[path],
+    )
+    assert gradient_error(config, backend, made_up_rollouts()) < 1e-4
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"model__gradient_checkpointing": True},
+        {"lora__target_modules": ["k_proj", "up_proj"]},
+        {"grpo__num_iterations": 2, "grpo__save_steps": 2},
+    ],
+)
+def test_llama_with_other_settings(portable, tiny_llama, path, changes):
+    config, backend = portable(tiny_llama, model__attn_implementation=PATHS[path], **changes)
+    assert gradient_error(config, backend, made_up_rollouts(seed=1)) < 1e-4
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_bfloat16_after_an_eval_mode_pass(portable, tiny_qwen, path, in_4bit):
+    """Such a pass makes bitsandbytes repack its weights, unless it is told not to."""
+    config, backend = portable(
+        tiny_qwen,
+        model__dtype="bfloat16",
+        model__load_in_4bit=in_4bit,
+        model__attn_implementation=PATHS[path],
+    )
+    with torch.no_grad():
+        backend.model.eval()(torch.tensor([[1, 2, 3]]))
+    assert gradient_error(config, backend, made_up_rollouts()) < 0.06
+    assert {w.dtype for w in adapter.parameters(backend.model).values()} == {torch.float32}
+
+
+def test_logits_in_chunks(portable, tiny_qwen, monkeypatch):
+    monkeypatch.setattr(logprobs, "_LOGITS_PER_CHUNK", 1000)
+    assert gradient_error(*portable(tiny_qwen), made_up_rollouts()) < 1e-4
+
+
+def test_truncated_rollouts_are_left_out_when_asked(portable, tiny_qwen):
+    rollouts = made_up_rollouts()
+    rollouts[0].stop_reason = "token_limit"
+    built = portable(tiny_qwen, grpo__mask_truncated_completions=True)
+    assert gradient_error(*built, rollouts, trained=rollouts[1:]) < 1e-4
+
+
+def test_the_comparison_can_fail(portable, tiny_qwen):
+    unmasked = made_up_rollouts()
+    unmasked[1].loss_mask = [1] * len(unmasked[1].loss_mask)
+    assert gradient_error(*portable(tiny_qwen), made_up_rollouts(), trained=unmasked) > 0.05

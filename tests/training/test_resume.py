@@ -1,0 +1,100 @@
+import os
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+import art_unsloth as au
+from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
+from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
+
+SETTINGS = {
+    "grpo__max_steps": 10,
+    "grpo__beta": 0.05,
+    "grpo__lr_scheduler_type": "linear",
+    "eval__every": 5,
+}
+
+
+def doing_at_step(step, action):
+    @au.reward(name="letters")
+    def reward(rollout):
+        if rollout.step == step:
+            action()
+        return letters(rollout)
+
+    return reward
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_qwen, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return au.train(short_run(tiny_qwen, **SETTINGS), rewards=[letters], output_dir=folder).folder
+
+
+def assert_same_run(folder, unbroken):
+    assert read_rows(folder / "rollouts.jsonl") == read_rows(unbroken / "rollouts.jsonl")
+    both = (folder, unbroken)
+    got, wanted = ([row["step"] for row in read_rows(each / "metrics.jsonl")] for each in both)
+    assert got == wanted
+    got, wanted = (load_file(each / "adapter" / "adapter_model.safetensors") for each in both)
+    assert all(got[name].equal(wanted[name]) for name in wanted)
+
+
+def test_ctrl_c_saves_and_says_how_to_continue(tiny_qwen, unbroken, tmp_path, capfd):
+    with pytest.raises(KeyboardInterrupt):
+        rewards = [doing_at_step(3, ctrl_c)]
+        au.train(short_run(tiny_qwen, **SETTINGS), rewards=rewards, output_dir=tmp_path)
+    assert f"--resume {tmp_path}" in capfd.readouterr().err
+    assert read_json(tmp_path / "run.json")["status"] == "stopped"
+    assert (tmp_path / "checkpoints" / "checkpoint-3").is_dir()
+    au.train(resume=tmp_path, rewards=[letters])
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_half_written_checkpoint_is_passed_over(tiny_qwen, unbroken, tmp_path):
+    with pytest.raises(au.InputError, match="ZeroDivisionError"):
+        rewards = [doing_at_step(5, lambda: 1 / 0)]
+        au.train(short_run(tiny_qwen, **SETTINGS), rewards=rewards, output_dir=tmp_path)
+    os.truncate(tmp_path / "checkpoints" / "checkpoint-5" / "optimizer.pt", 100)
+    with (tmp_path / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 6, "rew')
+    au.train(resume=tmp_path, rewards=[letters])
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_changed_rank_is_refused(unbroken):
+    changed = au.load_config(unbroken / "config.yaml", {"lora.r": 8})
+    with pytest.raises(au.InputError, match=r"lora\.r: The run has 4, not 8"):
+        au.train(changed, resume=unbroken, rewards=[letters])
+    assert read_json(unbroken / "run.json")["status"] == "finished"
+
+
+def test_a_finished_run_can_be_made_longer(tiny_qwen, tmp_path):
+    first = au.train(short_run(tiny_qwen), rewards=[letters], output_dir=tmp_path)
+    longer = au.load_config(tmp_path / "config.yaml", {"grpo.max_steps": 6})
+    second = au.train(longer, resume=tmp_path, rewards=[letters])
+    assert [row["step"] for row in step_rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert step_rows(tmp_path)[-1]["learning_rate"] == 0.01
+    assert second.summary["eval"]["before"] == first.summary["eval"]["before"]
+
+
+@pytest.mark.slow
+def test_wandb_gets_each_step_once_and_evaluation_apart(tiny_qwen, tmp_path, monkeypatch):
+    folder = tmp_path / "run"
+    with WandbServer() as server:
+        isolate_wandb(monkeypatch, tmp_path / "home", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", API_KEY)
+        config = short_run(tiny_qwen, wandb__mode="auto", **SETTINGS)
+        with pytest.raises(KeyboardInterrupt):
+            au.train(config, rewards=[doing_at_step(7, ctrl_c)], output_dir=folder)
+        (folder / "checkpoints" / "checkpoint-7" / "complete.json").unlink()
+        au.train(resume=folder, rewards=[letters])
+    (run,) = server.runs.values()
+    assert [row["step"] for row in run.history if "reward" in row] == list(range(1, 11))
+    assert [row["eval/step"] for row in run.history if "eval/total" in row] == [0, 5, 10]
+    assert any("completions" in row for row in run.history)
