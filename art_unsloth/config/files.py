@@ -1,6 +1,7 @@
 """Preset files: finding them, reading them and following `extends`."""
 
 import io
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from art_unsloth.config.schema import SECTIONS, Config
-from art_unsloth.errors import InputError, suggest
+from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.text_files import read_text
-from art_unsloth.user_code import load_object, split_reference
+from art_unsloth.user_code import load_module, load_object, split_reference
 
 Settings = dict[str, Any]  # as written, before validation
 
@@ -29,18 +30,24 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def find_preset(name: str | Path, folder: Path) -> Path:
+def find_preset(name: str | Path, folder: Path, key: str | None = None) -> Path:
     """A shipped preset by its name, or any other by its path from `folder`."""
     if str(name) in preset_names():
         return PRESETS / f"{name}.yaml"
-    path = folder / Path(name).expanduser()
-    if path.suffix in (".yaml", ".yml", ".py") or path.is_file():
-        return path.resolve()
-    if (beside := path.with_name(f"{path.name}.yaml")).is_file():
-        return beside.resolve()
-    raise InputError(
-        f"There is no preset called {str(name)!r}.", suggest(str(name), preset_names())
-    )
+    for candidate in (absolute_path(name, folder), absolute_path(f"{name}.yaml", folder)):
+        if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
+            return candidate.resolve()
+    if Path(name).suffix in (".yaml", ".yml", ".py"):
+        fix = f"Correct the path, or name a preset. {suggest(Path(name).stem, preset_names())}"
+        raise InputError(f"There is no file {absolute_path(name, folder)}.", fix, key)
+    fix = suggest(str(name), preset_names())
+    raise InputError(f"There is no preset called {str(name)!r}.", fix, key)
+
+
+def absolute_path(name: str | Path, folder: Path) -> Path:
+    """A link keeps its own name: the suffix tells the format, and a cache's blobs have none."""
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises on an unknown user)
+    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
 
 
 def read_preset(path: Path, _children: tuple[Path, ...] = ()) -> Settings:
@@ -51,8 +58,20 @@ def read_preset(path: Path, _children: tuple[Path, ...] = ()) -> Settings:
         content = load_object(path, "config")
     else:
         content = parse_yaml(read_text(path, max_bytes=_MAX_BYTES), str(path))
-    settings = as_settings({} if content is None else content, str(path))
+    if content is None:  # an unsaved file would otherwise start a 7B run on the defaults
+        raise InputError(f"{path} holds no settings.", "Start it with `extends: smol-demo`.")
+    settings = as_settings(content, str(path))
+    if path.suffix == ".py" and isinstance(settings.get("rewards"), list | tuple):
+        settings["rewards"] = [_by_reference(entry, path) for entry in settings["rewards"]]
     return expand({"name": path.stem, **settings}, path.parent, (*_children, path))
+
+
+def _by_reference(reward: Any, path: Path) -> Any:
+    """A function that a .py config lists becomes `file.py:name`, which config.yaml can hold."""
+    if isinstance(reward, dict) and "use" in reward:
+        return {**reward, "use": _by_reference(reward["use"], path)}
+    names = [name for name, value in vars(load_module(path)).items() if value is reward]
+    return f"{path}:{names[0]}" if callable(reward) and names else reward
 
 
 def as_settings(content: object, origin: str) -> Settings:
@@ -60,10 +79,13 @@ def as_settings(content: object, origin: str) -> Settings:
         return content.model_dump()
     if not isinstance(content, Mapping):
         raise InputError(
-            f"{origin} holds a {type(content).__name__}, not settings.",
+            f"{origin} holds {excerpt(content)}, not settings.",
             "Write sections of `key: value` lines, as the shipped presets do.",
         )
-    return dict(content)
+    return {
+        str(key): {str(k): v for k, v in value.items()} if isinstance(value, Mapping) else value
+        for key, value in content.items()
+    }
 
 
 def expand(settings: Settings, folder: Path, children: tuple[Path, ...] = ()) -> Settings:
@@ -74,7 +96,7 @@ def expand(settings: Settings, folder: Path, children: tuple[Path, ...] = ()) ->
         return merge({}, own)
     if not isinstance(parent, str | Path):
         raise InputError("Only one preset can be extended.", "Give a name or a path.", "extends")
-    return merge(read_preset(find_preset(parent, folder), children), own)
+    return merge(read_preset(find_preset(parent, folder, "extends"), children), own)
 
 
 def merge(base: Settings, over: Settings) -> Settings:
@@ -93,9 +115,6 @@ def merge(base: Settings, over: Settings) -> Settings:
 def anchor_paths(settings: Settings, folder: Path) -> Settings:
     """A copy whose file names are absolute, so that they outlive a change of folder."""
 
-    def absolute(name: str | Path) -> str:
-        return str((folder / Path(name).expanduser()).resolve())
-
     def source(value: Any) -> Any:
         """Anything that is not a file here is a hub id or a built-in name."""
         is_path = isinstance(value, Path) or (
@@ -103,13 +122,13 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
             and value
             and (_FILE_NAME.search(value) or _exists(folder, value))
         )
-        return absolute(value) if is_path else value
+        return str(absolute_path(value, folder)) if is_path else value
 
     def code(value: Any) -> Any:
         if isinstance(value, dict) and "use" in value:
             return {**value, "use": code(value["use"])}
         reference = split_reference(value) if isinstance(value, str) else None
-        return f"{absolute(reference[0])}:{reference[1]}" if reference else value
+        return f"{absolute_path(reference[0], folder)}:{reference[1]}" if reference else value
 
     anchored = dict(settings)
     for section, key, anchor in [
@@ -120,7 +139,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
     ]:
         if isinstance(anchored.get(section), dict) and key in anchored[section]:
             anchored[section] = {**anchored[section], key: anchor(anchored[section][key])}
-    if isinstance(anchored.get("rewards"), list):
+    if isinstance(anchored.get("rewards"), list | tuple):
         anchored["rewards"] = [code(entry) for entry in anchored["rewards"]]
     return anchored
 
@@ -139,10 +158,12 @@ def parse_yaml(text: str, origin: str) -> Any:
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
-        raise InputError(
-            f"{where} is not valid YAML: {getattr(error, 'problem', None) or error}.",
-            "Indent with spaces, name each key once, and quote text that holds `: ` or ` #`.",
-        ) from error
+        fix = "Indent with spaces, name each key once, and quote text that holds `: ` or ` #`."
+        if unseen := re.search(r"(^ *|:)\u00a0", text, re.MULTILINE):
+            line = text.count("\n", 0, unseen.end()) + 1
+            fix = f"Line {line} has a no-break space, as text from a web page does. Retype it."
+        cause = f"{where} is not valid YAML: {getattr(error, 'problem', None) or error}."
+        raise InputError(cause, fix) from error
     except RecursionError:
         raise _too_large(origin) from None
     # Aliases can make a few lines stand for billions of values, or for themselves.
@@ -168,6 +189,8 @@ def _too_large(origin: str) -> InputError:
 def to_yaml(config: Config) -> str:
     yaml = YAML()
     yaml.width = 4096
+    # Written as they are, Unicode's line breaks would be read back as spaces.
+    yaml.allow_unicode = not re.search("[\x85\u2028\u2029]", config.model_dump_json())
     text = io.StringIO()
     yaml.dump(config.model_dump(mode="json"), text)
     return text.getvalue()

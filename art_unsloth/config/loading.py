@@ -21,8 +21,7 @@ from art_unsloth.errors import InputError, Problem
 Source = str | Path | Mapping[str, Any] | Config
 
 _FAMILY_PRESETS = {"qwen": "qwen-7b", "llama": "llama-8b"}
-_SMOKE_TEST_STEPS = 2
-_SMOKE_TEST_EVAL_SIZE = 8
+_SMOKE_TEST = (("grpo", "max_steps", 2), ("grpo", "warmup_steps", 0), ("eval", "size", 8))
 
 
 def load_config(
@@ -74,14 +73,18 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     if not equals or not all(key.split(".")):
         raise InputError(f"--set {text!r} is not KEY=VALUE.", "Write it as --set lora.r=32.")
     section, _, name = key.partition(".")
-    field = SECTIONS[section].model_fields.get(name) if section in SECTIONS else None
+    if section in SECTIONS:
+        field = SECTIONS[section].model_fields.get(name)
+    else:
+        field = Config.model_fields.get(key)
     is_text = field is not None and field.annotation in (str, str | None)
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if is_text and not is_quoted and value not in ("null", ""):
         return key, value
     parsed = parse_yaml(value, f"--set {key}")
-    if field is not None and field.annotation == list[str] and isinstance(parsed, str):
-        return key, [item.strip() for item in parsed.split(",")]
+    is_list = key == "rewards" or (field is not None and field.annotation == list[str])
+    if is_list and isinstance(parsed, str | int | float):
+        return key, [item.strip() for item in (str(parsed) if is_quoted else value).split(",")]
     return key, parsed
 
 
@@ -92,7 +95,7 @@ def _read(source: Source) -> Settings:
 
 
 def _with_value(settings: Settings, key: str, value: Any) -> Any:
-    """The top-level entry that `key` lies in, changed. A number picks from a list."""
+    """What to merge into the top-level entry that `key` lies in. A number picks from a list."""
 
     def changed(holder: Any, path: list[str]) -> Any:
         if not path:
@@ -109,16 +112,20 @@ def _with_value(settings: Settings, key: str, value: Any) -> Any:
         return {**section, name: changed(section.get(name), rest)}
 
     top, *path = key.split(".")
+    if top != "rewards":
+        return changed(None, path)
+    if path and not (settings.get(top) and isinstance(settings[top], list)):
+        fix = "Name them first, as in --set rewards=correctness,format."
+        raise InputError("These settings list no rewards to change.", fix, key)
     return changed(settings.get(top), path)
 
 
 def _shorten(settings: Settings) -> Settings:
     """Lengths and batch sizes stay, so that the smoke test needs the real run's memory."""
-    config, _ = validate(settings)
-    return merge(
-        settings,
-        {
-            "grpo": {"max_steps": min(config.grpo.max_steps, _SMOKE_TEST_STEPS)},
-            "eval": {"size": min(config.eval.size, _SMOKE_TEST_EVAL_SIZE)},
-        },
-    )
+    config, problems = validate(settings)
+    at_fault = {problem.key for problem in problems}
+    for section, name, most in _SMOKE_TEST:
+        if not at_fault & {section, f"{section}.{name}"}:  # or the smoke test would hide it
+            value = getattr(getattr(config, section), name)
+            settings = merge(settings, {section: {name: min(value, most)}})
+    return settings

@@ -1,13 +1,24 @@
 """Every setting, with its default, bounds and help. Names follow TRL's and PEFT's."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 FORMAT_VERSION = 1
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 # Stands in a run's config.yaml for what was handed to `au.train` as a Python object.
 FROM_PYTHON = "<python>"
+# Keeps the place of a reward that failed validation, so that later ones keep their numbers.
+UNUSABLE = "<unusable>"
 
 
 def _refuse_truth_values(value: Any) -> Any:
@@ -28,6 +39,11 @@ class Section(BaseModel):
         validate_assignment=True,
         use_attribute_docstrings=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
 
 
 class ModelSettings(Section):
@@ -158,8 +174,8 @@ class RewardSettings(Section):
     """Its factor in the total; 0 only logs it. Unset, it is 1 or what the decorator says."""
     name: str | None = Field(default=None, min_length=1)
     """Its name in logs. Unset, it is the function's."""
-    options: dict[str, Any] = {}
-    """Passed to the reward as keyword arguments."""
+    options: dict[str, JsonValue] = {}
+    """Passed to the reward as keyword arguments: text, numbers, lists and mappings."""
 
     @model_validator(mode="before")
     @classmethod

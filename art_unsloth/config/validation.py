@@ -1,6 +1,5 @@
 """From settings as written to a Config, with every problem found in one pass."""
 
-import copy
 import difflib
 import math
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from art_unsloth.config.files import Settings
 from art_unsloth.config.schema import (
     FORMAT_VERSION,
     SECTIONS,
+    UNUSABLE,
     Config,
     GrpoSettings,
     RewardSettings,
@@ -28,9 +28,14 @@ _SUCCESSORS = {
     "grpo.batch_size": "grpo.per_device_train_batch_size",
     "grpo.lr": "grpo.learning_rate",
     "lora.rank": "lora.r",
+    "model.model_name": "model.name",
 }
+_KEYS = [
+    "extends",
+    *Config.model_fields,
+    *(f"{section}.{name}" for section, kind in SECTIONS.items() for name in kind.model_fields),
+]
 _BATCH_KEYS = {
-    "grpo",
     "grpo.num_generations",
     "grpo.per_device_train_batch_size",
     "grpo.gradient_accumulation_steps",
@@ -46,7 +51,7 @@ def validate(settings: Settings) -> tuple[Config, list[Problem]]:
             "Upgrade art-unsloth.",
             "format_version",
         )
-    settings = copy.deepcopy(settings)
+    settings = dict(settings)
     found: dict[str | None, Problem] = {}
     while True:
         try:
@@ -59,30 +64,35 @@ def validate(settings: Settings) -> tuple[Config, list[Problem]]:
                     problem = _explain(detail)
                     found.setdefault(problem.key, problem)
             _remove(settings, details[0]["loc"])
-    if not _BATCH_KEYS & found.keys():
-        return config, [*found.values(), *_conflicts(config.grpo)]
-    return config, list(found.values())
+    return config, [*found.values(), *_conflicts(config.grpo, set(found))]
 
 
 def _remove(settings: Settings, location: tuple[Any, ...]) -> None:
-    """Drop a bad setting; in the rewards, the whole entry."""
-    holder: Any = settings.get(location[0])
-    if len(location) > 1 and isinstance(holder, dict | list):
-        del holder[location[1]]
+    """Drop a bad setting. What holds it is copied, as it may be the caller's own."""
+    top, holder = location[0], settings[location[0]]
+    if len(location) > 1 and isinstance(holder, dict):
+        settings[top] = {k: v for k, v in holder.items() if k != location[1] and type(k) is str}
+    elif len(location) > 1 and isinstance(holder, list | tuple):
+        settings[top] = [UNUSABLE if i == location[1] else x for i, x in enumerate(holder)]
     else:
-        del settings[location[0]]
+        del settings[top]
 
 
 def _explain(detail: ErrorDetails) -> Problem:
     section, path = _locate(detail["loc"])
     key, name = ".".join(path), path[-1]
     if detail["type"] in ("extra_forbidden", "invalid_key"):
+        if section is Config and "." in key:
+            fix = "Nest it in its section, as in `lora: {r: 8}`. Dotted keys are for overrides."
+            return Problem("This is written as one key.", fix, key)
         return Problem("There is no such setting.", _nearest(key, section), key)
     if detail["type"] == "missing":
         return Problem("This is missing.", str(section.model_fields[name].description), key)
     if detail["type"] == "model_type":
-        inner = SECTIONS.get(name, RewardSettings)
-        fix = f"Give it keys: {', '.join(inner.model_fields)}."
+        if name not in SECTIONS:
+            fix = "Give a built-in reward's name, file.py:function, or a mapping with `use`."
+            return Problem(f"{excerpt(detail['input'])} is not a reward.", fix, key)
+        fix = f"Give it keys: {', '.join(f'{name}.{k}' for k in SECTIONS[name].model_fields)}."
         return Problem(f"{excerpt(detail['input'])} is not a section.", fix, key)
     wanted = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     field = section.model_fields[name]
@@ -108,18 +118,23 @@ def _nearest(key: str, section: type[Section]) -> str:
     prefix, _, name = key.rpartition(".")
     if section is RewardSettings:
         return f"{suggest(name, section.model_fields)} A reward's own options go under `options`."
-    own = [f"{prefix}.{field}".lstrip(".") for field in section.model_fields]
-    elsewhere = [f"{other}.{name}" for other, kind in SECTIONS.items() if name in kind.model_fields]
-    alike = difflib.get_close_matches(name, section.model_fields, n=1)
-    nearest = [f"{prefix}.{field}".lstrip(".") for field in alike]
-    if candidates := [*filter(None, [_SUCCESSORS.get(key)]), *elsewhere, *nearest]:
-        return f"Did you mean {candidates[0]}?"
+    if key in _SUCCESSORS:
+        return f"Did you mean {_SUCCESSORS[key]}?"
+    if key == "extends":
+        return "Only a preset can extend another. Choose it with --preset or --config."
+    own = [each for each in _KEYS if each.rpartition(".")[0] == prefix]
+    # The right name in another section beats a likeness in this one, which beats one elsewhere.
+    for keys, likeness in ((own, 1.0), (_KEYS, 1.0), (own, 0.8), (_KEYS, 0.8), (own, 0.6)):
+        by_name = {each.rpartition(".")[2]: each for each in reversed(keys)}
+        if alike := difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=likeness):
+            return f"Did you mean {by_name[alike[0]]}?"
     return f"Choose from: {', '.join(own)}."
 
 
-def _conflicts(grpo: GrpoSettings) -> Iterator[Problem]:
+def _conflicts(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Problem]:
+    """A setting that is `at_fault` holds its default, which the user never asked for."""
     # Unsloth would raise the batch size to fit, without a word.
-    if grpo.rollouts_per_step % grpo.num_generations:
+    if grpo.rollouts_per_step % grpo.num_generations and not at_fault & _BATCH_KEYS:
         batch = grpo.per_device_train_batch_size
         unit = grpo.num_generations // math.gcd(batch, grpo.num_generations)
         accumulation = math.ceil(grpo.gradient_accumulation_steps / unit) * unit
@@ -130,7 +145,7 @@ def _conflicts(grpo: GrpoSettings) -> Iterator[Problem]:
             f"Set grpo.gradient_accumulation_steps to {accumulation}.",
             "grpo.gradient_accumulation_steps",
         )
-    if grpo.save_steps % grpo.num_iterations:
+    if grpo.save_steps % grpo.num_iterations and "grpo.save_steps" not in at_fault:
         yield Problem(
             "A checkpoint would fall between two steps that share their rollouts.",
             f"Make it a multiple of grpo.num_iterations, {grpo.num_iterations}.",
