@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -69,11 +70,32 @@ def describe_failure(error: BaseException) -> str:
     return describe(error)
 
 
+def gathered(results: list[Any]) -> Any:
+    """The results of several calls or, if any call was async, a coroutine that gives them."""
+    return _together(results) if any(map(inspect.isawaitable, results)) else results
+
+
 def settle(result: Any) -> Any:
     """What a call returned, awaited if the function was async."""
-    if not inspect.iscoroutine(result):
+    if not inspect.isawaitable(result):
         return result
-    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+    future = asyncio.run_coroutine_threadsafe(_together([result]), _event_loop())
+    try:
+        return future.result()[0]
+    finally:
+        future.cancel()  # after Ctrl-C, nobody waits for it
+
+
+async def _together(results: list[Any]) -> list[Any]:
+    """The results, with the awaitable ones awaited at once. One failure cancels the rest."""
+    tasks = [asyncio.ensure_future(r) if inspect.isawaitable(r) else r for r in results]
+    running = [task for task in tasks if asyncio.isfuture(task)]
+    try:
+        await asyncio.gather(*running)
+    finally:
+        for task in running:
+            task.cancel()
+    return [task.result() if asyncio.isfuture(task) else task for task in tasks]
 
 
 @functools.cache
@@ -81,5 +103,11 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     # One lasting loop: async clients stay bound to the loop that first used them, and a
     # notebook's own thread is already running another.
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="user-async", daemon=True).start()
+
+    def serve() -> None:
+        while True:  # a task that calls sys.exit() stops the loop before its caller is told
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="user-async", daemon=True).start()
     return loop

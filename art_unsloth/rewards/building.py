@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import inspect
-from collections import Counter
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from art_unsloth.config.schema import FROM_PYTHON, RewardSettings
+from art_unsloth.config.schema import FROM_PYTHON, UNUSABLE, RewardSettings
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
 from art_unsloth.rewards.builtin.correctness import correctness
 from art_unsloth.rewards.builtin.formatting import formatting
@@ -24,18 +24,28 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "correctness": correctness,
     "format": formatting,
 }
+_RESERVED_NAMES = ("total", "mean_length")  # evaluation logs these beside the rewards
 
 
 def build_rewards(
-    sources: Sequence[RewardSource], tasks: Sequence[Task] | None, max_steps: int
+    sources: Sequence[RewardSource],
+    tasks: Sequence[Task] | None,
+    max_steps: int,
+    own: Sequence[RewardSource] = (),
 ) -> list[Reward]:
-    """`tasks` is None if they could not be read; what depends on them is then not checked."""
-    columns = None if tasks is None else _columns(tasks)
+    """`tasks` is None if they could not be read; what depends on them is then not checked.
+
+    `own` are a built-in task's rewards, which come before the general ones of the same name.
+    """
+    if not isinstance(sources, list | tuple) or not sources:
+        cause = f"{excerpt(sources)} is not a list of rewards."
+        raise InputError(cause, "List at least one, or leave it unset.", "rewards")
+    by_name = {each.name: each for each in own if isinstance(each, Reward)}
     rewards: list[Reward] = []
     problems: list[Problem] = []
     for index, source in enumerate(sources):
         with collecting(problems, f"rewards.{index}"):
-            if built := _build(source, columns, max_steps):
+            if built := _build(source, by_name, tasks, max_steps):
                 rewards.append(built)
     if problems:
         raise InputError.of(problems)
@@ -43,31 +53,38 @@ def build_rewards(
 
 
 def _columns(tasks: Sequence[Task]) -> list[str]:
-    names = dict.fromkeys(name for task in tasks for name in task.info)
+    names = dict.fromkeys(name for task in tasks for name in task.info if isinstance(name, str))
     if any(task.answer is not None for task in tasks):
         names["answer"] = None
     return list(names)
 
 
-def _build(source: RewardSource, columns: list[str] | None, max_steps: int) -> Reward | None:
+def _build(
+    source: RewardSource, own: dict[str, Reward], tasks: Sequence[Task] | None, max_steps: int
+) -> Reward | None:
+    columns = None if tasks is None else _columns(tasks)
     if callable(source):
         return _from_object(source, {}, columns, max_steps)
     try:
         settings = RewardSettings.model_validate(source)
     except ValidationError as error:
+        detail = error.errors()[0]
+        why = ": ".join([*map(str, detail["loc"][:1]), detail["msg"]])
         fix = "Give a function, a built-in reward's name, or a dict with `use`."
-        raise InputError(f"{excerpt(source)} is not a reward.", fix) from error
+        raise InputError(f"{excerpt(source)} is not a reward ({why}).", fix) from error
+    if settings.use == UNUSABLE:
+        return None
     if reference := split_reference(settings.use):
         built = _from_object(load_object(*reference), settings.options, columns, max_steps)
+    elif settings.use in own:
+        built = _from_object(own[settings.use], settings.options, columns, max_steps)
     else:
-        built = _built_in(settings, columns)
-    if built is None:
-        return None
+        built = _built_in(settings, tasks)
     weight = built.weight if settings.weight is None else settings.weight
     return dataclasses.replace(built, name=settings.name or built.name, weight=weight)
 
 
-def _built_in(settings: RewardSettings, columns: list[str] | None) -> Reward:
+def _built_in(settings: RewardSettings, tasks: Sequence[Task] | None) -> Reward:
     if settings.use.startswith(FROM_PYTHON):
         raise InputError(
             f"The reward {settings.name!r} was handed over as a Python object.",
@@ -76,9 +93,11 @@ def _built_in(settings: RewardSettings, columns: list[str] | None) -> Reward:
     if settings.use not in BUILT_IN:
         fix = f"{suggest(settings.use, BUILT_IN)} Name your own as file.py:function."
         raise InputError(f"There is no built-in reward called {settings.use!r}.", fix)
-    if settings.use == "correctness" and columns is not None and "answer" not in columns:
+    needs_answers = settings.use == "correctness" and settings.weight != 0
+    if needs_answers and tasks and all(task.answer is None for task in tasks):
         raise InputError(
-            f"correctness needs answers, and no task has one. Columns: {', '.join(columns)}.",
+            "correctness needs answers, and no task has one. "
+            f"Their columns are: {', '.join(_columns(tasks) or ['none'])}.",
             "Name the column in data.answer_column, or set rewards that need no answer.",
         )
     factory = BUILT_IN[settings.use]
@@ -101,7 +120,7 @@ def _checked_options(factory: Callable[..., Any], settings: RewardSettings) -> d
 
 def _from_object(
     found: Any, options: dict[str, Any], columns: list[str] | None, max_steps: int
-) -> Reward | None:
+) -> Reward:
     if isinstance(found, Reward):
         try:
             inspect.signature(found.function).bind([], **options)
@@ -115,19 +134,20 @@ def _from_object(
         return dataclasses.replace(found, function=functools.partial(found.function, **options))
     if not callable(found) or inspect.isclass(found):
         raise InputError(f"{excerpt(found)} is not a function.", "Name a reward function.")
-    return None if columns is None else from_trl_function(found, options, columns, max_steps)
+    return from_trl_function(found, options, columns, max_steps)
 
 
 def _with_distinct_names(rewards: list[Reward]) -> list[Reward]:
     """Scores are kept by name, so a second `format` becomes `format_2`."""
-    taken = {each.name for each in rewards}
-    seen: Counter[str] = Counter()
+    taken = {*_RESERVED_NAMES, *(each.name for each in rewards)}
+    seen = set(_RESERVED_NAMES)
     renamed = []
     for each in rewards:
-        seen[each.name] += 1
-        name, number = each.name, seen[each.name]
-        while seen[each.name] > 1 and name in taken:
-            name, number = f"{each.name}_{number}", number + 1
+        name = each.name
+        if name in seen:
+            numbered = (f"{each.name}_{number}" for number in itertools.count(2))
+            name = next(free for free in numbered if free not in taken)
         taken.add(name)
+        seen.add(name)
         renamed.append(dataclasses.replace(each, name=name))
     return renamed

@@ -1,15 +1,17 @@
 """Users' own functions as rewards, in this package's style or in TRL's."""
 
-import asyncio
 import copy
 import functools
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
-from art_unsloth.errors import InputError, suggest
+from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.types import Reward, Rollout
+from art_unsloth.user_code import gathered
 
 # What TRL hands to a reward function beside the data set's columns.
 _TRL_ARGUMENTS = (
@@ -30,14 +32,13 @@ def reward(
     if function is None:
         return functools.partial(reward, name=name, weight=weight)
 
-    def score_each(group: list[Rollout], **options: Any) -> list[Any]:
-        return [function(rollout, **options) for rollout in group]
+    _check_decorator(function, weight)
 
-    async def await_each(group: list[Rollout], **options: Any) -> list[Any]:
-        return await asyncio.gather(*score_each(group, **options))
+    @functools.wraps(function)
+    def score_each(group: list[Rollout], **options: Any) -> Any:
+        return gathered([function(rollout, **options) for rollout in group])
 
-    over_group = await_each if inspect.iscoroutinefunction(function) else score_each
-    return Reward(name or _name_of(function), functools.wraps(function)(over_group), weight)
+    return Reward(name or _name_of(function), score_each, weight)
 
 
 def group_reward(
@@ -46,30 +47,44 @@ def group_reward(
     """Decorate a function that takes a whole group and returns a score for each rollout."""
     if function is None:
         return functools.partial(group_reward, name=name, weight=weight)
+    _check_decorator(function, weight)
     return Reward(name or _name_of(function), function, weight)
+
+
+def _check_decorator(function: object, weight: object) -> None:
+    if not callable(function):
+        fix = 'Name the decorator\'s arguments, as in @au.reward(name="brief", weight=0.5).'
+        raise InputError(f"{excerpt(function)} is not a function.", fix)
+    if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+        cause = f"The reward {_name_of(function)!r} has the weight {excerpt(weight)}."
+        raise InputError(cause, "Give a finite number.")
 
 
 def from_trl_function(
     function: Callable[..., Any],
     options: dict[str, Any],
-    columns: Collection[str],
+    columns: Collection[str] | None,
     max_steps: int,
 ) -> Reward:
-    """Call `function` as TRL would, but with only the arguments that it takes."""
+    """Call `function` as TRL would, but with only the arguments that it takes.
+
+    `columns` is None if the tasks could not be read, and is then not checked.
+    """
     name = _name_of(function)
     parameters = inspect.signature(function).parameters.values()
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     for parameter in named.values():
-        is_offered = parameter.name in (*_TRL_ARGUMENTS, *columns, *options)
-        if not is_offered and parameter.default is parameter.empty:
+        if columns is None or parameter.default is not parameter.empty:
+            continue
+        if parameter.name not in (*_TRL_ARGUMENTS, *columns, *options):
             raise _missing_argument(name, parameter.name, columns)
     if unknown := [option for option in options if option not in named and not takes_all]:
         raise InputError(f"{name!r} has no option {unknown[0]!r}.", suggest(unknown[0], named))
 
     def score(group: list[Rollout]) -> Any:
         offered = {
-            **{column: [_cell(rollout, column) for rollout in group] for column in columns},
+            **{column: [_cell(rollout, column) for rollout in group] for column in columns or ()},
             **_trl_arguments(group, max_steps),
             **options,
         }
@@ -102,7 +117,14 @@ def _trl_arguments(group: list[Rollout], max_steps: int) -> dict[str, Any]:
 
 def _cell(rollout: Rollout, column: str) -> Any:
     task = rollout.task
-    return task.info.get(column, task.answer if column == "answer" else None)
+    return _copied(task.info.get(column, task.answer if column == "answer" else None))
+
+
+def _copied(cell: Any) -> Any:
+    """TRL reads each row afresh, so functions written for it use up their lists freely."""
+    if type(cell) is list:
+        return [_copied(item) for item in cell]
+    return {key: _copied(item) for key, item in cell.items()} if type(cell) is dict else cell
 
 
 def _missing_argument(name: str, argument: str, columns: Collection[str]) -> InputError:

@@ -1,60 +1,77 @@
 """The one scorer, for training, evaluation and the `score` command alike."""
 
+import inspect
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from art_unsloth.errors import ExplainedError, InputError, excerpt
 from art_unsloth.types import Reward, Rollout, Score
-from art_unsloth.user_code import describe_failure, settle
+from art_unsloth.user_code import describe_failure, gathered, settle
 
 Group = Sequence[Rollout]
 
 _DEAD_SPREAD = 1e-6
+_LARGEST_SCORE = 1e100  # sys.float_info.max is meant as infinity, and overflows a sum
 _STD_FLOOR = 1e-4  # as in TRL
 
 
 def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
     """Fill in each rollout's scores, reasons and total."""
-    for group in groups:
-        for reward in rewards:
-            for rollout, score in zip(group, call_reward(reward, group), strict=True):
+    for reward in rewards:
+        # An async reward waits for all the groups at once.
+        results = settle(gathered([_call(reward, group) for group in groups]))
+        for group, result in zip(groups, results, strict=True):
+            for rollout, score in zip(group, _scores(result, reward, group), strict=True):
                 rollout.scores[reward.name] = None if score is None else float(score)
                 if isinstance(score, Score) and score.reason:
                     rollout.reasons[reward.name] = score.reason
+    for group in groups:
         add_up(group, rewards)
 
 
-def call_reward(reward: Reward, group: Group) -> list[float | None]:
-    """One finite number or None for each rollout."""
+def _call(reward: Reward, group: Group) -> Any:
+    async def finish(pending: Awaitable[Any]) -> Any:
+        with _blaming(reward, group):
+            return await pending
 
-    def failure(what: str, fix: str) -> InputError:
-        return InputError(
-            f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix
-        )
+    with _blaming(reward, group):
+        result = reward.function(list(group))
+    return finish(result) if inspect.isawaitable(result) else result
 
+
+@contextmanager
+def _blaming(reward: Reward, group: Group) -> Iterator[None]:
     try:
-        result = settle(reward.function(list(group)))
+        yield
     except ExplainedError:
         raise
     except (Exception, SystemExit) as error:
         fix = "Mend it, or return None for a rollout that it cannot score."
-        raise failure(f"raised {describe_failure(error)}", fix) from error
+        raise _failure(reward, group, f"raised {describe_failure(error)}", fix) from error
+
+
+def _failure(reward: Reward, group: Group, what: str, fix: str) -> InputError:
+    return InputError(f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix)
+
+
+def _scores(result: Any, reward: Reward, group: Group) -> list[float | None]:
+    """One finite number or None for each rollout."""
     values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != len(group):
-        got = f"{len(values)} scores" if isinstance(values, list | tuple) else excerpt(values)
-        raise failure(
-            f"returned {got} for {len(group)} completions",
-            "Return a list with a score for each, or score one rollout under @au.reward.",
-        )
+    is_list = isinstance(values, list | tuple)
+    if not is_list or len(values) != len(group):
+        got = f"a list of {len(values)}" if is_list else excerpt(values)
+        fix = "Return a list with a score for each, or score one rollout under @au.reward."
+        raise _failure(reward, group, f"returned {got} for a group of {len(group)}", fix)
     scores = []
     for value in values:
         try:
             scores.append(_as_score(value))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is torch's
             fix = "Return a finite number, or None for unscored."
-            raise failure(f"returned {excerpt(value)}", fix) from error
+            raise _failure(reward, group, f"returned {excerpt(value)}", fix) from error
     return scores
 
 
@@ -64,7 +81,7 @@ def _as_score(value: Any) -> float | None:
     if isinstance(value, str | bytes):
         raise TypeError
     number = value if isinstance(value, Score) else float(value)
-    if math.isinf(number):
+    if abs(number) > _LARGEST_SCORE:
         raise ValueError
     return None if math.isnan(number) else number
 
