@@ -2,12 +2,21 @@
 
 import ast
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from fractions import Fraction
 
 _MAX_LENGTH = 200  # with no powers, this also bounds the size of the result
-_SIGNS = str.maketrans({"×": "*", "·": "*", "÷": "/", "−": "-"})
+_SPELLINGS = {
+    r"\\times|\\cdot|[x×·]": "*",
+    r"\\div|÷": "/",
+    "[−–]": "-",
+    r"\\left|\\right|\\[()\[\],]|[$`\s]": " ",
+}
+# Python's parser also knows comments, 2e3 and 2_3, which would hide numbers or join them.
+_PLAIN = re.compile(r"[-+*/(). 0-9]*")
+_NOT_PLAIN = "only numbers, + - * / and brackets are allowed"
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -20,7 +29,12 @@ _OPERATORS: dict[type, Callable[..., Fraction]] = {
 
 def evaluate(expression: str) -> Fraction:
     """Raises ValueError for anything but numbers, + - * / and brackets."""
-    text = expression.replace(r"\times", "*").replace(r"\div", "/").translate(_SIGNS).strip()
+    text = expression
+    for spelling, sign in _SPELLINGS.items():
+        text = re.sub(spelling, sign, text)
+    text = text.strip()
+    if not _PLAIN.fullmatch(text):
+        raise ValueError(_NOT_PLAIN)
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
     try:
@@ -40,4 +54,4 @@ def _value(node: ast.expr) -> Fraction:
             return _OPERATORS[type(op)](_value(left), _value(right))
         case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
             return _OPERATORS[type(op)](_value(operand))
-    raise ValueError("only numbers, + - * / and brackets are allowed")
+    raise ValueError(_NOT_PLAIN)

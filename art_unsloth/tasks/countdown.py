@@ -2,16 +2,20 @@
 
 import random
 import re
+from fractions import Fraction
 
 from art_unsloth.rewards.answers import final_answer
 from art_unsloth.rewards.functions import reward
 from art_unsloth.tasks.arithmetic import evaluate
 from art_unsloth.types import Rollout, Score, Task
 
+_NUMBER = re.compile(r"[\d.]+")
+
 
 def draw(rng: random.Random) -> Task:
     while True:
-        numbers = [rng.randint(2, 50) for _ in range(4)]
+        # Sorted, or one puzzle could be both trained on and held out, in two orders.
+        numbers = sorted(rng.randint(2, 50) for _ in range(4))
         shape = rng.choice(["({} {} {}) {} {} {} {}", "{} {} {} {} ({} {} {})"])
         a, b, c, d = rng.sample(numbers, 4)
         first, second, third = rng.choices("+-*", weights=[3, 3, 1], k=3)
@@ -31,16 +35,17 @@ def draw(rng: random.Random) -> Task:
 @reward
 def correctness(rollout: Rollout) -> Score:
     """1 for any expression that uses each number once and equals the target, else 0."""
-    numbers, target = rollout.task.info["numbers"], rollout.task.info["target"]
+    info = rollout.task.info  # from a CSV, its cells are text
+    numbers, target = _NUMBER.findall(str(info["numbers"])), Fraction(str(info["target"]))
     found = final_answer(rollout.text)
     if found.hedged:
         return Score(0, "gives more than one answer")
-    expression = found.text.partition("=")[0]
+    expression = max(found.text.split("="), key=lambda side: len(_NUMBER.findall(side)))
     try:
         value = evaluate(expression)
     except ValueError as error:
         return Score(0, f"no expression to check: {error}")
-    if sorted(re.findall(r"[\d.]+", expression)) != sorted(map(str, numbers)):
+    if sorted(_NUMBER.findall(expression)) != sorted(numbers):
         return Score(0, "does not use each number exactly once")
     if value != target:
         return Score(0, f"makes {value}, not {target}")
