@@ -17,7 +17,7 @@ def fit_context(
 ) -> tuple[list[Task], list[Task], int]:
     """The tasks of each kind that fit, and the context length that they need."""
     completion = config.grpo.max_completion_length
-    limit = _context_limit(config, architecture)
+    limit = context_limit(config, architecture)
     fitting: list[list[Task]] = []
     longest = 0
     for kind, candidates in (("training", tasks), ("evaluation", eval_tasks)):
@@ -37,7 +37,8 @@ def fit_context(
     return fitting[0], fitting[1], config.model.max_seq_length or longest + completion
 
 
-def _context_limit(config: Config, architecture: Architecture) -> int | None:
+def context_limit(config: Config, architecture: Architecture) -> int | None:
+    """The most tokens that a prompt and its completion may have, if anything bounds them."""
     asked, native = config.model.max_seq_length, architecture.context_length
     if asked and native and asked > native:
         cause = f"The model's context ends at {native} tokens."

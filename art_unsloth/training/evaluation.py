@@ -56,8 +56,10 @@ def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[st
 def paired_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:
     """The 95% interval of the mean gain; None where there is too little to tell."""
     gains = [new - old for old, new in pairs]
-    if pairs and all(value in (0, 1) for pair in pairs for value in pair):
-        return _pass_fail_interval(gains)
+    values = {value for pair in pairs for value in pair}
+    has_ties = len({round(gain, 9) for gain in gains}) < len(gains)
+    if pairs and (values <= {0, 1} or has_ties):
+        return _stepped_interval(gains, span=max(max(values) - min(values), 1.0))
     if len(gains) < 2:
         return None
     degrees = len(gains) - 1
@@ -66,13 +68,17 @@ def paired_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:
     return [mean - margin, mean + margin]
 
 
-def _pass_fail_interval(gains: list[float]) -> list[float]:
-    """Bonett and Price's: one made-up win and loss keep a few equal gains from looking certain."""
-    count, gain = len(gains) + 2, statistics.fmean(gains)
-    better, worse = (gains.count(1) + 1) / count, (gains.count(-1) + 1) / count
-    centre = better - worse
-    margin = 1.96 * math.sqrt((better + worse - centre**2) / count)
-    return [max(-1.0, min(gain, centre - margin)), min(1.0, max(gain, centre + margin))]
+def _stepped_interval(gains: list[float], span: float) -> list[float]:
+    """For scores that come in steps, where a few equal gains would look certain.
+
+    One made-up win and one loss are added. For pass or fail this is Bonett and Price's interval.
+    `span` bounds a gain, and sizes the made-up ones if no score changed.
+    """
+    gain, step = statistics.fmean(gains), max(map(abs, gains)) or span
+    padded = [*gains, step, -step]
+    centre = statistics.fmean(padded)
+    margin = 1.96 * statistics.pstdev(padded) / math.sqrt(len(padded))
+    return [min(gain, max(-span, centre - margin)), max(gain, min(span, centre + margin))]
 
 
 def _values(rows: Sequence[Row], name: str) -> list[float | None]:

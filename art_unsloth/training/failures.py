@@ -4,18 +4,22 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config import Config
 from art_unsloth.errors import ExplainedError, RunError, describe
 
 _MEMORY_PHRASES = (
     "out of memory",
     "can't allocate memory",
+    "cannot allocate memory",
+    "cublas_status_alloc_failed",
     "no available memory",
     "not enough memory",
     "kv cache is needed",
     "less than desired gpu memory utilization",
 )
 _USUAL_UTILIZATION = 0.75  # about what Unsloth picks on cards of 8 to 24 GB
+_MAX_UTILIZATION = 0.95
 
 
 @contextmanager
@@ -25,33 +29,50 @@ def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[No
     except ExplainedError:
         raise
     except Exception as error:
-        text = str(error).lower()
-        if isinstance(error, MemoryError) or any(phrase in text for phrase in _MEMORY_PHRASES):
+        chain = list(_chain(error))
+        text = " ".join(describe(link) for link in chain).lower()
+        if shortage := next(filter(_is_out_of_memory, chain), None):
             when = "while the model was loading" if is_loading else "during training"
-            fix = _loading_fix(config, text) if is_loading else _training_fix(config)
-            raise RunError(
-                f"Out of memory {when}: {describe(error).splitlines()[0]}", fix
-            ) from error
+            fixes = _loading_fixes(config, text) if is_loading else _training_fixes(config, text)
+            cause = f"Out of memory {when}: {describe(shortage).splitlines()[0]}"
+            raise RunError(cause, _either(fixes)) from error
         if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
             raise RunError("The disk is full.", "Free some space, then resume.") from error
         raise
 
 
-def _loading_fix(config: Config, text: str) -> str:
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """vLLM and Unsloth raise errors of their own over the one that tells."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        seen.append(link)
+        yield link
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(phrase in text for phrase in _MEMORY_PHRASES)
+
+
+def _loading_fixes(config: Config, text: str) -> list[str]:
     model = config.model
     fixes = [] if model.load_in_4bit else ["set model.load_in_4bit to true"]
     utilization = model.gpu_memory_utilization or _USUAL_UTILIZATION
-    if "kv cache" in text or "cache blocks" in text:  # vLLM's share is too small, not too large
-        fixes += [
-            f"lower grpo.max_completion_length to {max(1, config.grpo.max_completion_length // 2)}",
-            f"raise model.gpu_memory_utilization to {min(0.95, utilization + 0.1):.2f}",
-        ]
-    elif "vllm" in text or "gpu" in text:
-        fixes.append(f"lower model.gpu_memory_utilization to {utilization * 0.8:.2f}")
-    return _either([*fixes, "close other programs", "choose a smaller model.name"])
+    if "kv cache is needed" in text or "cache blocks" in text:  # vLLM's share is too small
+        if model.max_seq_length:
+            fixes.append(f"lower model.max_seq_length to {model.max_seq_length // 2}")
+        else:
+            fixes += _shorter_completions(config)
+        if (larger := min(_MAX_UTILIZATION, utilization + 0.1)) > utilization:
+            fixes.append(f"raise model.gpu_memory_utilization to {larger:.2f}")
+    else:
+        fixes += _smaller_share(config)
+    return [*fixes, "close other programs", "choose a smaller model.name"]
 
 
-def _training_fix(config: Config) -> str:
+def _training_fixes(config: Config, text: str) -> list[str]:
     grpo, fixes = config.grpo, []
     batch = grpo.per_device_train_batch_size
     if smaller := max((n for n in range(1, batch) if batch % n == 0), default=0):
@@ -60,9 +81,25 @@ def _training_fix(config: Config) -> str:
             f"grpo.gradient_accumulation_steps to {grpo.rollouts_per_step // smaller}, "
             "which learns the same"
         )
-    if config.model.gradient_checkpointing is not True:
+    recompute = config.model.gradient_checkpointing
+    is_on_a_gpu = any(name in text for name in ("cuda", "cublas", "mps", "xpu"))
+    if recompute is False or (recompute == "auto" and not is_on_a_gpu):
         fixes.append("set model.gradient_checkpointing to true")
-    return _either([*fixes, "lower grpo.max_completion_length"])
+    return [*fixes, *_smaller_share(config), *_shorter_completions(config), "close other programs"]
+
+
+def _smaller_share(config: Config) -> list[str]:
+    model = config.model
+    is_automatic = model.backend == "auto" and model.device in ("auto", "cuda")
+    if not (model.backend == "unsloth" or (is_automatic and nvidia_cards())):
+        return []  # only vLLM reads the setting
+    utilization = model.gpu_memory_utilization or _USUAL_UTILIZATION
+    return [f"lower model.gpu_memory_utilization to {utilization * 0.8:.2f}"]
+
+
+def _shorter_completions(config: Config) -> list[str]:
+    half = config.grpo.max_completion_length // 2
+    return [f"lower grpo.max_completion_length to {half}"] if half else []
 
 
 def _either(fixes: list[str]) -> str:

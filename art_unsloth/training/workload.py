@@ -46,14 +46,16 @@ def read_training_tasks(config: Config, given: Given = NOTHING_GIVEN) -> list[Ta
 
 
 def read_evaluation_tasks(config: Config, given: Given) -> list[Task] | None:
-    """None if they have to be held out of the training tasks."""
+    """All of them, not only eval.size. None if they have to be held out of the training tasks."""
     size = config.eval.size
     if size == 0:
         return []
     if given.eval_tasks is not None:
-        return tasks_from_python(given.eval_tasks, config.data)[:size]
+        return tasks_from_python(given.eval_tasks, config.data)
     source = config.data.eval or (config.data.train if built_in_task(config, given) else None)
-    return None if source is None else _read(source, config, limit=size, held_out=True)
+    if source is None:
+        return None
+    return _read(source, config, limit=size if source in BUILT_IN_TASKS else None, held_out=True)
 
 
 def _read(source: str, config: Config, limit: int | None, held_out: bool) -> list[Task]:
@@ -91,16 +93,38 @@ def separate(
         fix = "Give other tasks to evaluate on, or leave it unset to hold some out."
         raise InputError("Every training task is also an evaluation task.", fix, "data.eval")
     if dropped := len(tasks) - len(training):
-        notes.append(f"{dropped} training tasks are also evaluation tasks, and are not trained on.")
-    return training, evaluation
+        notes.append(
+            f"{dropped} of {len(tasks)} training tasks are also evaluation tasks, and are left out."
+        )
+    if len(evaluation) > (size := config.eval.size):
+        notes.append(f"eval.size takes the first {size} of {len(evaluation)} evaluation tasks.")
+    return training, evaluation[:size]
 
 
 def choose_rewards(
     config: Config, tasks: Sequence[Task] | None, given: Given = NOTHING_GIVEN
 ) -> list[Reward]:
     built_in = built_in_task(config, given)
-    default = built_in.rewards if built_in else ["correctness"]
-    return build_rewards(given.rewards or config.rewards or default, tasks, config.grpo.max_steps)
+    own = built_in.rewards if built_in else ["correctness"]
+    sources = (config.rewards or own) if given.rewards is None else given.rewards
+    return build_rewards(sources, tasks, config.grpo.max_steps, own)
+
+
+def require_like_tasks(config: Config, given: Given, evaluation: Sequence[Task]) -> None:
+    """A built-in task with columns of its own is scored by them, on both sides or on neither."""
+    trained = built_in_task(config, given)
+    evaluated = BUILT_IN_TASKS.get(config.data.eval or "") if given.eval_tasks is None else None
+    if trained and not _has_columns(trained, evaluation):
+        columns = ", ".join(sorted(trained.columns))
+        cause = f"{config.data.train} is scored by the columns {columns}, which these tasks lack."
+        raise InputError(cause, "Add them, or leave it unset.", "data.eval")
+    if evaluated and evaluated.columns and evaluated is not trained and evaluation:
+        cause = f"{config.data.eval} has its own reward, which cannot score the training tasks."
+        raise InputError(cause, "Train on it too, or evaluate on other tasks.", "data.eval")
+
+
+def _has_columns(built_in: BuiltInTask, tasks: Sequence[Task]) -> bool:
+    return all(built_in.columns <= task.info.keys() for task in tasks)
 
 
 def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
@@ -116,9 +140,12 @@ def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
 def score_completions(config: Config, rollouts: Sequence[Rollout]) -> None:
     """Score rollouts that no run played. Those with one prompt and answer form a group."""
     tasks = [rollout.task for rollout in rollouts]
+    for task in tasks:
+        if isinstance(nested := task.info.get("info"), dict):  # as the `tasks` command prints it
+            task.info.update({**nested, **task.info})
     built_in = built_in_task(config, NOTHING_GIVEN)
     # A built-in task's own rewards can only score rows that have its columns.
-    is_its_own = built_in and all(built_in.columns <= task.info.keys() for task in tasks)
+    is_its_own = built_in and _has_columns(built_in, tasks)
     rewards = choose_rewards(config, tasks, NOTHING_GIVEN if is_its_own else Given(tasks=tasks))
     groups: dict[str, list[Rollout]] = {}
     for rollout in rollouts:
