@@ -34,7 +34,7 @@ commands = _Commands(
 def main(arguments: Sequence[str] | None = None) -> None:
     show_log_messages()
     try:
-        commands.main(arguments, standalone_mode=False)
+        status = commands.main(arguments, standalone_mode=False)
     except ExplainedError as error:
         for problem in error.problems:
             say(f"Error: {problem}", "red")
@@ -44,3 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(_INTERRUPTED)
+    if status:
+        sys.exit(status)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from art_unsloth.config import Config
-from art_unsloth.config.files import preset_names
+from art_unsloth.config.files import absolute_path, preset_names
 from art_unsloth.config.loading import Source, assemble, parse_assignment
 from art_unsloth.errors import InputError, Problem
 
@@ -52,7 +52,7 @@ class SharedOptions:
 
     def assemble(self, base: Path | None = None) -> tuple[Config, list[Problem]]:
         """The settings and their problems. `base` is a file to lay everything else over."""
-        file = self.config and Path(self.config).expanduser().absolute()
+        file = self.config and absolute_path(self.config, Path.cwd())
         if file and not file.is_file():
             raise InputError(f"There is no file {file}.", "Correct --config, or use --preset NAME.")
         sources: list[Source] = [source for source in (base, self.preset, file) if source]

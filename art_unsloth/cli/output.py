@@ -1,17 +1,29 @@
 """Results go to stdout, and nothing else does."""
 
+import os
 import shlex
 import sys
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from art_unsloth.training.checking import Report
 from art_unsloth.training.run import RunResult, program_name
 
 
-def chatter_to_stderr() -> AbstractContextManager[Any]:
-    """Libraries and users' rewards print as they please."""
-    return redirect_stdout(sys.stderr)
+@contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """Libraries and users' rewards print as they please, and so do the programs they start."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()  # for those who took hold of it earlier
+        os.dup2(results, 1)
+        os.close(results)
 
 
 def describe_report(report: Report) -> str:

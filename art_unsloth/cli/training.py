@@ -7,7 +7,7 @@ import click
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr, describe_report, describe_result
 from art_unsloth.data.sources import load_completions
-from art_unsloth.errors import InputError
+from art_unsloth.errors import InputError, collecting
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training import workload
@@ -37,13 +37,15 @@ def check(shared: SharedOptions, as_json: bool) -> None:
     try:
         with chatter_to_stderr():
             config, found = shared.assemble()
+            with collecting(found):
+                RunFolder.fresh(shared.output_dir, config.name)
             report = check_job(config, found=found)
     except InputError as unreadable:
         if as_json:
             click.echo(to_json(Report(unreadable.problems).as_dict(), indent=2))
         raise
     click.echo(to_json(report.as_dict(), indent=2) if as_json else describe_report(report))
-    raise SystemExit(0 if report.ok else 1)
+    click.get_current_context().exit(0 if report.ok else 1)
 
 
 @click.command()
