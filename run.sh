@@ -25,7 +25,7 @@ if ! cmp -s "$root/requirements.txt" "$venv/installed.txt"; then
     # uv takes a minute where pip takes ten, but it does not read pip's settings for mirrors.
     {
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv &&
-            "$venv/bin/uv" pip install --quiet --python "$venv" -r "$root/requirements.txt" ||
+            "$venv/bin/uv" pip install -q --compile-bytecode -p "$venv" -r "$root/requirements.txt" ||
             "$venv/bin/python" -m pip install -r "$root/requirements.txt"
     } >&2
     cp "$root/requirements.txt" "$venv/installed.txt"
