@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Iterator
 
 import click
@@ -19,15 +18,19 @@ from art_unsloth.diagnosis.self_test import self_test
 @shared_options
 def doctor(shared: SharedOptions, gpu: bool) -> None:
     """Check versions, driver and bitsandbytes."""
-    report, problems = sys.stdout, 0
-    with chatter_to_stderr():
-        for finding in itertools.chain(examine(), _try_card(shared) if gpu else ()):
-            click.echo(f"{finding.status:8}{finding.subject}: {finding.detail}", report)
-            if finding.fix:
-                click.echo(f"{'':8}Fix: {finding.fix}", report)
-            problems += finding.status == "problem"
+    findings, problems = itertools.chain(examine(), _try_card(shared) if gpu else ()), 0
+    while finding := _quietly_next(findings):  # printed as they come, as a later stage may crash
+        click.echo(f"{finding.status:8}{finding.subject}: {finding.detail}")
+        if finding.fix:
+            click.echo(f"{'':8}Fix: {finding.fix}")
+        problems += finding.status == "problem"
     click.echo(f"Problems: {problems}." if problems else "No problems found.")
     raise SystemExit(1 if problems else 0)
+
+
+def _quietly_next(findings: Iterator[Finding]) -> Finding | None:
+    with chatter_to_stderr():
+        return next(findings, None)
 
 
 def _try_card(shared: SharedOptions) -> Iterator[Finding]:
