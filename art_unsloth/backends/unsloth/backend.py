@@ -4,41 +4,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from unsloth import FastLanguageModel
+from unsloth import FastLanguageModel, is_bfloat16_supported
+from unsloth.models import loader
 
+from art_unsloth.backends.choice import USE_PORTABLE
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
 from art_unsloth.backends.unsloth.importing import MEND
 from art_unsloth.backends.unsloth.sampler import VllmSampler
 from art_unsloth.config import Config
+from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
+
+# Short probes are sampled before the run, whatever the length of its own episodes.
+_MIN_CONTEXT = 32
 
 
 class UnslothBackend:
     def __init__(
         self, config: Config, chat: ChatFormat, context_length: int, scratch: Path
     ) -> None:
-        settings = config.model
         self._scratch = scratch
-        utilization = settings.gpu_memory_utilization
-        base, self.tokenizer = FastLanguageModel.from_pretrained(
-            settings.name,
-            use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
-            load_in_4bit=settings.load_in_4bit,
-            # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
-            dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
-            max_seq_length=context_length,
-            fast_inference=True,
-            max_lora_rank=config.lora.r,
-            random_state=config.grpo.seed,
-            **({} if utilization is None else {"gpu_memory_utilization": utilization}),
-        )
+        # Given to loading, the adapter and the trainer alike, as each has a default of its own.
+        self._recompute: str | bool = config.model.gradient_checkpointing is not False and "unsloth"
+        context_length = max(context_length, _MIN_CONTEXT)
+        _require_support(config.model)
+        base, self.tokenizer = _load(config, context_length, self._recompute)
         _require_what_was_asked(base, config, context_length)
-        self._recompute = settings.gradient_checkpointing is not False
         self.model = FastLanguageModel.get_peft_model(
             base,
             **config.lora.model_dump(),
-            use_gradient_checkpointing="unsloth" if self._recompute else False,
+            use_gradient_checkpointing=self._recompute,
             random_state=config.grpo.seed,
             temporary_location=str(scratch),
         )
@@ -50,11 +46,11 @@ class UnslothBackend:
             config.grpo,
             self._scratch,
             optim="adamw_8bit" if config.grpo.optim == "auto" else config.grpo.optim,
-            gradient_checkpointing=self._recompute,
+            gradient_checkpointing=bool(self._recompute),
         )
         trainer = UnslothTrainer(self.model, self.tokenizer, config.grpo, arguments)
         # Unsloth leaves the model set up for its own generation, which vLLM does here.
-        self.model.for_training(use_gradient_checkpointing="unsloth" if self._recompute else False)
+        self.model.for_training()
         return trainer
 
 
@@ -78,15 +74,51 @@ class UnslothTrainer(EpisodeTrainer):
         return logprobs.gather(1, columns + padding.max() - padding)
 
 
+def _require_support(settings: ModelSettings) -> None:
+    """Before any weights load: 16-bit ones would run out of memory, and hide the cause."""
+    if settings.load_in_4bit and not loader.ALLOW_BITSANDBYTES:
+        cause = "bitsandbytes does not work on this card, so Unsloth would load 16-bit weights."
+        raise InputError(cause, MEND, "model.load_in_4bit")
+    if settings.dtype == "float32":
+        cause = "Unsloth starts vLLM in float16 or bfloat16 only."
+        raise InputError(cause, f"Set it to auto. {USE_PORTABLE}", "model.dtype")
+    if settings.dtype == "bfloat16" and not is_bfloat16_supported():
+        cause = "This card has no bfloat16, so Unsloth would take float16 instead."
+        raise InputError(cause, "Set it to auto or float16.", "model.dtype")
+
+
+def _load(config: Config, context_length: int, recompute: str | bool) -> tuple[Any, Any]:
+    settings, utilization = config.model, config.model.gpu_memory_utilization
+    try:
+        return FastLanguageModel.from_pretrained(
+            settings.name,
+            use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
+            load_in_4bit=settings.load_in_4bit,
+            # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
+            dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
+            max_seq_length=context_length,
+            use_gradient_checkpointing=recompute,
+            fast_inference=True,
+            max_lora_rank=config.lora.r,
+            random_state=config.grpo.seed,
+            **({} if utilization is None else {"gpu_memory_utilization": utilization}),
+        )
+    except RuntimeError as error:
+        if "one instance per process" not in str(error):
+            raise
+        cause = "vLLM still holds the model of an earlier run, and takes one model a process."
+        raise InputError(cause, "Start a new process for each run.", "model.backend") from error
+
+
 def _require_what_was_asked(model: Any, config: Config, context_length: int) -> None:
     if getattr(model, "vllm_engine", None) is None:
-        raise InputError(
-            "Unsloth did not start vLLM, and would sample slowly.", MEND, "model.backend"
-        )
+        cause = "Unsloth did not start vLLM for this model and card, and would sample slowly."
+        raise InputError(cause, MEND, "model.backend")
     is_4bit = any(type(module).__name__ == "Linear4bit" for module in model.modules())
     if config.model.load_in_4bit and not is_4bit:
-        cause = "Unsloth loaded 16-bit weights, as it does when bitsandbytes is broken."
-        raise InputError(cause, MEND, "model.load_in_4bit")
+        cause = f"Unsloth did not load {config.model.name} in 4 bits."
+        fix = "Set it to false if the model is already quantised in another format."
+        raise InputError(cause, fix, "model.load_in_4bit")
     granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
     if granted < context_length:
         raise InputError(

@@ -23,6 +23,9 @@ def import_unsloth(settings: ModelSettings) -> None:
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache / "unsloth_compiled_cache"))
     os.environ["UNSLOTH_VLLM_STANDBY"] = "1"  # vLLM gives its cache back during the update
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
+    # With 16-bit weights it would sample from a merged copy: that rounds a small adapter away,
+    # and drops the prefix cache on every turn.
+    os.environ["UNSLOTH_VLLM_MERGED_ROLLOUT"] = "0"
     # Standby replaces gpu_memory_utilization by a figure of its own unless it is told not to.
     is_chosen = settings.gpu_memory_utilization is not None
     os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))

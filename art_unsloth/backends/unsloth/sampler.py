@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm import SamplingParams
 
+from art_unsloth.errors import InputError
 from art_unsloth.types import Request, Sample, Sampling
 
 
@@ -16,11 +17,13 @@ class VllmSampler:
         self._stop_ids, self._pad_id = stop_ids, pad_id
         self._scratch = scratch
         self._lora_request = None
+        self._engine_config = self._engine.llm_engine.vllm_config.model_config
 
     @contextmanager
     def session(self) -> Iterator[None]:
         """One wake-up for all turns of a batch: sleeping drops the prefix cache."""
         # Each request has a new id, and holds the adapter's tensors without a trip to the disk.
+        # vLLM scales them in place once they are in its dtype, so they have to stay float32.
         self._lora_request = self._model.load_lora(str(self._scratch), load_tensors=True)
         if self._engine.llm_engine.is_sleeping():
             self._engine.wake_up()
@@ -28,9 +31,11 @@ class VllmSampler:
             yield
         finally:
             self._lora_request = None
-            self._engine.sleep(level=2)
+            if self._engine_config.enable_sleep_mode:  # Unsloth turns it off for vision models
+                self._engine.sleep(level=2)  # patched by Unsloth to keep the shared weights
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        self._require_room(requests)
         outputs = self._engine.generate(
             [{"prompt_token_ids": request.token_ids} for request in requests],
             sampling_params=[self._parameters(request, sampling) for request in requests],
@@ -38,6 +43,17 @@ class VllmSampler:
             use_tqdm=False,
         )
         return [self._as_sample(output.outputs[0]) for output in outputs]
+
+    def _require_room(self, requests: Sequence[Request]) -> None:
+        """vLLM would end such a reply early, as if it had reached its own limit."""
+        needed = max((len(r.token_ids) + r.max_tokens for r in requests), default=0)
+        if needed > (context := self._engine_config.max_model_len):
+            raise InputError(
+                f"An episode may take {needed} tokens, and the context holds {context}: "
+                "its environment opens with more text than the task's prompt.",
+                f"Set it to {needed} or more.",
+                "model.max_seq_length",
+            )
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         return SamplingParams(
