@@ -1,0 +1,60 @@
+"""A process that imports Unsloth on the pretend card, and then runs the functions it is sent.
+
+The import takes a minute, so it is done once. Each function gets a fork of its own, which starts
+with no model loaded and whose patches and failures reach no other.
+"""
+
+import gc
+import os
+import pickle
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from unittest import mock
+
+from art_unsloth.backends.unsloth.importing import import_unsloth
+from art_unsloth.config.schema import ModelSettings
+from art_unsloth.errors import ExplainedError
+from tests.unsloth_backend import pretend_card
+
+
+def start_unsloth(folder):
+    pretend_card.install(folder)
+    with mock.patch("os.geteuid", lambda: 1000):  # as root, Unsloth would run ldconfig
+        import_unsloth(ModelSettings())
+    import vllm
+    from unsloth.models import loader
+
+    from tests.unsloth_backend.stand_in_engine import StandInEngine
+
+    vllm.LLM = StandInEngine
+    loader.ALLOW_BITSANDBYTES = True  # Unsloth looked for its CUDA library; the CPU one will do
+    gc.freeze()  # Unsloth collects garbage a dozen times as it loads a model
+
+
+def answer(request):
+    try:
+        function, arguments, options = pickle.loads(request)
+        return pickle.dumps(function(*arguments, **options))
+    except ExplainedError as error:
+        return pickle.dumps(error)
+    except BaseException:  # other errors may name classes that only this process can import
+        return pickle.dumps(RuntimeError(traceback.format_exc()))
+
+
+def serve(connection):
+    while request := connection.recv_bytes():
+        if fork := os.fork():
+            if status := os.waitpid(fork, 0)[1]:
+                connection.send_bytes(pickle.dumps(RuntimeError(f"died with status {status}")))
+            continue
+        try:
+            connection.send_bytes(answer(request))
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+
+if __name__ == "__main__":
+    start_unsloth(sys.argv[1])
+    serve(Connection(int(sys.argv[2])))

@@ -1,0 +1,150 @@
+"""Makes this process take a CPU for an NVIDIA card, so that Unsloth runs its GPU code on it.
+
+There is no way back, so only a child process may call `install`.
+"""
+
+import functools
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+GIB = 2**30
+_VLLM_EXTENSIONS = (
+    *("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch"),
+    *("_qutlass_C", "cumem_allocator"),
+)
+_TENSOR_FACTORIES = (
+    *("arange", "as_tensor", "empty", "empty_like", "full", "ones", "ones_like"),
+    *("rand", "randint", "randn", "tensor", "zeros", "zeros_like"),
+)
+
+
+@dataclass
+class Card:
+    """A T4, because Triton's interpreter computes bfloat16 wrongly and a T4 has none."""
+
+    name: str = "Tesla T4"
+    capability: tuple = (7, 5)
+    total: int = 15 * GIB
+    free: int = 15 * GIB
+
+
+card = Card()
+
+
+def install(folder):
+    """`folder` takes an nvidia-smi that lists the card."""
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES="GPU-pretend",  # which hides any real card
+        TRITON_INTERPRET="1",
+        TORCHDYNAMO_DISABLE="1",
+        UNSLOTH_COMPILE_DISABLE="1",
+        TRITON_LIBCUDA_PATH=str(folder),
+        ACCELERATE_USE_CPU="true",
+        VLLM_HOST_IP="127.0.0.1",
+        PATH=f"{folder}{os.pathsep}{os.environ['PATH']}",
+    )
+    listing = f"0, GPU-pretend, {card.name}, {card.total >> 20}, 7.5, 580.65"
+    nvidia_smi = Path(folder) / "nvidia-smi"
+    nvidia_smi.write_text(f"#!/bin/sh\ncase $1 in --query-gpu=index,uuid*) echo '{listing}';; esac")
+    nvidia_smi.chmod(0o755)
+
+    import bitsandbytes  # noqa: F401 - first, so that it loads its CPU library
+    import torch
+
+    _answer_like_a_card(torch)
+    _keep_tensors_on_the_cpu(torch)
+    _hurry_the_interpreter()
+    # These link to the driver. Marked as absent, they leave vLLM's Python side usable.
+    sys.modules.update(dict.fromkeys(f"vllm.{name}" for name in _VLLM_EXTENSIONS))
+
+
+def _hurry_the_interpreter():
+    """The kernels compute the same without these two checks, and sooner."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # Each call from one kernel to another patches the language again, as the launch already has.
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def launch_patching_once(*arguments, **options):
+        interpreter._patch_lang = functools.cache(patch_language)
+        return launch(*arguments, **options)
+
+    interpreter.GridExecutor.__call__ = launch_patching_once
+
+
+def _answer_like_a_card(torch):
+    def properties():
+        major, minor = card.capability
+        return SimpleNamespace(
+            name=card.name,
+            major=major,
+            minor=minor,
+            total_memory=card.total,
+            multi_processor_count=1,
+            is_integrated=False,
+            shared_memory_per_block_optin=2**16,
+        )
+
+    stream = MagicMock(cuda_stream=0)
+    stream.__exit__.return_value = False
+    nothing = ("empty_cache", "manual_seed", "manual_seed_all", "reset_peak_memory_stats")
+    zero = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
+    answers = {
+        **dict.fromkeys((*nothing, "set_device", "set_rng_state", "synchronize"), lambda: None),
+        **dict.fromkeys((*zero, "current_device"), lambda: 0),
+        **dict.fromkeys(("current_stream", "default_stream", "stream"), lambda: stream),
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "is_current_stream_capturing": lambda: False,
+        "is_bf16_supported": lambda: card.capability >= (8, 0),
+        "get_device_name": lambda: card.name,
+        "get_device_capability": lambda: card.capability,
+        "get_device_properties": properties,
+        "get_rng_state": lambda: torch.zeros(0, dtype=torch.uint8),
+        "mem_get_info": lambda: (card.free, card.total),
+    }
+    for name, answer in answers.items():
+        for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+            if hasattr(module, name):
+                setattr(module, name, _whatever_the_arguments(answer))
+
+    class Idle:
+        """A stream, event or device guard. Libraries use these in annotations, so it is a class."""
+
+        def __new__(cls, *_, **__):
+            return stream
+
+    torch.cuda.Stream = torch.cuda.Event = torch.cuda.device = Idle
+    torch._C._cuda_getCurrentRawStream = lambda _: 0
+    torch.accelerator.is_available = lambda: False  # or autograd looks for the card's streams
+
+
+def _whatever_the_arguments(answer):
+    return lambda *_, **__: answer()
+
+
+def _keep_tensors_on_the_cpu(torch):
+    def place(value):
+        is_card = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+        return "cpu" if is_card or type(value) is int else value
+
+    def redirected(function):
+        @functools.wraps(function)
+        def call(*arguments, pin_memory=None, **options):
+            if "device" in options:
+                options["device"] = place(options["device"])
+            return function(*arguments, **options)
+
+        return call
+
+    for name in _TENSOR_FACTORIES:
+        setattr(torch, name, redirected(getattr(torch, name)))
+    move = redirected(torch.Tensor.to)
+    torch.Tensor.to = lambda self, *where, **options: move(self, *map(place, where), **options)
+    torch.Tensor.cuda = torch.Tensor.pin_memory = lambda self, *_, **__: self

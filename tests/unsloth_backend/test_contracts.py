@@ -1,0 +1,163 @@
+"""The names of Unsloth, TRL and vLLM that the backends rely on, and that none of them promises.
+
+The stand-in engine would go on answering to a name that vLLM had dropped, so these ask vLLM.
+"""
+
+import inspect
+import pkgutil
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from art_unsloth.errors import InputError
+
+pytestmark = pytest.mark.slow
+
+# What the backends call, with the arguments that they pass by name or rely on the place of.
+CALLS = {
+    "unsloth:FastLanguageModel.from_pretrained": [
+        *("use_exact_model_name", "load_in_4bit", "dtype", "max_seq_length", "fast_inference"),
+        *("use_gradient_checkpointing", "max_lora_rank", "random_state", "gpu_memory_utilization"),
+    ],
+    "unsloth:FastLanguageModel.get_peft_model": [
+        *("r", "lora_alpha", "lora_dropout", "target_modules"),
+        *("use_gradient_checkpointing", "random_state", "temporary_location"),
+    ],
+    "unsloth_zoo.vllm_utils:load_lora": ["save_directory", "load_tensors"],
+    "trl:GRPOTrainer._get_per_token_logps_and_entropies": [
+        *("model", "input_ids", "attention_mask", "logits_to_keep"),
+    ],
+    "trl:GRPOTrainer._save_optimizer_and_scheduler": ["output_dir"],
+    "trl:GRPOTrainer._save_scaler": ["output_dir"],
+    "trl:GRPOTrainer._save_rng_state": ["output_dir"],
+    "vllm.entrypoints.llm:LLM.generate": ["prompts", "sampling_params", "lora_request", "use_tqdm"],
+    "vllm.entrypoints.llm:LLM.sleep": ["level"],
+    "vllm.entrypoints.llm:LLM.wake_up": [],
+    "vllm.v1.engine.llm_engine:LLMEngine.is_sleeping": [],
+    "vllm.config:VllmConfig": ["model_config"],
+    "vllm.config:ModelConfig": ["max_model_len", "enable_sleep_mode"],
+    "vllm:RequestOutput": ["outputs"],
+}
+# Attributes, switches and messages, by the file that has to go on reading or writing them.
+MENTIONS = {
+    "vllm/entrypoints/llm.py": ["self.llm_engine = "],
+    "vllm/v1/engine/llm_engine.py": ["self.vllm_config = "],
+    "vllm/v1/worker/gpu_worker.py": ["one instance per process"],
+    "vllm/v1/worker/gpu/model_runner.py": ["class GPUModelRunner(LoRAModelRunnerMixin"],
+    "unsloth/models/loader.py": ["if not ALLOW_BITSANDBYTES"],
+    "unsloth_zoo/vllm_utils.py": [
+        '"UNSLOTH_VLLM_STANDBY"',
+        '"UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"',
+        '"UNSLOTH_VLLM_MERGED_ROLLOUT"',
+        "_unsloth_merged_rollout_wrapped = True",
+    ],
+    "unsloth_zoo/compiler.py": ["UNSLOTH_COMPILE_LOCATION"],
+    "unsloth/models/_utils.py": ["UNSLOTH_DISABLE_STATISTICS"],
+    "unsloth_zoo/device_type.py": ["UNSLOTH_DISABLE_CPU_FALLBACK"],
+    "trl/trainer/grpo_trainer.py": [
+        *("self._step ", "self._metrics ", "self.current_gradient_accumulation_steps"),
+        *('"tool_mask"', '"num_items_in_batch"', '"old_per_token_logps"', '"ref_per_token_logps"'),
+    ],
+}
+
+
+def parameters_of_each(targets):
+    found = {}
+    for target in targets:
+        try:
+            found[target] = list(inspect.signature(pkgutil.resolve_name(target)).parameters)
+        except (ImportError, AttributeError):
+            found[target] = None
+    return found
+
+
+@pytest.fixture(scope="module")
+def parameters(on_card):
+    return on_card(parameters_of_each, list(CALLS))
+
+
+@pytest.mark.parametrize("target", CALLS)
+def test_a_call_still_takes_its_arguments(parameters, target):
+    assert parameters[target] is not None
+    assert set(CALLS[target]) <= set(parameters[target])
+
+
+def read_installed(file):
+    return (Path(find_spec(file.partition("/")[0]).origin).parent.parent / file).read_text()
+
+
+@pytest.mark.parametrize("file", MENTIONS)
+def test_a_name_is_still_in_use(on_card, file):
+    source = on_card(read_installed, file)
+    assert [name for name in MENTIONS[file] if name not in source] == []
+
+
+def released_by_sleep(level):
+    """vLLM's own sleep, over Unsloth's allocator, with the driver's calls left out."""
+    from unsloth_zoo.vllm_utils import patch_vllm
+    from vllm.device_allocator import cumem
+    from vllm.device_allocator.sleep_mode_backend import CuMemBackend
+
+    released, mapped = [], []
+    cumem.unmap_and_release, cumem.create_and_map = released.append, mapped.append
+    patch_vllm()
+    allocator = cumem.CuMemAllocator()
+    for address, tag in enumerate(["weights", "kv_cache"]):
+        allocator.pointer_to_data[address] = cumem.AllocationData((tag, 0), tag)
+    with mock.patch("vllm.device_allocator.get_mem_allocator_instance", lambda: allocator):
+        backend = CuMemBackend()
+        backend.suspend(level)
+        backend.resume()
+    return [tag for tag, _ in released], [tag for tag, _ in mapped]
+
+
+def test_sleep_drops_the_cache_and_keeps_the_shared_weights(on_card):
+    assert on_card(released_by_sleep, level=2) == (["kv_cache"], ["kv_cache"])
+
+
+def logprobs_without_detokenizing():
+    import numpy as np
+    from vllm import SamplingParams
+    from vllm.v1.engine.logprobs import LogprobsProcessor
+    from vllm.v1.outputs import LogprobsLists
+
+    wanted = SamplingParams(logprobs=0, detokenize=False)
+    wanted._validate_logprobs(SimpleNamespace(max_logprobs=0))  # as Unsloth starts the engine
+    processor = LogprobsProcessor.from_new_request(None, SimpleNamespace(sampling_params=wanted))
+    drawn = LogprobsLists(np.array([[7]]), np.array([[-0.5]]), np.array([3]))
+    processor._update_sample_logprobs(drawn)
+    return [{token: entry.logprob for token, entry in at.items()} for at in processor.logprobs]
+
+
+def test_logprobs_0_gives_the_drawn_token_alone(on_card):
+    assert on_card(logprobs_without_detokenizing) == [{7: -0.5}]
+
+
+def module_of_the_lora_loader():
+    from unsloth_zoo.vllm_utils import patch_vllm
+    from vllm.v1.worker import lora_model_runner_mixin as shared
+
+    patch_vllm()
+    return shared.LRUCacheWorkerLoRAManager.__module__
+
+
+def test_vllm_reads_adapters_with_the_loader_that_takes_tensors(on_card):
+    assert on_card(module_of_the_lora_loader).startswith("unsloth_zoo.")
+
+
+def trainer_without_unsloth():
+    import trl
+    from transformers import Trainer
+
+    trl.GRPOTrainer = Trainer
+    from art_unsloth.backends.unsloth.backend import UnslothTrainer
+
+    UnslothTrainer()
+
+
+def test_a_trainer_that_unsloth_did_not_rewrite_is_refused(on_card):
+    with pytest.raises(InputError, match="did not patch"):
+        on_card(trainer_without_unsloth)

@@ -1,0 +1,102 @@
+"""The gradient of Unsloth's own kernels and loss, in float16, against the hand-derived one."""
+
+import pytest
+import torch
+
+from art_unsloth.backends import adapter
+from tests.plain_grpo import made_up_rollouts, plain_gradient, random_adapter, relative_error
+from tests.unsloth_backend.building import load, settings
+
+pytestmark = pytest.mark.slow
+
+TOLERANCE = 0.005  # float16 rounding gives about 0.002
+
+
+def take_step(config, rollouts, context_length=32, loss_scale=None):
+    """From one random adapter, with another as the run's start.
+
+    As in a real run, the context holds a rollout but not a packed pass of several.
+    """
+    from transformers import TrainerCallback
+
+    backend = load(config, context_length)
+    model, gradient = backend.model, {}
+    start, current = random_adapter(model, 1), random_adapter(model, 2)
+    adapter.assign(model, start)
+    trainer = backend.make_trainer(config)
+    adapter.assign(model, current)
+    if loss_scale:  # as on a card without bfloat16; Accelerate leaves it out on a CPU
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=loss_scale)
+        trainer.accelerator.native_amp = True
+
+    class Witness(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            gradient.update({n: w.grad.clone() for n, w in adapter.parameters(model).items()})
+
+    trainer.add_callback(Witness())
+    trainer.run(lambda _: rollouts, lambda *_: None)
+    layer = model.model.model.layers[0]
+    return {
+        "gradient": gradient,
+        "adapters": (current, start),
+        "frozen": model.vllm_engine.network.weights,
+        "kernels": {layer.mlp.forward.__name__, layer.self_attn.apply_qkv.__name__},
+        "checkpointing": model.model.model.gradient_checkpointing,
+    }
+
+
+def gradient_error(step, config, rollouts):
+    from transformers import AutoModelForCausalLM
+
+    twin = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    twin.load_state_dict(step["frozen"], strict=False)  # a tied head is not among them
+    wanted = plain_gradient(twin.requires_grad_(False), *step["adapters"], config, rollouts)
+    error = relative_error(step["gradient"], wanted)
+    print(f"relative error {error:.5f}")
+    return error
+
+
+@pytest.mark.parametrize("beta", [0, 0.3])
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_every_loss_in_4_bits(on_card, small_qwen, loss_type, beta):
+    config = settings(small_qwen, grpo__loss_type=loss_type, grpo__beta=beta)
+    rollouts = made_up_rollouts()
+    assert gradient_error(on_card(take_step, config, rollouts), config, rollouts) < TOLERANCE
+
+
+def test_llama_with_every_fused_kernel_and_offloaded_checkpoints(on_card, small_llama):
+    config, rollouts = settings(small_llama), made_up_rollouts(size=2, seed=1)
+    step = on_card(take_step, config, rollouts, context_length=512)
+    assert step["kernels"] == {"apply_lora_mlp_swiglu", "apply_lora_qkv"}
+    assert step["checkpointing"] == "unsloth"
+    assert gradient_error(step, config, rollouts) < TOLERANCE
+
+    rollouts[1].loss_mask = [1] * len(rollouts[1].loss_mask)
+    assert gradient_error(step, config, rollouts) > 10 * TOLERANCE, "the comparison cannot fail"
+
+
+def test_16_bit_weights_with_a_scaled_loss_and_no_checkpoints(on_card, small_qwen):
+    config = settings(
+        small_qwen,
+        model__load_in_4bit=False,
+        model__gradient_checkpointing=False,
+        lora__target_modules=["k_proj", "up_proj"],
+        grpo__loss_type="grpo",
+        grpo__num_iterations=2,
+        grpo__save_steps=2,
+    )
+    rollouts = made_up_rollouts(seed=2)
+    step = on_card(take_step, config, rollouts, loss_scale=256)
+    assert not step["checkpointing"]
+    assert gradient_error(step, config, rollouts) < TOLERANCE
+
+
+def test_dropout_acts_and_is_the_same_when_a_layer_is_recomputed(on_card, small_qwen):
+    rollouts = made_up_rollouts(groups=1, size=2)
+    configs = [
+        settings(small_qwen, lora__lora_dropout=0.3, model__gradient_checkpointing=recompute)
+        for recompute in (False, True)
+    ]
+    kept, recomputed = (on_card(take_step, c, rollouts, context_length=512) for c in configs)
+    assert relative_error(recomputed["gradient"], kept["gradient"]) < TOLERANCE
+    assert 10 * TOLERANCE < gradient_error(kept, configs[0], rollouts) < 1
