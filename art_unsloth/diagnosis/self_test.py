@@ -16,13 +16,14 @@ from art_unsloth.training.checking import Job, check_job
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.types import Sampling
 
+_MOST_STEPS = 8  # in float16 the first ones may overflow, until the loss scale has come down
 _REPORT = "Paste this report into a bug."
 
 
 def self_test(config: Config) -> Iterator[Finding]:
     """A finding for each stage as it ends. The first failure ends the test."""
     config = config.model_copy(deep=True)
-    config.grpo.max_steps, config.grpo.warmup_steps = 1, 0
+    config.grpo.max_steps, config.grpo.warmup_steps = _MOST_STEPS, 0
     config.grpo.mask_truncated_completions = False
     job = check_job(config).require_job()
     with ExitStack() as cleanup:
@@ -95,7 +96,12 @@ class _Trial:
         for index, rollout in enumerate(self._rollouts):
             rollout.advantage = (-1.0) ** index  # the real rewards might all agree
         before, logged = adapter.snapshot(self._model), {}
-        self._trainer.run(lambda _: self._rollouts, lambda _, metrics: logged.update(metrics))
+
+        def after_step(_step: int, metrics: dict[str, float]) -> None:
+            logged.update(metrics)
+            self._trainer.control.should_training_stop = math.isfinite(metrics["grad_norm"])
+
+        self._trainer.run(lambda _: self._rollouts, after_step)
         after, norm = adapter.parameters(self._model), logged["grad_norm"]
         if not math.isfinite(norm) or all(before[name].equal(after[name]) for name in before):
             raise RunError(f"The adapter did not learn; the gradient's norm is {norm}.", _REPORT)
