@@ -6,13 +6,13 @@ root=$(cd "$(dirname "$0")" && pwd)
 venv="$root/.venv"
 
 find_python() {
-    for name in "${PYTHON:-python3}" python3.13 python3.12 python3.11; do
-        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    for name in "${PYTHON:-python3}" python3.13 python3.12 python3.11 python3.14; do
+        if "$name" -c 'import sys; sys.exit(not 11 <= sys.version_info[1] <= 14)' 2>/dev/null; then
             echo "$name"
             return
         fi
     done
-    echo "Python 3.11 or newer was not found. Install it, or name it in PYTHON." >&2
+    echo "Python 3.11 to 3.14 was not found. Install it, or name it in PYTHON." >&2
     exit 2
 }
 

@@ -1,6 +1,6 @@
 """The functions that programs call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,12 @@ from art_unsloth.config.loading import Source, load_config
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.checking import Report, check_job
+from art_unsloth.training.checking import check_job
+from art_unsloth.training.job import Kind, Report
 from art_unsloth.training.run import RunResult, run_training
 from art_unsloth.training.workload import Given
+
+Tools = Sequence[Callable[..., Any] | str]
 
 
 def train(
@@ -19,22 +22,30 @@ def train(
     tasks: Iterable[Any] | None = None,
     eval_tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
+    env: Any = None,
+    tools: Tools | None = None,
+    transcripts: Iterable[Any] | None = None,
     output_dir: str | Path | None = None,
     resume: str | Path | None = None,
 ) -> RunResult:
-    """Train with GRPO. `tasks`, `eval_tasks` and `rewards` replace those of the settings.
+    """Train with GRPO, after a warm start on `transcripts`. Objects replace their settings.
 
     Raises InputError if the input is at fault, and RunError if the run fails for a known reason.
     """
-    if resume is not None and output_dir is not None:
-        raise InputError("A resumed run stays in its own folder.", "Leave output_dir out.")
-    folder = None if resume is None else RunFolder.existing(Path(resume))
-    return run_training(
-        load_config(folder.config if folder and config is None else config),
-        Given(tasks, eval_tasks, rewards),
-        output_dir=None if output_dir is None else Path(output_dir),
-        resume=folder,
-    )
+    given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
+    return _run("grpo", config, given, output_dir, resume)
+
+
+def sft(
+    config: Source | None = None,
+    *,
+    transcripts: Iterable[Any] | None = None,
+    tools: Tools | None = None,
+    output_dir: str | Path | None = None,
+    resume: str | Path | None = None,
+) -> RunResult:
+    """Train on written conversations, with loss on the assistant's tokens only."""
+    return _run("sft", config, Given(tools=tools, transcripts=transcripts), output_dir, resume)
 
 
 def check(
@@ -43,6 +54,29 @@ def check(
     tasks: Iterable[Any] | None = None,
     eval_tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
+    env: Any = None,
+    tools: Tools | None = None,
+    transcripts: Iterable[Any] | None = None,
 ) -> Report:
     """Find what would stop `train`, without loading any weights."""
-    return check_job(load_config(config), Given(tasks, eval_tasks, rewards))
+    given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
+    return check_job(load_config(config), given)
+
+
+def _run(
+    kind: Kind,
+    config: Source | None,
+    given: Given,
+    output_dir: str | Path | None,
+    resume: str | Path | None,
+) -> RunResult:
+    if resume is not None and output_dir is not None:
+        raise InputError("A resumed run stays in its own folder.", "Leave output_dir out.")
+    folder = None if resume is None else RunFolder.existing(Path(resume))
+    return run_training(
+        load_config(folder.config if folder and config is None else config),
+        given,
+        output_dir=None if output_dir is None else Path(output_dir),
+        resume=folder,
+        kind=kind,
+    )

@@ -1,14 +1,17 @@
 """The vocabulary: a Task goes into an Env, a Sampler plays it, Rewards score the Rollout."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from art_unsloth.errors import InputError, excerpt
 
 Message = dict[str, Any]
+ToolSchema = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name": ...}}
+ToolError = Literal["malformed", "unknown", "arguments", "exception", "timeout"]
 StopReason = Literal["done", "turn_limit", "token_limit", "error"]
 
 
@@ -45,6 +48,42 @@ def _not_messages(value: object) -> InputError:
         f"{excerpt(value)} is neither text nor a chat message.",
         'Give text, or a list such as [{"role": "user", "content": "2 + 2?"}].',
     )
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    id: str = ""
+    fault: str = ""  # why a call that the model began cannot be read
+
+    @classmethod
+    def all_in(cls, message: Message) -> list["ToolCall"]:
+        """OpenAI writes the arguments as JSON text, and Transformers as a dict."""
+        calls = []
+        try:
+            for entry in message.get("tool_calls") or ():
+                function = entry.get("function") or entry
+                given = function.get("arguments") or {}
+                arguments = json.loads(given) if isinstance(given, str) else given
+                calls.append(cls(str(function["name"]), {**arguments}, entry.get("id") or ""))
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{excerpt(message['tool_calls'])} is not a list of tool calls.",
+                'Write each as {"function": {"name": "add", "arguments": {"a": 1}}}.',
+            ) from error
+        return calls
+
+    def numbered(self, turn: int, position: int) -> "ToolCall":
+        return replace(self, id=f"call_{turn}_{position}")
+
+    def as_dict(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+    def answered(self, text: str, error: ToolError | None = None) -> Message:
+        answer = {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": text}
+        return {**answer, "error": error} if error else answer
 
 
 @dataclass(frozen=True, init=False, slots=True)
@@ -86,13 +125,18 @@ class Step:
     messages: str | Sequence[Message] = ()
     reward: float = 0.0
     done: bool = False
+    error: str | None = None  # it failed through no fault of the model's, and goes unscored
 
 
 class Env:
     """One instance plays one episode. It sees messages, never tokens.
 
     As it stands this is the single-turn environment: it asks the task and ends on the reply.
+    Any method may be async.
     """
+
+    tools: Sequence[Callable[..., Any]] = ()  # a reply that calls one does not reach `step`
+    max_turns: int | None = None
 
     def reset(self, task: Task) -> str | Sequence[Message]:
         return task.prompt
@@ -100,8 +144,12 @@ class Env:
     def step(self, reply: Message) -> Step:
         return Step(done=True)
 
+    def get_reward(self) -> float:
+        """Added to the steps' rewards once the episode is over, also at a limit."""
+        return 0.0
+
     def close(self) -> Any:
-        """Always called. Like the other two methods, it may be async."""
+        """Always called, after scoring."""
 
 
 @dataclass
@@ -131,7 +179,9 @@ class Rollout(Transcript):
     task: Task
     messages: list[Message]  # the whole conversation
     opening_length: int  # how many of the messages came before the first reply
+    tools: list[ToolSchema] = field(default_factory=list)
     stop_reason: StopReason = "done"
+    error: str | None = None  # what stopped it, if the reason is "error"
     step: int = 0  # optimizer steps taken before it was played
     env: Any = None  # alive until scoring ends
     env_return: float = 0.0  # the sum of its steps' rewards
@@ -156,6 +206,15 @@ class Rollout(Transcript):
     def text(self) -> str:
         """The last reply."""
         return _last_content(self.completion, "assistant")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that could be read, whether or not they then worked."""
+        return [call for message in self.completion for call in ToolCall.all_in(message)]
+
+    @property
+    def tool_errors(self) -> list[ToolError]:
+        return [m["error"] for m in self.completion if m["role"] == "tool" and m.get("error")]
 
 
 def _last_content(messages: list[Message], role: str) -> str:

@@ -73,7 +73,12 @@ def main():
             folder = Path(scratch)
             seconds, peak = train(arguments.preset, seed, folder)
             row = {"seed": seed, "seconds": round(seconds), "peak_gib": round(peak, 2)}
-            row |= json.loads((folder / "summary.json").read_text())["eval"]
+            summary = json.loads((folder / "summary.json").read_text())
+            row |= summary["eval"]
+            if "warm_start" in summary:
+                row["base"] = summary["warm_start"]["before"]
+            last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+            row |= {key: value for key, value in last.items() if key.startswith("eval/tools")}
             print(json.dumps(row | (stock_scores(folder) if arguments.stock else {})), flush=True)
 
 

@@ -39,7 +39,7 @@ def settings(steps):
 
 
 def tasks():
-    return BUILT_IN_TASKS["addition"].generate(100, seed=0, held_out=False)
+    return BUILT_IN_TASKS["addition"].generate(100, au.Config().data, held_out=False)
 
 
 def never_dead(completions, **_):

@@ -81,3 +81,12 @@ def relative_error(got, wanted):
     """Of the whole gradient, so that both its direction and its size count."""
     difference = torch.cat([(got[name].float() - wanted[name]).flatten() for name in wanted])
     return float(difference.norm() / torch.cat([w.flatten() for w in wanted.values()]).norm())
+
+
+def plain_sft_gradient(model, weights, config, transcripts):
+    """Of the mean loss over all the assistant's tokens."""
+    scale = config.lora.lora_alpha / config.lora.r
+    weights = {name: w.detach().float().clone().requires_grad_() for name, w in weights.items()}
+    each = [plain_logprobs(model, weights, scale, transcript) for transcript in transcripts]
+    (-torch.cat(each).mean()).backward()
+    return {name: weight.grad for name, weight in weights.items()}

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-Weights = dict[str, torch.Tensor]
+from art_unsloth.backends.start_adapter import WEIGHTS_FILE, StartAdapter
+from art_unsloth.errors import InputError
 
-_WEIGHTS_FILE = "adapter_model.safetensors"
+Weights = dict[str, torch.Tensor]
 
 
 def parameters(model: Any) -> Weights:
@@ -43,12 +44,44 @@ def swapped(model: Any, weights: Weights) -> Iterator[None]:
         assign(model, own)
 
 
+@contextmanager
+def kept_in_float32(model: Any) -> Iterator[None]:
+    """TRL's trainers cast a 4-bit model's adapter to bfloat16, where small updates round away."""
+    before = snapshot(model)
+    yield
+    for name, parameter in parameters(model).items():
+        parameter.data = before[name].float()
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    active = [m for m in model.modules() if isinstance(m, torch.nn.Dropout) and m.training]
+    for module in active:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in active:
+            module.train()
+
+
 def save(model: Any, folder: Path) -> None:
     """As stock PEFT loads it. PEFT's own saving asks the hub about the base model each time."""
     model.peft_config["default"].save_pretrained(folder)
     weights = {name: weight.detach().cpu() for name, weight in parameters(model).items()}
-    save_file(weights, folder / _WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def load(model: Any, folder: Path) -> None:
-    assign(model, load_file(folder / _WEIGHTS_FILE))
+    assign(model, load_file(folder / WEIGHTS_FILE))
+
+
+def load_start(model: Any, start: StartAdapter) -> None:
+    """Layers that the adapter leaves out keep their fresh weights, which change nothing."""
+    weights = snapshot(model)
+    for name, weight in load_file(start.weights).items():
+        if name not in weights or weights[name].shape != weight.shape:
+            fix = f"Set model.name to the model that it was trained on, {start.base_model}."
+            raise InputError(f"Its {name} does not fit this model.", fix, "model.adapter")
+        weights[name] = weight.float() * (start.gain if ".lora_B." in name else 1)
+    assign(model, weights)

@@ -1,6 +1,7 @@
 """What a model's config.json says about it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import PROJECTIONS
@@ -29,6 +30,13 @@ class Architecture:
     @property
     def context_length(self) -> int | None:
         return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+
+    @property
+    def lacks_weights(self) -> bool:
+        folder = Path(self.name)
+        return folder.is_dir() and not any(
+            f.suffix in (".safetensors", ".bin") for f in folder.iterdir()
+        )
 
     def linear_layers(self) -> list[str]:
         """The names that lora.target_modules can take."""

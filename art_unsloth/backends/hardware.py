@@ -2,7 +2,9 @@
 
 import os
 import platform
+import shutil
 import subprocess
+import sysconfig
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,11 @@ from typing import Any
 import psutil
 
 GIB = 2**30
+# The pinned torch is built for CUDA 13, and has no kernels for older cards.
+MIN_COMPUTE_CAPABILITY = 7.5
+MIN_DRIVER = 580
+INSTALL_BUILD_TOOLS = "On Debian and Ubuntu: sudo apt install build-essential python3-dev"
+_NO_DEVICES = 6  # nvidia-smi's exit status
 
 
 @dataclass(frozen=True)
@@ -19,16 +26,15 @@ class Card:
     compute_capability: float
     driver: str
 
+    @property
+    def has_old_driver(self) -> bool:
+        return _number(self.driver.partition(".")[0]) < MIN_DRIVER
+
 
 def nvidia_cards() -> list[Card]:
     """The cards that CUDA would see, in its order."""
-    fields = "index,uuid,name,memory.total,compute_cap,driver_version"
-    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.stdout.splitlines()]
+    listing, _ = _ask_driver()
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
     rows = [row for row in rows if len(row) == 6]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         wanted = [name.strip() for name in visible.split(",") if name.strip()]
@@ -37,6 +43,32 @@ def nvidia_cards() -> list[Card]:
         Card(name, _number(mebibytes) / 1024, _number(capability), driver)
         for _, _, name, mebibytes, capability, driver in rows
     ]
+
+
+def driver_failure() -> str | None:
+    """What nvidia-smi says, if it is installed and fails for another reason than having no card."""
+    return None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else _ask_driver()[1]
+
+
+def _ask_driver() -> tuple[str, str | None]:
+    fields = "index,uuid,name,memory.total,compute_cap,driver_version"
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    except OSError:
+        return "", None
+    except subprocess.TimeoutExpired:
+        return "", "it does not answer"
+    if done.returncode in (0, _NO_DEVICES):
+        return done.stdout, None
+    return "", (done.stdout + done.stderr).strip().partition("\n")[0] or "it gives no reason"
+
+
+def missing_build_tools() -> list[str]:
+    """Triton compiles a little C the first time that it runs a kernel."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return ["a C compiler"] * (not has_compiler) + ["Python's headers"] * (not has_headers)
 
 
 def _is_named(index: str, uuid: str, name: str) -> bool:

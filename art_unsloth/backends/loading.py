@@ -1,16 +1,20 @@
 """What the two backends have in common, and the one way to get either."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+
+from safetensors import SafetensorError
 
 from art_unsloth.backends.choice import Choice
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, describe
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Sampler
+from art_unsloth.types import Sampler, Transcript
 
 if TYPE_CHECKING:
+    from art_unsloth.backends.supervised import SupervisedTrainer
     from art_unsloth.backends.trainer import EpisodeTrainer
 
 
@@ -22,6 +26,10 @@ class Backend(Protocol):
     def sampler(self) -> Sampler: ...
 
     def make_trainer(self, config: Config) -> "EpisodeTrainer": ...
+
+    def make_supervised_trainer(
+        self, config: Config, transcripts: Sequence[Transcript], steps: int
+    ) -> "SupervisedTrainer": ...
 
 
 def load_backend(
@@ -40,6 +48,9 @@ def load_backend(
         from art_unsloth.backends.portable.backend import PortableBackend
 
         return PortableBackend(config, chat, scratch)
+    except SafetensorError as error:
+        cause = f"The weights of {config.model.name} are damaged: {error}"
+        raise InputError(cause, "Download or save the model again.", "model.name") from error
     except OSError as error:  # how Transformers reports missing and unreachable weights
         raise InputError(
             f"The weights of {config.model.name} cannot be loaded: {describe(error)}",

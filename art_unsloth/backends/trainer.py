@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PrinterCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from art_unsloth.backends import adapter
@@ -24,7 +24,6 @@ Inputs = dict[str, Any]
 
 
 def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOConfig:
-    """Every field that shapes the update is named, because Unsloth has defaults of its own."""
     update = {
         # TRL sees a step as one batch; `training_step` cuts it into backward passes.
         "per_device_train_batch_size": grpo.rollouts_per_step,
@@ -37,13 +36,8 @@ def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOCon
         "epsilon_high": grpo.epsilon_high or grpo.epsilon,
         "learning_rate": grpo.learning_rate,
         "warmup_steps": grpo.warmup_steps,
-        "weight_decay": grpo.weight_decay,
-        "max_grad_norm": grpo.max_grad_norm,
         "max_steps": grpo.max_steps,
-        "seed": grpo.seed,
-        "lr_scheduler_type": grpo.lr_scheduler_type.replace("constant", "constant_with_warmup"),
-        "adam_beta1": 0.9,
-        "adam_beta2": 0.999,
+        "lr_scheduler_type": grpo.lr_scheduler_type,
         # With a beta, TRL would add a second adapter as the reference. It is set afterwards.
         "beta": 0.0,
         "use_bias_correction_kl": False,
@@ -52,16 +46,33 @@ def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOCon
         "vllm_importance_sampling_correction": False,
         # TRL's masking would also drop episodes that end on an observation.
         "mask_truncated_completions": False,
+        "ignore_data_skip": True,
+    }
+    return exact_arguments(GRPOConfig, grpo, scratch, update, hardware)
+
+
+def exact_arguments(
+    kind: Any, grpo: GrpoSettings, scratch: Path, update: dict[str, Any], hardware: dict[str, Any]
+) -> Any:
+    """Every field that shapes the update is named, because Unsloth has defaults of its own."""
+    update = update | {
+        "lr_scheduler_type": update["lr_scheduler_type"].replace(
+            "constant", "constant_with_warmup"
+        ),
+        "weight_decay": grpo.weight_decay,
+        "max_grad_norm": grpo.max_grad_norm,
+        "seed": grpo.seed,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
         "torch_empty_cache_steps": None,
         "logging_nan_inf_filter": False,
     }
-    arguments = GRPOConfig(
+    arguments = kind(
         output_dir=str(scratch),
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        ignore_data_skip=True,
         dataloader_pin_memory=False,
         **update,
         **hardware,
@@ -73,27 +84,54 @@ def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOCon
     return arguments
 
 
-class EpisodeTrainer(GRPOTrainer):
+class NotFiniteError(Exception):
+    """Raised in place of an update, so the weights are still those of the step before."""
+
+
+class FiniteGradients(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self._trainer.accelerator.scaler is not None:
+            return  # float16's loss scaler provokes overflows, and skips those steps itself
+        weights = adapter.parameters(self._trainer.model).values()
+        if not torch.nn.utils.get_total_norm(
+            [w.grad for w in weights if w.grad is not None]
+        ).isfinite():
+            raise NotFiniteError
+
+
+class Checkpointing:
+    """For a Transformers trainer, whose own saving cannot be asked for between two steps."""
+
+    def save_checkpoint(self: Any, folder: Path) -> None:
+        adapter.save(self.model, folder)
+        self._save_optimizer_and_scheduler(str(folder))
+        self._save_scaler(str(folder))
+        self._save_rng_state(str(folder))
+        self.state.save_to_json(str(folder / "trainer_state.json"))
+
+
+class EpisodeTrainer(GRPOTrainer, Checkpointing):
     """The backends differ in how they compute log-probs, and in how they batch for it."""
 
     def __init__(self, model: Any, tokenizer: Any, grpo: GrpoSettings, arguments: GRPOConfig):
         self.grpo = grpo
-        start = adapter.snapshot(model)
         # The rows only make TRL's loop turn, and its reward function is never reached.
         placeholders = Dataset.from_dict({"prompt": [""] * grpo.groups_per_step})
-        super().__init__(
-            model=model,
-            processing_class=tokenizer,
-            args=arguments,
-            train_dataset=placeholders,
-            reward_funcs=[_scored_elsewhere],
-        )
+        with adapter.kept_in_float32(model):
+            super().__init__(
+                model=model,
+                processing_class=tokenizer,
+                args=arguments,
+                train_dataset=placeholders,
+                reward_funcs=[_scored_elsewhere],
+            )
         self.remove_callback(PrinterCallback)
-        # TRL casts a 4-bit model's adapter to bfloat16, in which small updates round to nothing.
-        for name, parameter in adapter.parameters(model).items():
-            parameter.data = start[name].to(torch.float32, copy=True)
+        self.add_callback(FiniteGradients(self))
         self.beta = self.args.beta = grpo.beta
-        self._reference = start if grpo.beta else {}
+        self._reference = adapter.snapshot(model) if grpo.beta else {}
         self._passes: list[Inputs] = []
 
     def run(
@@ -106,13 +144,6 @@ class EpisodeTrainer(GRPOTrainer):
         self._play, self._after_step = play, after_step
         self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
-    def save_checkpoint(self, folder: Path) -> None:
-        adapter.save(self.model, folder)
-        self._save_optimizer_and_scheduler(str(folder))
-        self._save_scaler(str(folder))
-        self._save_rng_state(str(folder))
-        self.state.save_to_json(str(folder / "trainer_state.json"))
-
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[list[float]]:
         """What the loss would see for each completion token; 0 where it is masked."""
         rows = []
@@ -121,6 +152,14 @@ class EpisodeTrainer(GRPOTrainer):
             aligned = self.align(self._frozen_logprobs(inputs), inputs) * inputs["tool_mask"]
             rows += [aligned[i, : len(t.completion_ids)].tolist() for i, t in enumerate(part)]
         return rows
+
+    @contextmanager
+    def at_temperature(self, temperature: float) -> Iterator[None]:
+        own, self.temperature = self.grpo.temperature, temperature
+        try:
+            yield
+        finally:
+            self.temperature = own
 
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
         """The transcripts of each backward pass, in their order."""
@@ -206,19 +245,8 @@ class EpisodeTrainer(GRPOTrainer):
         }
 
     def _frozen_logprobs(self, inputs: Inputs) -> torch.Tensor:
-        with torch.no_grad(), self._without_dropout():
+        with torch.no_grad(), adapter.without_dropout(self.model):
             return self.forward_logprobs(inputs)
-
-    @contextmanager
-    def _without_dropout(self) -> Iterator[None]:
-        active = [m for m in self.model.modules() if isinstance(m, torch.nn.Dropout) and m.training]
-        for module in active:
-            module.eval()
-        try:
-            yield
-        finally:
-            for module in active:
-                module.train()
 
 
 def _scored_elsewhere(**_: Any) -> list[float]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from art_unsloth.cli.doctor import doctor
-from art_unsloth.cli.training import check, score, tasks, train
+from art_unsloth.cli.training import check, score, sft, tasks, train
 from art_unsloth.errors import ExplainedError
 from art_unsloth.training.terminal import say, show_log_messages
 
@@ -25,7 +25,7 @@ class _Commands(click.Group):
 
 
 commands = _Commands(
-    commands=[train, check, tasks, score, doctor],
+    commands=[train, sft, check, tasks, score, doctor],
     help="Make a language model better at your own task, with GRPO and LoRA on one GPU.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -12,6 +12,7 @@ from art_unsloth.config import Config
 from art_unsloth.config.files import absolute_path, preset_names
 from art_unsloth.config.loading import Source, assemble, parse_assignment
 from art_unsloth.errors import InputError, Problem
+from art_unsloth.training.job import Kind
 
 _OPTIONS = [
     click.option("--preset", metavar="NAME", help=f"One of {', '.join(preset_names())}."),
@@ -28,9 +29,9 @@ _OPTIONS = [
     click.option("--train-file", type=Path, metavar="FILE", help="Your own tasks."),
     click.option("--eval-file", type=Path, metavar="FILE", help="Your own evaluation tasks."),
     click.option("--output-dir", type=Path, metavar="DIR", help="The run folder itself."),
-    click.option("--max-steps", metavar="N", help="Sets grpo.max_steps."),
-    click.option("--learning-rate", metavar="X", help="Sets grpo.learning_rate."),
-    click.option("--max-samples", metavar="N", help="Sets data.max_samples."),
+    click.option("--max-steps", metavar="N", help="Sets grpo.max_steps, or sft's."),
+    click.option("--learning-rate", metavar="X", help="Sets grpo.learning_rate, or sft's."),
+    click.option("--max-samples", metavar="N", help="Sets data.max_samples, or sft's."),
     click.option("--no-wandb", is_flag=True, help="Log nothing to W&B, not even offline."),
 ]
 
@@ -50,7 +51,9 @@ class SharedOptions:
     max_samples: str | None
     no_wandb: bool
 
-    def assemble(self, base: Path | None = None) -> tuple[Config, list[Problem]]:
+    def assemble(
+        self, base: Path | None = None, kind: Kind = "grpo"
+    ) -> tuple[Config, list[Problem]]:
         """The settings and their problems. `base` is a file to lay everything else over."""
         file = self.config and absolute_path(self.config, Path.cwd())
         if file and not file.is_file():
@@ -59,17 +62,19 @@ class SharedOptions:
         flags = {
             "data.train": self.train_file,
             "data.eval": self.eval_file,
-            "grpo.max_steps": self.max_steps,
-            "grpo.learning_rate": self.learning_rate,
-            "data.max_samples": self.max_samples,
+            f"{kind}.max_steps": self.max_steps,
+            f"{kind}.learning_rate": self.learning_rate,
+            "sft.max_samples" if kind == "sft" else "data.max_samples": self.max_samples,
             "wandb.mode": "disabled" if self.no_wandb else None,
         }
-        overrides = dict(map(parse_assignment, self.assignments))
+        # For `sft`, the file holds the transcripts, whichever the preset names.
+        overrides: dict[str, Any] = {"sft.data": None} if kind == "sft" and self.train_file else {}
+        overrides |= map(parse_assignment, self.assignments)
         overrides |= {key: value for key, value in flags.items() if value is not None}
         return assemble(sources, overrides, model=self.model, test_mode=self.test_mode)
 
-    def load(self, base: Path | None = None) -> Config:
-        config, problems = self.assemble(base)
+    def load(self, base: Path | None = None, kind: Kind = "grpo") -> Config:
+        config, problems = self.assemble(base, kind)
         if problems:
             raise InputError.of(problems)
         return config

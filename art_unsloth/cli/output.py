@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from art_unsloth.training.checking import Report
+from art_unsloth.training.job import Report
 from art_unsloth.training.run import RunResult, program_name
 
 
@@ -35,6 +35,8 @@ def describe_report(report: Report) -> str:
         lines.append(
             f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out"
         )
+    if "transcripts" in facts:
+        lines.append(f"Warm start: {facts['transcripts']} transcripts, {facts['sft_steps']} steps")
     if facts.get("rewards"):
         lines.append("Rewards: " + ", ".join(f"{n} x {w:g}" for n, w in facts["rewards"].items()))
     lines += [f"Note: {note}" for note in report.notes]
@@ -46,15 +48,19 @@ def describe_report(report: Report) -> str:
 
 def describe_result(result: RunResult) -> str:
     summary, folder = result.summary, shlex.quote(str(result.folder))
-    return "\n".join(
-        [
-            f"Trained {summary['model']} for {summary['steps']} steps.",
-            describe_gain(summary["eval"]),
-            f"Adapter: {result.adapter}",
-            "Next, train it for longer:",
-            f"  {program_name()} --resume {folder} --max-steps {2 * summary['steps']}",
-        ]
-    )
+    lines = [f"Trained {summary['model']} for {summary['steps']} steps."]
+    if "warm_start" in summary:
+        lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
+    lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    lines.append(f"Adapter: {result.adapter}")
+    if summary["kind"] == "sft":
+        setting = shlex.quote(f"model.adapter={result.adapter}")
+        options = f"--model {shlex.quote(summary['model'])} --set {setting} --set sft.data=null"
+        lines += ["Next, go on with GRPO, adding your --preset or --config:"]
+    else:
+        options = f"--resume {folder} --max-steps {2 * summary['steps']}"
+        lines += ["Next, train it for longer:"]
+    return "\n".join([*lines, f"  {program_name()} {options}"])
 
 
 def describe_gain(comparison: dict[str, Any] | None) -> str:

@@ -1,5 +1,6 @@
 """The commands around a training run."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -11,21 +12,43 @@ from art_unsloth.errors import InputError, collecting
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training import workload
-from art_unsloth.training.checking import Report, check_job
+from art_unsloth.training.checking import check_job
+from art_unsloth.training.job import Kind, Report
 from art_unsloth.training.run import run_training
+from art_unsloth.training.transcripts import read_conversations
+
+_resume_option = click.option(
+    "--resume", type=Path, metavar="RUN", help="Continue the run in this folder."
+)
 
 
 @click.command()
 @shared_options
-@click.option("--resume", type=Path, metavar="RUN", help="Continue the run in this folder.")
+@_resume_option
 def train(shared: SharedOptions, resume: Path | None) -> None:
     """Train with GRPO. This is the default command."""
+    _run("grpo", shared, resume)
+
+
+@click.command()
+@shared_options
+@_resume_option
+def sft(shared: SharedOptions, resume: Path | None) -> None:
+    """Train on written conversations, as a warm start."""
+    _run("sft", shared, resume)
+
+
+def _run(kind: Kind, shared: SharedOptions, resume: Path | None) -> None:
     folder = None if resume is None else RunFolder.existing(resume)
     if folder and shared.output_dir and shared.output_dir.resolve() != folder.path:
         raise InputError("A resumed run stays in its own folder.", "Leave --output-dir out.")
     with chatter_to_stderr():
-        config, found = shared.assemble(folder.config if folder else None)
-        result = run_training(config, output_dir=shared.output_dir, resume=folder, found=found)
+        config, found = (
+            shared.assemble(folder.config, folder.kind) if folder else shared.assemble(kind=kind)
+        )
+        result = run_training(
+            config, output_dir=shared.output_dir, resume=folder, found=found, kind=kind
+        )
     click.echo(describe_result(result))
 
 
@@ -50,12 +73,19 @@ def check(shared: SharedOptions, as_json: bool) -> None:
 
 @click.command()
 @shared_options
-def tasks(shared: SharedOptions) -> None:
+@click.option("--transcripts", is_flag=True, help="Print what `sft` would train on instead.")
+def tasks(shared: SharedOptions, transcripts: bool) -> None:
     """Print the training tasks as read, as JSON Lines."""
+    rows: Iterable[dict[str, object]]
     with chatter_to_stderr():
-        read = workload.read_training_tasks(shared.load())
-    for task in read:
-        print(to_json({"prompt": task.prompt, "answer": task.answer, "info": task.info}))
+        if transcripts:
+            written = read_conversations(shared.load(kind="sft"), workload.NOTHING_GIVEN)
+            rows = ({"messages": each.messages, "tools": each.tools} for each in written)
+        else:
+            read = workload.read_training_tasks(shared.load())
+            rows = ({"prompt": t.prompt, "answer": t.answer, "info": t.info} for t in read)
+    for row in rows:
+        print(to_json(row))
 
 
 @click.command()

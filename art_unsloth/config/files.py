@@ -124,7 +124,12 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         )
         return str(absolute_path(value, folder)) if is_path else value
 
+    def file(value: Any) -> Any:
+        return source(Path(value)) if value and isinstance(value, str | Path) else value
+
     def code(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [code(entry) for entry in value]
         if isinstance(value, dict) and "use" in value:
             return {**value, "use": code(value["use"])}
         reference = split_reference(value) if isinstance(value, str) else None
@@ -133,6 +138,10 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
     anchored = dict(settings)
     for section, key, anchor in [
         ("model", "name", source),
+        ("model", "adapter", source),
+        ("sft", "data", source),
+        ("data", "database", file),
+        ("env", "tools", code),
         ("data", "train", source),
         ("data", "eval", source),
         ("env", "use", code),

@@ -21,7 +21,13 @@ from art_unsloth.errors import InputError, Problem
 Source = str | Path | Mapping[str, Any] | Config
 
 _FAMILY_PRESETS = {"qwen": "qwen-7b", "llama": "llama-8b"}
-_SMOKE_TEST = (("grpo", "max_steps", 2), ("grpo", "warmup_steps", 0), ("eval", "size", 8))
+_SMOKE_TEST = (
+    ("grpo", "max_steps", 2),
+    ("sft", "max_steps", 2),
+    ("sft", "warmup_steps", 0),
+    ("grpo", "warmup_steps", 0),
+    ("eval", "size", 8),
+)
 
 
 def load_config(
@@ -127,5 +133,7 @@ def _shorten(settings: Settings) -> Settings:
     for section, name, most in _SMOKE_TEST:
         if not at_fault & {section, f"{section}.{name}"}:  # or the smoke test would hide it
             value = getattr(getattr(config, section), name)
-            settings = merge(settings, {section: {name: min(value, most)}})
+            settings = merge(
+                settings, {section: {name: most if value is None else min(value, most)}}
+            )
     return settings

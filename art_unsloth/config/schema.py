@@ -49,6 +49,8 @@ class Section(BaseModel):
 class ModelSettings(Section):
     name: str = Field(default="Qwen/Qwen2.5-7B-Instruct", min_length=1)
     """A hub id or a folder. Exactly this model is loaded."""
+    adapter: str | None = None
+    """Start from this adapter: a run, a folder or a hub id. Its rank and layers replace lora's."""
     load_in_4bit: bool = True
     """Hold the frozen weights as NF4."""
     backend: Literal["auto", "unsloth", "torch"] = "auto"
@@ -137,6 +139,31 @@ class GrpoSettings(Section):
         return self.rollouts_per_step // self.num_generations
 
 
+class SftSettings(Section):
+    data: str | None = None
+    """Transcripts, a run or a built-in agent task. If set, `train` warms up on it first."""
+    max_samples: Int | None = Field(default=None, ge=1)
+    """The most transcripts to use. Unset, it is all of them, or 512 demonstrations."""
+    top_share: Float = Field(default=0.25, gt=0, le=1)
+    """Of an earlier run, take rollouts whose total is in this top share."""
+    per_device_train_batch_size: Int = Field(default=4, ge=1)
+    """Transcripts in one backward pass."""
+    gradient_accumulation_steps: Int = Field(default=2, ge=1)
+    """Backward passes in a step."""
+    learning_rate: Float = Field(default=2e-4, ge=0, le=1)
+    """The peak learning rate. The seed and the optimizer's other settings are grpo's."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "linear"
+    """What the learning rate does after the warm-up."""
+    warmup_steps: Int = Field(default=0, ge=0)
+    """Steps over which the learning rate rises from 0."""
+    num_train_epochs: Int = Field(default=1, ge=1)
+    """Passes over the transcripts."""
+    max_steps: Int | None = Field(default=None, ge=1)
+    """Optimizer steps, in place of num_train_epochs."""
+    save_steps: Int = Field(default=50, ge=1)
+    """Steps between checkpoints."""
+
+
 class DataSettings(Section):
     train: str = Field(default="countdown", min_length=1)
     """A file, a hub data set or a built-in task."""
@@ -154,6 +181,8 @@ class DataSettings(Section):
     """The split of a hub data set to train on."""
     eval_split: str = "test"
     """The split to take when data.eval is a hub data set."""
+    database: str | None = None
+    """A SQLite file for the sql task and its tools. Unset, a shop's database is generated."""
     max_samples: Int | None = Field(default=None, ge=1)
     """Use only this many tasks from the top of data.train."""
     seed: Int = Field(default=0, ge=0)
@@ -165,6 +194,18 @@ class EnvSettings(Section):
     """A built-in name or file.py:Name. Unset, it is the task's own or single_turn."""
     max_turns: Int | None = Field(default=None, ge=1)
     """The most replies in an episode. Unset, it is the environment's own limit."""
+    max_reply_length: Int | None = Field(default=None, ge=1)
+    """Tokens of one reply. One that is cut off here still gets its answer."""
+    options: dict[str, JsonValue] = {}
+    """Passed to your environment's class as keyword arguments."""
+    tools: list[str] = []
+    """Built-in tools or file.py:function, offered beside the environment's own."""
+    tool_timeout: Float = Field(default=30.0, gt=0, le=86400)
+    """Seconds after which a call is answered with an error."""
+    max_result_length: Int = Field(default=2000, ge=20)
+    """Characters of a tool's result that the model is shown."""
+    parallel_tools: bool = True
+    """Off, tools run one at a time on the main thread, and only async ones time out."""
 
 
 class RewardSettings(Section):
@@ -215,6 +256,7 @@ class Config(Section):
     model: ModelSettings = Field(default_factory=ModelSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     grpo: GrpoSettings = Field(default_factory=GrpoSettings)
+    sft: SftSettings = Field(default_factory=SftSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)

@@ -16,6 +16,7 @@ PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("answer", "solution")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_USUAL_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*["']content["']\s*:""", re.S)
 
 
@@ -114,7 +115,7 @@ def _with_known_role(message: Message) -> Message:
     role = name_key(message["role"])
     if role not in _ROLES:
         raise InputError(f"{excerpt(message['role'])} is not a chat role.", suggest(role, _ROLES))
-    message["role"] = role
+    message["role"] = _USUAL_ROLES.get(role, role)
     return message
 
 

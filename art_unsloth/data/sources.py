@@ -33,14 +33,16 @@ def load_tasks(
     source: str, settings: DataSettings, *, split: str, limit: int | None = None
 ) -> list[Task]:
     """The first `limit` tasks of a file, or of a split of a hub data set or a folder."""
+    return _tasks(islice(source_rows(source, settings, split), limit), source, settings)
+
+
+def source_rows(source: str, settings: DataSettings, split: str) -> Iterable[Row]:
     path = Path(source)
     is_folder = os.path.isdir(source)  # noqa: PTH112
     if not is_folder and (path.is_absolute() or is_file_source(source)):
-        rows = iter_rows(path, expected=_expected_columns(settings))
-    else:
-        split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
-        rows = without_empty(hub_rows(source, settings.subset, split, split_key))
-    return _tasks(islice(rows, limit), source, settings)
+        return iter_rows(path, expected=_expected_columns(settings))
+    split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
+    return without_empty(hub_rows(source, settings.subset, split, split_key))
 
 
 def tasks_from_python(

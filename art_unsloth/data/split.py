@@ -49,7 +49,7 @@ def prompt_key(task: Task) -> Hashable:
 
 def episode_key(task: Task) -> Hashable:
     """For environments where equal prompts hide different problems."""
-    return prompt_key(task), _frozen(task.info)
+    return prompt_key(task), _frozen(task.info), _frozen(task.answer)
 
 
 def _frozen(value: object) -> Hashable:

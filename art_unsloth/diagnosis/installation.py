@@ -18,11 +18,17 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from art_unsloth.backends.hardware import Card, nvidia_cards
+from art_unsloth.backends.hardware import (
+    INSTALL_BUILD_TOOLS,
+    MIN_COMPUTE_CAPABILITY,
+    MIN_DRIVER,
+    Card,
+    driver_failure,
+    missing_build_tools,
+    nvidia_cards,
+)
 
 MIN_PYTHON = (3, 11)
-MIN_COMPUTE_CAPABILITY = 7.0
-MIN_DRIVER = 580  # the pinned torch is built for CUDA 13
 GPU_PACKAGES = {"unsloth", "unsloth-zoo", "vllm", "vllm-bnb-plugin", "torchvision"}
 PROBE_SECONDS = 120.0
 MAX_NF4_ERROR = 0.2  # relative; a sound round trip of normal values loses about 0.09
@@ -57,6 +63,10 @@ def examine() -> list[Finding]:
         *packages.examine_conflicts(),
         *packages.examine_torch_build(),
         *examine_cards(cards),
+        *(
+            Finding("build tools", "problem", f"Triton needs {tool}.", INSTALL_BUILD_TOOLS)
+            for tool in (missing_build_tools() if cards else ())
+        ),
         *examine_kernels(packages, has_card=bool(cards)),
     ]
 
@@ -182,6 +192,10 @@ def _made_by_uv() -> bool:
 
 
 def examine_cards(cards: list[Card]) -> Iterator[Finding]:
+    if not cards and (failure := driver_failure()):
+        fix = "Restart the machine, or reinstall the driver."
+        yield Finding("driver", "problem", f"nvidia-smi fails: {failure}", fix)
+        return
     if not cards:
         detail = "No NVIDIA card answers nvidia-smi, so only the portable backend can run."
         yield Finding("card", "note", detail)
@@ -192,12 +206,11 @@ def examine_cards(cards: list[Card]) -> Iterator[Finding]:
         if capability >= MIN_COMPUTE_CAPABILITY:
             yield Finding("card", "ok", detail)
         else:  # a run uses the first card only
-            detail += f"; Unsloth and vLLM need {MIN_COMPUTE_CAPABILITY} or more."
+            detail += f"; torch needs {MIN_COMPUTE_CAPABILITY} or more."
             fix = "Choose a newer card with CUDA_VISIBLE_DEVICES, or set model.device=cpu."
             yield Finding("card", "note" if position else "problem", detail, fix)
     driver = cards[0].driver
-    major = driver.partition(".")[0]
-    if major.isdigit() and int(major) >= MIN_DRIVER:
+    if not cards[0].has_old_driver:
         yield Finding("driver", "ok", driver)
     else:
         fix = f"Install NVIDIA driver {MIN_DRIVER} or newer (under WSL, on Windows itself)."

@@ -12,9 +12,10 @@ from art_unsloth.config import Config
 from art_unsloth.diagnosis.installation import Finding
 from art_unsloth.errors import ExplainedError, RunError, describe
 from art_unsloth.rollout.episodes import play
-from art_unsloth.training.checking import Job, check_job
+from art_unsloth.training.checking import check_job
 from art_unsloth.training.failures import explaining_failures
-from art_unsloth.types import Sampling
+from art_unsloth.training.job import Job
+from art_unsloth.types import Request, Sampling
 
 _MOST_STEPS = 8  # in float16 the first ones may overflow, until the loss scale has come down
 _REPORT = "Paste this report into a bug."
@@ -57,7 +58,7 @@ class _Trial:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self._job, self._cleanup, self._grpo = job, cleanup, job.config.grpo
         self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        self._prompt = job.rules.chat.prompt_ids(job.tasks[0].prompt)
+        self._prompt = job.probe_prompt()
 
     def load(self) -> str:
         job = self._job
@@ -74,15 +75,19 @@ class _Trial:
         return f"{job.config.model.name} on {job.choice.backend}, {quantised} matrices in 4-bit"
 
     def sample(self) -> str:
-        grpo, began = self._grpo, time.perf_counter()
-        tasks = self._job.tasks[: grpo.groups_per_step]
-        with self._sampler.session():
-            sampling = Sampling(grpo.temperature)
-            groups = play(tasks, grpo.num_generations, self._job.rules, self._sampler, sampling, 0)
-        self._rollouts = [rollout for group in groups for rollout in group]
-        tokens = sum(sum(rollout.loss_mask) for rollout in self._rollouts)
-        speed = tokens / (time.perf_counter() - began)
-        return f"{len(self._rollouts)} rollouts, {tokens} tokens, {speed:.0f} tokens a second"
+        grpo, sampling = self._grpo, Sampling(self._grpo.temperature)
+        tasks, size = self._job.tasks[: grpo.groups_per_step], grpo.num_generations
+        with self._sampler.session():  # the first batch also compiles kernels, so it is not timed
+            groups = play(tasks, size, self._job.rules, self._sampler, sampling, 0)
+            self._rollouts = [rollout for group in groups for rollout in group]
+            requests = [
+                Request(rollout.prompt_ids, grpo.max_completion_length, seed=i, episode=i)
+                for i, rollout in enumerate(self._rollouts)
+            ]
+            began = time.perf_counter()
+            tokens = sum(len(each.token_ids) for each in self._sampler.sample(requests, sampling))
+            speed = tokens / (time.perf_counter() - began)
+        return f"{len(requests)} rollouts, {tokens} tokens, {speed:.0f} tokens a second"
 
     def guard(self) -> str:
         from art_unsloth.training.guard import guard_sampler

@@ -1,0 +1,1 @@
+"""Environments and tools. They see messages, never tokens."""

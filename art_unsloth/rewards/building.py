@@ -14,15 +14,24 @@ from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
 from art_unsloth.rewards.builtin.correctness import correctness
 from art_unsloth.rewards.builtin.formatting import formatting
 from art_unsloth.rewards.functions import from_trl_function, reward
-from art_unsloth.types import Reward, Task
+from art_unsloth.types import Reward, Rollout, Task
 from art_unsloth.user_code import load_object, split_reference
 
 RewardSource = RewardSettings | Reward | Callable[..., Any] | str | dict[str, Any]
+
+ENV = "env"
+
+
+def env_return() -> Callable[[Rollout], float]:
+    """What the environment's steps and its `get_reward` added up to."""
+    return lambda rollout: rollout.env_return
+
 
 # Each takes the user's options and returns a function that scores one rollout.
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "correctness": correctness,
     "format": formatting,
+    ENV: env_return,
 }
 _RESERVED_NAMES = ("total", "mean_length")  # evaluation logs these beside the rewards
 
@@ -50,6 +59,10 @@ def build_rewards(
     if problems:
         raise InputError.of(problems)
     return _with_distinct_names(rewards)
+
+
+def named_use(source: RewardSource) -> object:
+    return source.get("use") if isinstance(source, dict) else getattr(source, "use", source)
 
 
 def _columns(tasks: Sequence[Task]) -> list[str]:

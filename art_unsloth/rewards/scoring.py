@@ -1,6 +1,7 @@
 """The one scorer, for training, evaluation and the `score` command alike."""
 
 import inspect
+import itertools
 import math
 import statistics
 from collections.abc import Awaitable, Iterator, Sequence
@@ -19,11 +20,16 @@ _STD_FLOOR = 1e-4  # as in TRL
 
 
 def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
-    """Fill in each rollout's scores, reasons and total."""
+    """Fill in each rollout's scores, reasons and total. One that ended in an error is unscored."""
+    playable: list[Group] = [
+        kept for group in groups if (kept := [r for r in group if not r.error])
+    ]
     for reward in rewards:
+        for rollout in itertools.chain(*groups):
+            rollout.scores[reward.name] = None
         # An async reward waits for all the groups at once.
-        results = settle(gathered([_call(reward, group) for group in groups]))
-        for group, result in zip(groups, results, strict=True):
+        results = settle(gathered([_call(reward, group) for group in playable]))
+        for group, result in zip(playable, results, strict=True):
             for rollout, score in zip(group, _scores(result, reward, group), strict=True):
                 rollout.scores[reward.name] = None if score is None else float(score)
                 if isinstance(score, Score) and score.reason:

@@ -11,11 +11,13 @@ from tokenizers import Tokenizer
 from art_unsloth.errors import InputError, describe
 from art_unsloth.rollout.model_files import find_model_file, read_model_json
 from art_unsloth.rollout.template import compile_template
-from art_unsloth.types import Message
+from art_unsloth.rollout.tool_calls import BARE, CLOSE, OPEN, TAGGED, CallFormat, without_tool_roles
+from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript
 
 # Text that no message holds: one stands in for a reply, one splits special tokens in messages.
 _REPLY = f"reply{secrets.token_hex(8)}"
 _SPLIT = f"split{secrets.token_hex(8)}"
+_ASKING = {"role": "user", "content": "?"}
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -41,6 +43,12 @@ class ChatFormat:
         either = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._special = re.compile(f"({either})")
         self._special_start = re.compile(f"(?={either}).")
+
+        # Some tokenizers make the call tags special; a reply has to keep them all the same.
+        self._hidden_ids = {i for t, i in self.special_ids.items() if t not in (OPEN, CLOSE)}
+        self._has_system_role = self._accepts([{"role": "system", "content": "?"}, _ASKING])
+        self._native_calls = self._find_native_calls()
+        self.calls = self._native_calls or TAGGED
 
         self._after_reply = self._text_after_reply([], add_generation_prompt=False)
         self.end_of_turn = self._find_end_of_turn()
@@ -76,9 +84,11 @@ class ChatFormat:
             cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
             raise InputError(cause, "Mend the template.", "model.name") from error
 
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> list[int]:
         """The conversation so far, up to where the model starts to write."""
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self._encode(self._render(messages, True, tools))
 
     def observation_ids(self, observation: Sequence[Message], last_id: int | None) -> list[int]:
         """What the template puts between a reply that ended on `last_id` and the next one."""
@@ -88,11 +98,62 @@ class ChatFormat:
         return ids
 
     def reply_text(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        shown = [i for i in token_ids if i not in self._hidden_ids and i not in self.stop_ids]
+        return self._tokenizer.decode(shown, skip_special_tokens=False)
+
+    def transcript(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> Transcript:
+        """A written conversation as the episode loop would hold it, had the model sampled it."""
+        first = next(i for i, message in enumerate(messages) if message["role"] == "assistant")
+        last = max(i for i, message in enumerate(messages) if message["role"] == "assistant")
+        transcript = Transcript(self.prompt_ids(messages[:first], tools))
+        observation: list[Message] = []
+        for position, message in enumerate(messages[first : last + 1]):
+            if message["role"] != "assistant":
+                observation.append(message)
+                continue
+            if position:
+                transcript.add_observed(self.observation_ids(observation, self.end_of_turn))
+            ids = [*self._reply_ids(message), self.end_of_turn]
+            if message.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learned
+                transcript.add_observed(ids)
+            else:
+                transcript.add_sampled(Sample(ids, [0.0] * len(ids), "stop"))
+            observation = []
+        return transcript
+
+    def _reply_ids(self, reply: Message) -> list[int]:
+        calls = [call.as_dict() for call in ToolCall.all_in(reply)]
+        return self._encode(self.calls.text_of(self._as_text({**reply, "tool_calls": calls})))
+
+    def _find_native_calls(self) -> CallFormat | None:
+        """By what the template does and not by its text, so that an edited one is still known."""
+        call = ToolCall(_REPLY, {"text": "?"})
+        parameters = {"type": "object", "properties": {"text": {"type": "string"}}}
+        function = {"name": _REPLY, "description": "?", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        calling = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
+        answered = [_ASKING, {"role": "assistant", "content": "?"}, call.answered(_SPLIT)]
+        try:
+            listed = _REPLY in self._fill([_ASKING], True, tools)
+            shows_results = _SPLIT in self._fill(answered, True)
+            written = self._fill([_ASKING, calling], False)
+        except InputError:
+            return None
+        formats = (TAGGED, BARE) if listed and shows_results else ()
+        return next((each for each in formats if each.read(written)[1] == [call]), None)
+
+    def _accepts(self, messages: list[Message]) -> bool:
+        try:
+            self._fill(messages, True)
+        except InputError:
+            return False
+        return True
 
     def _text_after_reply(self, following: Sequence[Message], add_generation_prompt: bool) -> str:
         # A made-up exchange, because templates rewrite real replies: they trim and drop parts.
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        exchange = [_ASKING, {"role": "assistant", "content": _REPLY}]
         text = self._render([*exchange, *following], add_generation_prompt)
         if _REPLY not in text:
             cause = "The model's chat template leaves out the assistant's earlier replies."
@@ -111,12 +172,33 @@ class ChatFormat:
             )
         return token_id
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def _render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        tools: Sequence[ToolSchema] = (),
+    ) -> str:
+        if self._native_calls is None:
+            plain = without_tool_roles(messages, tools, self._has_system_role)
+            return self._fill(plain, add_generation_prompt)
+        # Calls are written out here, because Llama's template refuses two in one reply.
+        written = [
+            {"role": m["role"], "content": self.calls.text_of(m)} if "tool_calls" in m else m
+            for m in messages
+        ]
+        return self._fill(written, add_generation_prompt, tools)
+
+    def _fill(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        tools: Sequence[ToolSchema] = (),
+    ) -> str:
         try:
             return self._render_template(
                 messages=self._as_text(list(messages)),
                 add_generation_prompt=add_generation_prompt,
-                tools=None,
+                tools=self._as_text(list(tools)) or None,
                 **self._named_tokens,
             )
         except (jinja2.TemplateError, TypeError) as error:

@@ -1,15 +1,14 @@
 """The episode loop. The ids that were sampled are kept as they are, and never encoded again."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-from art_unsloth.errors import ExplainedError, InputError
+from art_unsloth.envs.live import EnvSpec, LiveEnv, run_tools
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import (
-    Env,
+    Message,
     Request,
     Reward,
     Rollout,
@@ -17,11 +16,12 @@ from art_unsloth.types import (
     Sampler,
     Sampling,
     Step,
+    StopReason,
     Task,
+    ToolCall,
     as_messages,
     derive_seed,
 )
-from art_unsloth.user_code import describe_failure, settle
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Rules:
     """How a task becomes a scored rollout: the same for training and evaluation."""
 
     chat: ChatFormat
-    make_env: Callable[[], Env]
+    env: EnvSpec
     rewards: Sequence[Reward]
-    max_turns: int
     max_completion_length: int
+    context_length: int
 
 
 def play(
@@ -45,96 +45,97 @@ def play(
     step: int = 0,
 ) -> list[list[Rollout]]:
     """A scored group of rollouts for each task. Call it inside a session of the sampler."""
-    with ExitStack() as open_envs:
-        rollouts = [
-            open_envs.enter_context(_episode(task, rules, step))
-            for task in tasks
-            for _ in range(group_size)
-        ]
-        live = list(enumerate(rollouts))
-        for turn in range(1, rules.max_turns + 1):
-            requests = [
-                Request(
-                    rollout.prompt_ids + rollout.completion_ids,
-                    max_tokens=rules.max_completion_length - len(rollout.completion_ids),
-                    seed=derive_seed(seed, index, turn),
-                    episode=index,
-                )
-                for index, rollout in live
-            ]
-            samples = sampler.sample(requests, sampling)
-            live = [
-                (index, rollout)
-                for (index, rollout), sample in zip(live, samples, strict=True)
-                if _take_turn(rollout, sample, rules, is_last=turn == rules.max_turns)
-            ]
-            if not live:
-                break
+    with ExitStack() as cleanup:
+        each_task = (task for task in tasks for _ in range(group_size))
+        episodes = [_Episode(i, task, rules, step, cleanup) for i, task in enumerate(each_task)]
+        while live := [episode for episode in episodes if not episode.is_over]:
+            samples = sampler.sample([episode.request(seed) for episode in live], sampling)
+            calls = [e.take_reply(sample) for e, sample in zip(live, samples, strict=True)]
+            results = run_tools([(e.env, made) for e, made in zip(live, calls, strict=True)])
+            for episode, answers in zip(live, results, strict=True):
+                episode.observe(answers)
+        rollouts = [episode.rollout for episode in episodes]
         groups = [rollouts[i : i + group_size] for i in range(0, len(rollouts), group_size)]
         score_groups(groups, rules.rewards)
+    for rollout in rollouts:
+        rollout.env = None
     return groups
 
 
-@contextmanager
-def _episode(task: Task, rules: Rules, step: int) -> Iterator[Rollout]:
-    with _blaming(rules, task):
-        env = rules.make_env()
-    try:
-        with _blaming(rules, task):
-            opening = as_messages(settle(env.reset(task)))
-        rollout = Rollout(
+class _Episode:
+    def __init__(self, index: int, task: Task, rules: Rules, step: int, cleanup: ExitStack) -> None:
+        self._index, self._rules = index, rules
+        self._turns, self._is_out_of_tokens, self.is_over = 0, False, False
+        self.env = LiveEnv(rules.env, task)
+        cleanup.callback(self.env.close)
+        opening = self.env.open()
+        tools = self.env.schemas
+        self.rollout = Rollout(
             task=task,
             messages=opening,
             opening_length=len(opening),
-            prompt_ids=rules.chat.prompt_ids(opening),
+            tools=tools,
+            prompt_ids=rules.chat.prompt_ids(opening, tools),
             step=step,
-            env=env,
+            env=self.env.instance,
         )
-        yield rollout
-        rollout.env = None
-    finally:
-        with _blaming(rules, task):
-            settle(env.close())
+        length = len(self.rollout.prompt_ids)
+        if length + rules.max_completion_length > rules.context_length:
+            cause = f"the opening has {length} tokens, too many for model.max_seq_length"
+            self._end("error", cause)
 
+    def request(self, seed: int) -> Request:
+        ids = self.rollout.prompt_ids + self.rollout.completion_ids
+        max_tokens = min(self._room, self._rules.env.settings.max_reply_length or self._room)
+        return Request(
+            ids, max_tokens, derive_seed(seed, self._index, self._turns + 1), self._index
+        )
 
-def _take_turn(rollout: Rollout, sample: Sample, rules: Rules, is_last: bool) -> bool:
-    """Add a reply and what the environment says to it. Returns whether the episode goes on."""
-    rollout.add_sampled(sample)
-    reply = {"role": "assistant", "content": rules.chat.reply_text(sample.token_ids)}
-    rollout.messages.append(reply)
-    with _blaming(rules, rollout.task):
-        step = settle(rollout.env.step(copy.deepcopy(reply)))
-        if not isinstance(step, Step):
-            raise TypeError(f"step() returned {type(step).__name__}, not an au.Step")
+    def take_reply(self, sample: Sample) -> list[ToolCall]:
+        """Returns the calls that the reply makes."""
+        rollout, chat = self.rollout, self._rules.chat
+        self._turns += 1
+        rollout.add_sampled(sample)
+        self._is_out_of_tokens = sample.finish_reason == "length" and self._room == 0
+        text, calls = chat.reply_text(sample.token_ids), list[ToolCall]()
+        if self.env.tools and not self._is_out_of_tokens:
+            around, calls = chat.calls.read(text)
+            text = around if calls else text
+        calls = [call.numbered(self._turns, i) for i, call in enumerate(calls, 1)]
+        reply: Message = {"role": "assistant", "content": text}
+        if valid := [call.as_dict() for call in calls if not call.fault]:
+            reply["tool_calls"] = valid
+        rollout.messages.append(reply)
+        return calls
+
+    def observe(self, tool_results: list[Message]) -> None:
+        """Tools answer a reply that calls them; the environment answers any other."""
+        rollout = self.rollout
+        step = Step(tool_results) if tool_results else self.env.step(rollout.messages[-1])
         observation = as_messages(step.messages)
-        rollout.env_return += float(step.reward or 0)
-    rollout.messages += observation
-    if sample.finish_reason == "length":
-        rollout.stop_reason = "token_limit"
-        return False
-    if step.done or not observation:
-        return False
-    if is_last:
-        rollout.stop_reason = "turn_limit"
-        return False
-    last_id = sample.token_ids[-1] if sample.token_ids else None
-    observed = rules.chat.observation_ids(observation, last_id)
-    if len(rollout.completion_ids) + len(observed) >= rules.max_completion_length:
-        rollout.stop_reason = "token_limit"
-        return False
-    rollout.add_observed(observed)
-    return True
+        rollout.messages += observation
+        rollout.env_return += step.reward
+        if step.error:
+            self._end("error", str(step.error))
+        elif self._is_out_of_tokens:
+            self._end("token_limit")
+        elif step.done or not observation:
+            self._end("done")
+        elif self._turns == self._rules.env.max_turns:
+            self._end("turn_limit")
+        else:
+            last_id = rollout.completion_ids[-1] if rollout.completion_ids else None
+            observed = self._rules.chat.observation_ids(observation, last_id)
+            if len(observed) < self._room:
+                rollout.add_observed(observed)
+            else:
+                self._end("token_limit")
 
+    @property
+    def _room(self) -> int:
+        return self._rules.max_completion_length - len(self.rollout.completion_ids)
 
-@contextmanager
-def _blaming(rules: Rules, task: Task) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        name = getattr(rules.make_env, "__name__", "env")
-        what = error.problems[0].cause if isinstance(error, ExplainedError) else None
-        raise InputError(
-            f"The environment {name!r} failed on the task {task.label}: "
-            f"{what or describe_failure(error)}",
-            "Mend the environment.",
-        ) from error
+    def _end(self, reason: StopReason, error: str | None = None) -> None:
+        self.is_over, self.rollout.stop_reason, self.rollout.error = True, reason, error
+        if not error:
+            self.rollout.env_return += self.env.final_reward()

@@ -1,13 +1,14 @@
 """The run folder. Nothing in it holds the folder's own path, so it can be moved."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
@@ -29,6 +30,7 @@ class RunFolder:
         self.rollouts = self.path / "rollouts.jsonl"
         self.summary = self.path / "summary.json"
         self.adapter = self.path / "adapter"
+        self.start_adapter = self.path / "start_adapter"
         self.checkpoints = self.path / "checkpoints"
         self.evaluations = self.path / "evaluations"
         self._info = self.path / "run.json"
@@ -63,6 +65,9 @@ class RunFolder:
             raise InputError(f"{self.path} already holds a run.", fix)
         if self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise InputError(f"{self.path} is not an empty folder.", "Choose another --output-dir.")
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"Cannot write to {nearest}.", "Choose another --output-dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -87,6 +92,15 @@ class RunFolder:
             return json.loads(self._info.read_bytes()) if self._info.exists() else {}
         except ValueError as error:
             raise InputError(f"{self._info} is damaged: {error}.", "Restore it.") from error
+
+    @property
+    def kind(self) -> Literal["grpo", "sft"]:
+        return self.info().get("kind", "grpo")
+
+    @property
+    def warm_start(self) -> "RunFolder":
+        """The supervised stage before GRPO has logs and checkpoints of its own."""
+        return RunFolder(self.path / "sft")
 
     def record(self, **fields: Any) -> None:
         files.write_json(self._info, {"format_version": FORMAT_VERSION, **self.info(), **fields})
@@ -156,6 +170,9 @@ def rollout_row(rollout: Rollout) -> Row:
         "advantage": rollout.advantage,
         "stop_reason": rollout.stop_reason,
         "tokens": len(rollout.completion_ids),
+        "info": rollout.task.info,
+        **({"tools": rollout.tools} if rollout.tools else {}),
+        **({"error": rollout.error} if rollout.error else {}),
     }
 
 

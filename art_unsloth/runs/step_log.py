@@ -3,7 +3,7 @@
 import bisect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -36,6 +36,13 @@ def parse_row(line: bytes) -> Row | None:
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The whole rows; none if there is no file."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_row, file))
 
 
 def drop_late_rows(path: Path, is_late: Callable[[Row], bool]) -> None:

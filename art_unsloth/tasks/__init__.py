@@ -1,47 +1,60 @@
 """Seeded built-in tasks, which need no download and bring their own rewards."""
 
-import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from art_unsloth.config.schema import DataSettings
 from art_unsloth.rewards.building import RewardSource
-from art_unsloth.tasks import addition, countdown, letters
-from art_unsloth.types import Task, derive_seed
+from art_unsloth.tasks import addition, calculator, countdown, letters, sql
+from art_unsloth.types import Task, ToolCall, derive_seed
 
 DEFAULT_COUNT = 2000
 _GIVE_UP_AFTER = 1000  # draws in a row that bring nothing new
 
+Draw = Callable[[random.Random], Task]
+
 
 @dataclass(frozen=True)
 class BuiltInTask:
-    draw: Callable[[random.Random], Task]
+    make_draw: Callable[[DataSettings], Draw]
     rewards: tuple[RewardSource, ...] = ("correctness",)
+    columns: frozenset[str] = frozenset()  # that its rewards read
+    env: str = "single_turn"
+    solve: Callable[[Task], list[ToolCall]] | None = None  # the calls of a demonstration
 
-    @functools.cached_property
-    def columns(self) -> set[str]:
-        return set(self.draw(random.Random(0)).info)
-
-    def generate(self, count: int, seed: int, held_out: bool) -> list[Task]:
+    def generate(self, count: int, data: DataSettings, held_out: bool) -> list[Task]:
         """Distinct tasks. A question's own hash decides its side, whatever the seed."""
-        return list(itertools.islice(self._distinct(random.Random(seed), held_out), count))
+        return list(itertools.islice(self._distinct(data, held_out), count))
 
-    def _distinct(self, rng: random.Random, held_out: bool) -> Iterator[Task]:
-        seen: set[str] = set()
+    def _distinct(self, data: DataSettings, held_out: bool) -> Iterator[Task]:
+        draw, rng = self.make_draw(data), random.Random(data.seed)
+        seen: set[object] = set()
         misses = 0
         while misses < _GIVE_UP_AFTER:
-            task = self.draw(rng)
-            key = derive_seed(task.question)
+            task = draw(rng)
+            identity = task.question or task.seed
+            key = derive_seed(identity)
             misses += 1
-            if task.question not in seen and (key % 5 == 0) == held_out:
-                seen.add(task.question)
+            if identity not in seen and (key % 5 == 0) == held_out:
+                seen.add(identity)
                 misses = 0
                 yield Task(task.prompt, task.answer, task.info, seed=key)
 
 
+def _only_a_seed(rng: random.Random) -> Task:
+    """For an environment that makes its own problems."""
+    return Task([], seed=rng.getrandbits(31))
+
+
 BUILT_IN_TASKS = {
-    "addition": BuiltInTask(addition.draw),
-    "countdown": BuiltInTask(countdown.draw, rewards=(countdown.correctness,)),
-    "letters": BuiltInTask(letters.draw),
+    "addition": BuiltInTask(lambda _: addition.draw),
+    "calculator": BuiltInTask(lambda _: calculator.draw, env="calculator", solve=calculator.solve),
+    "countdown": BuiltInTask(
+        lambda _: countdown.draw, (countdown.correctness,), frozenset({"numbers", "target"})
+    ),
+    "letters": BuiltInTask(lambda _: letters.draw),
+    "seeds": BuiltInTask(lambda _: _only_a_seed),
+    "sql": BuiltInTask(sql.Questions, env="sql", solve=sql.solve),
 }

@@ -1,16 +1,25 @@
 """Sizing the context for the tasks. A prompt that is too long is left out, never cut."""
 
+import heapq
+from contextlib import closing
+
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.config import Config
+from art_unsloth.envs.live import EnvSpec, LiveEnv
+from art_unsloth.envs.tools import Tool
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Task
+from art_unsloth.types import Message, Task, ToolSchema
+
+_TRIED = 4
+_HEADROOM = 256
 
 
 def fit_context(
     tasks: list[Task],
     eval_tasks: list[Task],
     chat: ChatFormat,
+    env: EnvSpec,
     config: Config,
     architecture: Architecture,
     notes: list[str],
@@ -19,9 +28,9 @@ def fit_context(
     completion = config.grpo.max_completion_length
     limit = context_limit(config, architecture)
     fitting: list[list[Task]] = []
-    longest = 0
+    longest, measure = 0, _Openings(chat, env)
     for kind, candidates in (("training", tasks), ("evaluation", eval_tasks)):
-        lengths = [_prompt_length(task, chat) for task in candidates]
+        lengths = measure.lengths(candidates)
         room = max(lengths, default=0) if limit is None else limit - completion
         fitting.append([task for task, n in zip(candidates, lengths, strict=True) if n <= room])
         longest = max([longest, *(length for length in lengths if length <= room)])
@@ -34,7 +43,10 @@ def fit_context(
             if not fitting[0]:
                 raise InputError(cause, fix, "model.max_seq_length")
             notes.append(f"{cause} They are left out. {fix}")
-    return fitting[0], fitting[1], config.model.max_seq_length or longest + completion
+    if env.is_users:  # the openings that were not tried may be longer
+        longest += longest // 2 + _HEADROOM
+    needed = min(longest + completion, limit or longest + completion)
+    return fitting[0], fitting[1], config.model.max_seq_length or needed
 
 
 def context_limit(config: Config, architecture: Architecture) -> int | None:
@@ -53,9 +65,43 @@ def context_limit(config: Config, architecture: Architecture) -> int | None:
     return limit
 
 
-def _prompt_length(task: Task, chat: ChatFormat) -> int:
+def offered_tools(env: EnvSpec, task: Task) -> list[ToolSchema]:
+    with closing(LiveEnv(env, task)) as live:
+        live.open()
+        return live.schemas
+
+
+def opening_ids(task: Task, chat: ChatFormat, env: EnvSpec) -> list[int]:
+    """The first prompt of an episode on this task."""
+    with closing(LiveEnv(env, task)) as live:
+        return _prompt_ids(task, chat, live.open(), live.schemas)
+
+
+class _Openings:
+    """A user's environment may be slow to reset, so it is tried on a few tasks only."""
+
+    def __init__(self, chat: ChatFormat, env: EnvSpec) -> None:
+        self._chat, self._env = chat, env
+        self._tools = [Tool.of(function).schema for function in env.tools]
+
+    def lengths(self, tasks: list[Task]) -> list[int]:
+        if not self._env.is_users:
+            return [len(_prompt_ids(task, self._chat, task.prompt, self._tools)) for task in tasks]
+        sizes = [len(str([task.prompt, task.info])) for task in tasks]
+        largest = heapq.nlargest(_TRIED, range(len(tasks)), key=sizes.__getitem__)
+        tried = {*largest, *range(min(_TRIED, len(tasks)))}
+        known = {i: len(opening_ids(tasks[i], self._chat, self._env)) for i in sorted(tried)}
+        return [known.get(index, min(known.values())) for index in range(len(tasks))]
+
+
+def _prompt_ids(
+    task: Task, chat: ChatFormat, opening: list[Message], tools: list[ToolSchema]
+) -> list[int]:
+    if not opening:
+        fix = "Give it one, or name an environment that makes its own in env.use."
+        raise InputError(f"The task {task.label} has no prompt.", fix)
     try:
-        return len(chat.prompt_ids(task.prompt))
+        return chat.prompt_ids(opening, tools)
     except InputError as error:
         problem = error.problems[0]
         raise InputError(f"The task {task.label}: {problem.cause}", problem.fix) from error

@@ -9,7 +9,8 @@ from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.step_log import Row
-from art_unsloth.training.checking import Job
+from art_unsloth.training.job import Job
+from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.training.workload import TOTAL
 from art_unsloth.types import Sampler, Sampling, derive_seed
 
@@ -37,6 +38,8 @@ def evaluate(job: Job, sampler: Sampler) -> list[Row]:
 def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
     means = {name: mean_of_scored(_values(rows, name)) for name in [*rows[0]["scores"], TOTAL]}
     means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
+    if any("tools" in row for row in rows):
+        means |= tool_metrics([row["completion"] for row in rows])
     return {f"eval/{name}": mean for name, mean in means.items() if mean is not None}
 
 
@@ -82,4 +85,4 @@ def _stepped_interval(gains: list[float], span: float) -> list[float]:
 
 
 def _values(rows: Sequence[Row], name: str) -> list[float | None]:
-    return [row["scores"].get(name, row[TOTAL]) for row in rows]
+    return [None if "error" in row else row["scores"].get(name, row[TOTAL]) for row in rows]

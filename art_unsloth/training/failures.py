@@ -85,7 +85,8 @@ def _training_fixes(config: Config, text: str) -> list[str]:
     is_on_a_gpu = any(name in text for name in ("cuda", "cublas", "mps", "xpu"))
     if recompute is False or (recompute == "auto" and not is_on_a_gpu):
         fixes.append("set model.gradient_checkpointing to true")
-    return [*fixes, *_smaller_share(config), *_shorter_completions(config), "close other programs"]
+    shorter = [f"{fix}, in a new run" for fix in _shorter_completions(config)]
+    return [*fixes, *_smaller_share(config), *shorter, "close other programs"]
 
 
 def _smaller_share(config: Config) -> list[str]:

@@ -18,6 +18,7 @@ from art_unsloth.types import Request, Sampler, Sampling, Transcript
 
 _PROBES = 4
 _PROBE_TOKENS = 16
+_COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
 # In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
 
@@ -30,7 +31,12 @@ class GuardResult:
 
 def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
     """Raises RunError on a mismatch. The model's own adapter is back in place either way."""
-    model, temperature = trainer.model, trainer.grpo.temperature
+    with trainer.at_temperature(max(trainer.grpo.temperature, _COLDEST)):
+        return _guard(sampler, trainer, prompt)
+
+
+def _guard(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
+    model, temperature = trainer.model, trainer.temperature
     strength = _calibrate(trainer, prompt)
     with adapter.swapped(model, _probe_adapter(model, strength)):
         with sampler.session():

@@ -2,8 +2,10 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import get_args
 
 from art_unsloth.rewards.scoring import Group, is_dead, mean_of_scored
+from art_unsloth.types import Message, ToolError
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -18,6 +20,15 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "completions/max_length": max(len(r.completion_ids) for r in rollouts),
         "completions/clipped_ratio": mean(r.stop_reason == "token_limit" for r in rollouts),
     }
+    metrics |= {
+        "episodes/turns": mean(_count(r.completion, "assistant") for r in rollouts),
+        "episodes/turn_limit_ratio": mean(r.stop_reason == "turn_limit" for r in rollouts),
+        "episodes/error_ratio": mean(r.stop_reason == "error" for r in rollouts),
+    }
+    if any(rollout.tools for rollout in rollouts):
+        metrics |= tool_metrics([rollout.completion for rollout in rollouts])
+        for kind in get_args(ToolError):
+            metrics[f"tools/errors/{kind}"] = mean(r.tool_errors.count(kind) for r in rollouts)
     for name in rollouts[0].scores:
         scores = [rollout.scores[name] for rollout in rollouts]
         if (average := mean_of_scored(scores)) is not None:
@@ -29,3 +40,16 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout.metrics):
         metrics.setdefault(name, mean(r.metrics[name] for r in rollouts if name in r.metrics))
     return metrics
+
+
+def tool_metrics(completions: Sequence[list[Message]]) -> dict[str, float]:
+    """For each rollout. Every call, also one that failed, has one answer."""
+    failures = (sum(bool(message.get("error")) for message in each) for each in completions)
+    return {
+        "tools/calls": statistics.fmean(_count(each, "tool") for each in completions),
+        "tools/errors": statistics.fmean(failures),
+    }
+
+
+def _count(messages: list[Message], role: str) -> int:
+    return sum(message["role"] == role for message in messages)

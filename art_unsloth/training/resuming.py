@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 from art_unsloth.config import Config, load_config
 from art_unsloth.config.schema import SECTIONS
 from art_unsloth.errors import InputError, Problem, excerpt
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.checking import Job
+from art_unsloth.training.job import Job
 
 # These leave the steps that were already taken meaning the same.
 MAY_CHANGE = (
@@ -16,6 +17,9 @@ MAY_CHANGE = (
     "eval.every",
     "grpo.max_steps",
     "grpo.save_steps",
+    "sft.save_steps",
+    "env.tool_timeout",
+    "env.parallel_tools",
     "grpo.save_total_limit",
     "grpo.per_device_train_batch_size",
     "grpo.gradient_accumulation_steps",
@@ -24,6 +28,7 @@ MAY_CHANGE = (
     # Files may move; what they hold is compared instead.
     "data.train",
     "data.eval",
+    "sft.data",
 )
 
 
@@ -35,6 +40,8 @@ def fingerprint(job: Job) -> str:
             # An object's own text may hold its address, which differs in every process.
             fields = [task.prompt, task.answer, task.info, task.seed]
             digest.update(json.dumps(fields, skipkeys=True, default=lambda _: None).encode())
+    for transcript in job.lessons.training if job.lessons else ():
+        digest.update(json.dumps([transcript.completion_ids, transcript.loss_mask]).encode())
     return digest.hexdigest()
 
 
@@ -43,22 +50,37 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
     stored = load_config(folder.config)
     old, new = _flat(stored), _flat(config)
     fix = "Leave it as it was, or start a new run."
+    free = (
+        (*MAY_CHANGE, "sft.max_steps", "sft.num_train_epochs") if job.kind == "sft" else MAY_CHANGE
+    )
     problems = [
         Problem(f"The run has {excerpt(old[key])}, not {excerpt(new[key])}.", fix, key)
         for key in old
-        if old[key] != new[key] and key not in MAY_CHANGE
+        if old[key] != new[key] and key not in free
     ]
     if stored.grpo.rollouts_per_step != config.grpo.rollouts_per_step:
         cause = f"Batch size times accumulation has to stay {stored.grpo.rollouts_per_step}."
         problems.append(Problem(cause, fix, "grpo.per_device_train_batch_size"))
-    if config.grpo.max_steps < (done := folder.last_checkpoint_step()):
+    if job.steps < (done := folder.last_checkpoint_step()):
         cause = f"The run has already taken {done} steps."
-        problems.append(Problem(cause, f"Set it to {done} or more.", "grpo.max_steps"))
+        problems.append(Problem(cause, f"Set it to {done} or more.", f"{job.kind}.max_steps"))
+    if (backend := folder.info().get("backend")) != job.choice.backend and done:
+        cause = (
+            f"The run's checkpoints are the {backend} backend's, and this is {job.choice.backend}."
+        )
+        problems.append(Problem(cause, _start_from(folder.checkpoint(done)), "model.backend"))
+    if folder.adapter.exists() and done < folder.info().get("adapter_step", 0):
+        cause = "The run's last checkpoint is gone, and going back would lose its adapter."
+        problems.append(Problem(cause, _start_from(folder.adapter)))
     if not problems and folder.info().get("tasks_sha256") != fingerprint(job):
-        cause = "The tasks have changed since the run started."
+        cause = "The tasks or transcripts have changed since the run started."
         problems.append(Problem(cause, "Restore them, or start a new run.", "data.train"))
     if problems:
         raise InputError.of(problems)
+
+
+def _start_from(adapter: Path) -> str:
+    return f"Start a new run from its weights, with --set model.adapter={adapter}."
 
 
 def _flat(config: Config) -> dict[str, object]:

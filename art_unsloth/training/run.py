@@ -25,8 +25,9 @@ from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import last_step
 from art_unsloth.runs.wandb_log import WandbLog
-from art_unsloth.training.checking import Job, check_job
+from art_unsloth.training.checking import check_job
 from art_unsloth.training.failures import explaining_failures
+from art_unsloth.training.job import Job, Kind
 from art_unsloth.training.resuming import fingerprint, require_same_run
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import show_log_messages
@@ -54,11 +55,12 @@ def run_training(
     output_dir: Path | None = None,
     resume: RunFolder | None = None,
     found: Sequence[Problem] = (),
+    kind: Kind = "grpo",
 ) -> RunResult:
     """`found` are the problems that the settings themselves had."""
     show_log_messages()
     folder = resume or RunFolder.fresh(output_dir, config.name)
-    report = check_job(config, given, found)
+    report = check_job(config, given, found, resume.kind if resume else kind)
     job = report.require_job()
     for note in report.notes:
         logger.warning(note)
@@ -95,6 +97,12 @@ def _as_stored(job: Job, given: Given) -> Config:
         config.data.train = FROM_PYTHON
     if given.eval_tasks is not None:
         config.data.eval = FROM_PYTHON
+    if given.transcripts is not None:
+        config.sft.data = FROM_PYTHON
+    if given.env is not None:
+        config.env.use = given.env if isinstance(given.env, str) else FROM_PYTHON
+    if given.tools is not None:
+        config.env.tools = [tool if isinstance(tool, str) else FROM_PYTHON for tool in given.tools]
     if given.rewards:
         config.rewards = [
             RewardSettings(use=FROM_PYTHON, name=reward.name, weight=reward.weight)
@@ -110,6 +118,7 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
     files.write_text(folder.config, to_yaml(stored))
     folder.record(
         status="running",
+        kind=job.kind,
         error=None,
         pid=os.getpid(),
         id=known.get("id") or secrets.token_hex(4),
@@ -123,7 +132,6 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
         furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),
     )
     step = folder.last_checkpoint_step()
-    folder.summary.unlink(missing_ok=True)
     folder.rewind(step)
     logger.info("Run folder: %s", folder.path)
     if known:
@@ -149,13 +157,16 @@ def _train(job: Job, folder: RunFolder, stored: Config, stop: StopRequests) -> d
                 backend = load_backend(
                     job.choice, config, job.rules.chat, job.context_length, Path(scratch)
                 )
-            from art_unsloth.training.loop import TrainingLoop  # it imports TRL, so after Unsloth
+            logger.info("Loaded on %s, in %s.", backend.model.device, backend.model.dtype)
+            folder.record(device=str(backend.model.device), dtype=str(backend.model.dtype))
+            from art_unsloth.training.stages import Workplace, run_stages
 
-            comparison = TrainingLoop(job, backend, folder, wandb, stop).run()
+            comparisons = run_stages(Workplace(job, backend, folder, wandb, stop))
         summary = {
-            "eval": comparison,
+            **comparisons,
+            "kind": job.kind,
             "model": config.model.name,
-            "steps": config.grpo.max_steps,
+            "steps": job.steps,
             "seconds": round(time.perf_counter() - began, 1),
         }
         files.write_json(folder.summary, summary)
@@ -171,10 +182,11 @@ def _record_end(folder: RunFolder, error: BaseException) -> None:
         else:
             cause = str(error) if isinstance(error, ExplainedError) else describe(error)
             folder.record(status="failed", ended=_now(), error=cause)
-    step = folder.last_checkpoint_step()
-    if step or isinstance(error, KeyboardInterrupt):
+    step, warming = folder.last_checkpoint_step(), folder.warm_start.last_checkpoint_step()
+    if step or warming or isinstance(error, KeyboardInterrupt):
+        saved = f"step {warming} of its warm start" if warming and not step else f"step {step}"
         command = f"{program_name()} --resume {shlex.quote(str(folder.path))}"
-        logger.warning("The run is saved up to step %d. Continue it with:\n  %s", step, command)
+        logger.warning("The run is saved up to %s. Continue it with:\n  %s", saved, command)
 
 
 def _versions() -> dict[str, str]:

@@ -59,21 +59,34 @@ class StepDisplay:
         seconds = metrics["step_time"]
         self._seconds_a_step = 0.8 * (self._seconds_a_step or seconds) + 0.2 * seconds
         left = f"{timedelta(seconds=round(self._seconds_a_step * (self._total - step)))} left"
-        terms = ", ".join(
-            f"{key.removeprefix('rewards/').removesuffix('/mean')} {value:.2f}"
-            for key, value in metrics.items()
-            if key.startswith("rewards/") and key.endswith("/mean")
-        )
-        say(
-            f"step {step}/{self._total}  reward {metrics['reward']:.3f} ({terms})  "
-            f"dead groups {metrics['dead_groups']:.0%}  "
-            f"{metrics['completions/mean_length']:.0f} tokens  {seconds:.1f} s  {left}"
-        )
+        say(f"step {step}/{self._total}  {_headline(metrics)}  {seconds:.1f} s  {left}")
         self._bar.update(self._task, completed=step, description=left)
 
     def sample(self, rollout: Rollout) -> None:
-        say(f"  prompt: {_shortened(rollout.task.question)}", "dim")
+        say(
+            f"  prompt: {_shortened(rollout.messages[rollout.opening_length - 1]['content'])}",
+            "dim",
+        )
+        for call in rollout.tool_calls:
+            say(f"  call: {_shortened(f'{call.name} {call.arguments}')}", "dim")
         say(f"  reply (total {rollout.total:.2f}): {_shortened(rollout.text)}", "dim")
+
+
+def _headline(metrics: dict[str, float]) -> str:
+    if "reward" not in metrics:
+        return f"loss {metrics['loss']:.3f}"
+    terms = ", ".join(
+        f"{key.removeprefix('rewards/').removesuffix('/mean')} {value:.2f}"
+        for key, value in metrics.items()
+        if key.startswith("rewards/") and key.endswith("/mean")
+    )
+    line = (
+        f"reward {metrics['reward']:.3f} ({terms})  dead groups {metrics['dead_groups']:.0%}  "
+        f"{metrics['completions/mean_length']:.0f} tokens"
+    )
+    if "tools/calls" in metrics:
+        line += f"  {metrics['tools/calls']:.1f} calls, {metrics['tools/errors']:.1f} failed"
+    return line
 
 
 def _shortened(text: str) -> str:

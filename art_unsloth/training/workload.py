@@ -7,9 +7,11 @@ from typing import Any
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
-from art_unsloth.data.split import drop_overlap, hold_out, prompt_key
+from art_unsloth.data.split import TaskKey, drop_overlap, episode_key, hold_out, prompt_key
+from art_unsloth.envs.building import build_env
+from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.rewards.building import RewardSource, build_rewards
+from art_unsloth.rewards.building import ENV, RewardSource, build_rewards, named_use
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, BuiltInTask
 from art_unsloth.types import Reward, Rollout, Task
@@ -24,6 +26,9 @@ class Given:
     tasks: Iterable[Any] | None = None
     eval_tasks: Iterable[Any] | None = None
     rewards: Sequence[RewardSource] | None = None
+    env: Any = None
+    tools: Sequence[Any] | None = None
+    transcripts: Iterable[Any] | None = None
 
 
 NOTHING_GIVEN = Given()
@@ -66,7 +71,7 @@ def _read(source: str, config: Config, limit: int | None, held_out: bool) -> lis
             "Pass them to au.train again, or name a file.",
         )
     if source in BUILT_IN_TASKS:
-        tasks = BUILT_IN_TASKS[source].generate(limit or DEFAULT_COUNT, data.seed, held_out)
+        tasks = BUILT_IN_TASKS[source].generate(limit or DEFAULT_COUNT, data, held_out)
         return tasks_from_python(tasks, data)
     if "/" not in source and not is_file_source(source):
         raise InputError(
@@ -77,18 +82,36 @@ def _read(source: str, config: Config, limit: int | None, held_out: bool) -> lis
     return load_tasks(source, data, split=split, limit=limit)
 
 
+def choose_env(config: Config, given: Given = NOTHING_GIVEN) -> EnvSpec:
+    built_in = built_in_task(config, given)
+    own = built_in.env if built_in else "sql" if config.data.database else "single_turn"
+    tools = config.env.tools if given.tools is None else given.tools
+    if not isinstance(tools, list | tuple):
+        raise InputError("This is not a list.", "Pass tools=[function, ...].", "env.tools")
+    return build_env(config, given.env or config.env.use or own, tools)
+
+
+def task_key(tasks: Sequence[Task], env: EnvSpec | None) -> TaskKey:
+    """What makes two tasks the same. Behind one prompt, an environment may hide many problems."""
+    if not (env and env.is_users) or len(set(map(prompt_key, tasks))) > len(tasks) / 2:
+        return prompt_key
+    if len(set(map(episode_key, tasks))) > 1:
+        return episode_key
+    return lambda task: (episode_key(task), task.seed)
+
+
 def separate(
-    tasks: list[Task], evaluation: list[Task] | None, config: Config, notes: list[str]
+    tasks: list[Task], evaluation: list[Task] | None, key: TaskKey, config: Config, notes: list[str]
 ) -> tuple[list[Task], list[Task]]:
-    """The tasks to train on and to evaluate on, with no prompt on both sides."""
+    """The tasks to train on and to evaluate on, with none on both sides."""
     if evaluation is None:
-        training, evaluation = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
+        training, evaluation = hold_out(tasks, config.eval.size, config.data.seed, key)
         if not evaluation:
             notes.append(
                 "There are too few distinct tasks to hold any out, so nothing is evaluated."
             )
         return training, evaluation
-    training = drop_overlap(tasks, evaluation, prompt_key)
+    training = drop_overlap(tasks, evaluation, key)
     if not training:
         fix = "Give other tasks to evaluate on, or leave it unset to hold some out."
         raise InputError("Every training task is also an evaluation task.", fix, "data.eval")
@@ -102,11 +125,20 @@ def separate(
 
 
 def choose_rewards(
-    config: Config, tasks: Sequence[Task] | None, given: Given = NOTHING_GIVEN
+    config: Config,
+    tasks: Sequence[Task] | None,
+    given: Given = NOTHING_GIVEN,
+    env: EnvSpec | None = None,
 ) -> list[Reward]:
     built_in = built_in_task(config, given)
     own = built_in.rewards if built_in else ["correctness"]
-    sources = (config.rewards or own) if given.rewards is None else given.rewards
+    sources = config.rewards if given.rewards is None else given.rewards
+    has_return = env is not None and env.has_return
+    if sources is None:
+        has_answers = any(task.answer is not None for task in tasks or ())
+        sources = own if has_answers or not has_return else [ENV]
+    if has_return and isinstance(sources, list | tuple) and ENV not in map(named_use, sources):
+        sources = [*sources, ENV]
     return build_rewards(sources, tasks, config.grpo.max_steps, own)
 
 
@@ -130,7 +162,7 @@ def _has_columns(built_in: BuiltInTask, tasks: Sequence[Task]) -> bool:
 def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
     names = [*(reward.name for reward in rewards), TOTAL]
     if config.eval.metric is None:
-        return next(name for name in ("correctness", "env", TOTAL) if name in names)
+        return next(name for name in ("correctness", ENV, TOTAL) if name in names)
     if config.eval.metric not in names:
         cause = f"No reward is called {config.eval.metric!r}."
         raise InputError(cause, suggest(config.eval.metric, names), "eval.metric")

@@ -7,7 +7,14 @@ from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.portable.tuned import logprobs
-from tests.plain_grpo import made_up_rollouts, plain_gradient, random_adapter, relative_error
+from tests.plain_grpo import (
+    made_up_rollouts,
+    plain_gradient,
+    plain_sft_gradient,
+    random_adapter,
+    relative_error,
+)
+from tests.scripted import played_episodes
 
 PATHS = {"tuned": "auto", "plain": "sdpa"}
 
@@ -99,3 +106,27 @@ def test_the_comparison_can_fail(portable, tiny_qwen):
     unmasked = made_up_rollouts()
     unmasked[1].loss_mask = [1] * len(unmasked[1].loss_mask)
     assert gradient_error(*portable(tiny_qwen), made_up_rollouts(), trained=unmasked) > 0.05
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("family", ["tiny_qwen", "tiny_llama"])
+def test_episodes_played_over_several_turns(portable, family, path, request):
+    folder = request.getfixturevalue(family)
+    config, backend = portable(folder, model__attn_implementation=PATHS[path])
+    assert gradient_error(config, backend, played_episodes(folder, backend.sampler)) < 1e-4
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_supervised(portable, tiny_qwen, path, in_4bit):
+    config, backend = portable(
+        tiny_qwen, model__attn_implementation=PATHS[path], model__load_in_4bit=in_4bit
+    )
+    transcripts, got = made_up_rollouts(groups=2), {}
+    adapter.assign(backend.model, weights := random_adapter(backend.model, 2))
+    trainer = backend.make_supervised_trainer(config, transcripts, steps=1)
+    for name, weight in adapter.parameters(backend.model).items():
+        weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
+    trainer.run(lambda *_: None)
+    wanted = plain_sft_gradient(stock_twin(config, backend), weights, config, transcripts)
+    assert relative_error(got, wanted) < 1e-4

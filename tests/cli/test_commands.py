@@ -57,7 +57,9 @@ def test_train_is_the_default_and_flags_override_set_config_and_preset(run, monk
 
     def pretend(config, output_dir, **_):
         seen.append(config)
-        return RunResult(output_dir, Path("adapter"), {"model": "m", "steps": 7, "eval": None})
+        return RunResult(
+            output_dir, Path("adapter"), {"kind": "grpo", "model": "m", "steps": 7, "eval": None}
+        )
 
     monkeypatch.setattr(training, "run_training", pretend)
     Path("c.yaml").write_text("lora: {r: 4, lora_alpha: 4}")

@@ -139,7 +139,7 @@ def test_gpu_packages_matter_only_with_a_card(installed):
     ("cards", "statuses"),
     [
         ([], ["note"]),
-        (["7.0, 580.65.06"], ["ok", "ok"]),
+        (["7.5, 580.65.06"], ["ok", "ok"]),
         (["6.1, 580.65.06"], ["problem", "ok"]),
         (["8.9, 575.57"], ["ok", "problem"]),
         (["12.0, 590.1", "6.1, 590.1"], ["ok", "note", "ok"]),

@@ -4,13 +4,15 @@ from fractions import Fraction
 import pytest
 
 import art_unsloth as au
+from art_unsloth.config.schema import DataSettings
+from art_unsloth.envs.arithmetic import evaluate
 from art_unsloth.rewards.building import build_rewards
 from art_unsloth.tasks import BUILT_IN_TASKS, countdown
-from art_unsloth.tasks.arithmetic import evaluate
 
 
 def questions(name, seed, held_out=False):
-    return [task.question for task in BUILT_IN_TASKS[name].generate(300, seed, held_out)]
+    tasks = BUILT_IN_TASKS[name].generate(300, DataSettings(seed=seed), held_out)
+    return [task.question or task.seed for task in tasks]
 
 
 @pytest.mark.parametrize("name", BUILT_IN_TASKS)
@@ -21,10 +23,10 @@ def test_tasks_are_seeded_distinct_and_never_on_both_sides(name):
     assert not {*training} & {*questions(name, 0, True), *questions(name, 1, True)}
 
 
-@pytest.mark.parametrize("name", BUILT_IN_TASKS)
+@pytest.mark.parametrize("name", sorted(BUILT_IN_TASKS.keys() - {"seeds"}))
 def test_the_answer_scores_1_and_the_question_0(name):
     built_in = BUILT_IN_TASKS[name]
-    tasks = built_in.generate(100, 0, held_out=False)
+    tasks = built_in.generate(100, DataSettings(), held_out=False)
     (reward,) = build_rewards(built_in.rewards, tasks, max_steps=1)
     for task in tasks:
         assert reward(au.Rollout.of(task, f"<answer>{task.answer}</answer>")) == 1
@@ -32,13 +34,13 @@ def test_the_answer_scores_1_and_the_question_0(name):
 
 
 def test_letters_are_counted_in_the_phrase_that_is_shown():
-    for task in BUILT_IN_TASKS["letters"].generate(100, 0, held_out=False):
+    for task in BUILT_IN_TASKS["letters"].generate(100, DataSettings(), held_out=False):
         letter, phrase, _ = re.findall('"(.*?)"', task.question)
         assert int(task.answer) == sum(each == letter for each in phrase) > 0
 
 
 def test_a_countdown_puzzle_has_one_spelling():
-    for task in BUILT_IN_TASKS["countdown"].generate(20, 0, held_out=False):
+    for task in BUILT_IN_TASKS["countdown"].generate(20, DataSettings(), held_out=False):
         assert ", ".join(map(str, sorted(task.info["numbers"]))) in task.question
 
 

@@ -1,10 +1,12 @@
 import os
+import shutil
 import signal
 
 import pytest
 from safetensors.torch import load_file
 
 import art_unsloth as au
+from art_unsloth.runs.folder import RunFolder
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
 
@@ -98,3 +100,16 @@ def test_wandb_gets_each_step_once_and_evaluation_apart(tiny_qwen, tmp_path, mon
     assert [row["step"] for row in run.history if "reward" in row] == list(range(1, 11))
     assert [row["eval/step"] for row in run.history if "eval/total" in row] == [0, 5, 10]
     assert any("completions" in row for row in run.history)
+
+
+@pytest.mark.parametrize("fault", ["checkpoint is gone", "unsloth backend's"])
+def test_a_resume_that_would_lose_work_or_crash_is_refused(unbroken, tmp_path, fault):
+    folder = RunFolder(shutil.copytree(unbroken, tmp_path / "run"))
+    if "gone" in fault:
+        shutil.rmtree(folder.checkpoints)
+    else:
+        folder.record(backend="unsloth")
+    with pytest.raises(au.InputError, match=f"(?s){fault}.*model.adapter="):
+        au.train(resume=folder.path, rewards=[letters])
+    assert folder.summary.exists()
+    assert_same_run(folder.path, unbroken)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
+from art_unsloth.backends.portable.trainer import PortableTrainer
 from art_unsloth.backends.portable.tuned.decoder import Decoder
 from art_unsloth.backends.portable.tuned.sampler import TreeSampler
 from art_unsloth.cli import main
@@ -92,9 +93,21 @@ def test_an_adapter_that_never_reaches_the_sampler_stops_the_run(tiny_qwen, tmp_
     assert not (tmp_path / "rollouts.jsonl").exists()
 
 
+def test_a_gradient_that_is_not_finite_is_never_applied(tiny_qwen, tmp_path, monkeypatch):
+    def poisoned(trainer, *arguments, loss=PortableTrainer.compute_loss):
+        return loss(trainer, *arguments) * (math.nan if trainer.state.global_step == 3 else 1)
+
+    monkeypatch.setattr(PortableTrainer, "compute_loss", poisoned)
+    with pytest.raises(au.RunError, match="step 4 is not finite"):
+        au.train(short_run(tiny_qwen), rewards=[letters], output_dir=tmp_path)
+    weights = load_file(tmp_path / "checkpoints" / "checkpoint-3" / "adapter_model.safetensors")
+    assert all(weight.isfinite().all() for weight in weights.values())
+
+
 @pytest.mark.parametrize(
     "changes",
     [
+        {"grpo__temperature": 0.01, "model__dtype": "bfloat16"},
         {"grpo__mask_truncated_completions": True, "grpo__max_completion_length": 2},
         {"grpo__beta": 0.04, "grpo__num_iterations": 2, "lora__lora_dropout": 0.1},
         {"grpo__lr_scheduler_type": "cosine", "grpo__warmup_steps": 1, "eval__size": 0},

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from art_unsloth.backends import adapter
-from tests.plain_grpo import made_up_rollouts, plain_gradient, random_adapter, relative_error
+from tests.plain_grpo import (
+    made_up_rollouts,
+    plain_gradient,
+    plain_logprobs,
+    plain_sft_gradient,
+    random_adapter,
+    relative_error,
+)
+from tests.scripted import played_episodes
 from tests.unsloth_backend.building import load, settings
 
 pytestmark = pytest.mark.slow
@@ -12,7 +20,7 @@ pytestmark = pytest.mark.slow
 TOLERANCE = 0.005  # float16 rounding gives about 0.002
 
 
-def take_step(config, rollouts, context_length=32, loss_scale=None):
+def take_step(config, rollouts, context_length=32, loss_scale=None, supervised=False):
     """From one random adapter, with another as the run's start.
 
     As in a real run, the context holds a rollout but not a packed pass of several.
@@ -20,10 +28,15 @@ def take_step(config, rollouts, context_length=32, loss_scale=None):
     from transformers import TrainerCallback
 
     backend = load(config, context_length)
+    rollouts = rollouts or played_episodes(config.model.name, backend.sampler, size=2)
     model, gradient = backend.model, {}
     start, current = random_adapter(model, 1), random_adapter(model, 2)
     adapter.assign(model, start)
-    trainer = backend.make_trainer(config)
+    trainer = (
+        backend.make_supervised_trainer(config, rollouts, steps=1)
+        if supervised
+        else backend.make_trainer(config)
+    )
     adapter.assign(model, current)
     if loss_scale:  # as on a card without bfloat16; Accelerate leaves it out on a CPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=loss_scale)
@@ -34,10 +47,17 @@ def take_step(config, rollouts, context_length=32, loss_scale=None):
             gradient.update({n: w.grad.clone() for n, w in adapter.parameters(model).items()})
 
     trainer.add_callback(Witness())
-    trainer.run(lambda _: rollouts, lambda *_: None)
+    if supervised:
+        logprob = trainer.mean_logprob(rollouts[1])
+        trainer.run(lambda *_: None)
+    else:
+        trainer.run(lambda _: rollouts, lambda *_: None)
     layer = model.model.model.layers[0]
     return {
         "gradient": gradient,
+        "rollouts": rollouts,
+        "logprob": supervised and logprob,
+        "events": model.vllm_engine.events,
         "adapters": (current, start),
         "frozen": model.vllm_engine.network.weights,
         "kernels": {layer.mlp.forward.__name__, layer.self_attn.apply_qkv.__name__},
@@ -45,12 +65,16 @@ def take_step(config, rollouts, context_length=32, loss_scale=None):
     }
 
 
-def gradient_error(step, config, rollouts):
+def stock_twin(step, config):
     from transformers import AutoModelForCausalLM
 
     twin = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
     twin.load_state_dict(step["frozen"], strict=False)  # a tied head is not among them
-    wanted = plain_gradient(twin.requires_grad_(False), *step["adapters"], config, rollouts)
+    return twin.requires_grad_(False)
+
+
+def gradient_error(step, config, rollouts):
+    wanted = plain_gradient(stock_twin(step, config), *step["adapters"], config, rollouts)
     error = relative_error(step["gradient"], wanted)
     print(f"relative error {error:.5f}")
     return error
@@ -100,3 +124,20 @@ def test_dropout_acts_and_is_the_same_when_a_layer_is_recomputed(on_card, small_
     kept, recomputed = (on_card(take_step, c, rollouts, context_length=512) for c in configs)
     assert relative_error(recomputed["gradient"], kept["gradient"]) < TOLERANCE
     assert 10 * TOLERANCE < gradient_error(kept, configs[0], rollouts) < 1
+
+
+def test_episodes_played_over_several_turns_with_one_wake_up(on_card, small_qwen):
+    config = settings(small_qwen)
+    step = on_card(take_step, config, None, context_length=256)
+    assert gradient_error(step, config, step["rollouts"]) < TOLERANCE
+    assert step["events"].count("wake") == 1 < step["events"].count("generate")
+
+
+def test_supervised(on_card, small_qwen):
+    config, transcripts = settings(small_qwen), made_up_rollouts(groups=2)
+    step = on_card(take_step, config, transcripts, supervised=True)
+    twin, (weights, _) = stock_twin(step, config), step["adapters"]
+    wanted = plain_sft_gradient(twin, weights, config, transcripts)
+    assert relative_error(step["gradient"], wanted) < TOLERANCE
+    logprob = plain_logprobs(twin, weights, 2, transcripts[1]).mean().item()
+    assert step["logprob"] == pytest.approx(logprob, abs=0.02)

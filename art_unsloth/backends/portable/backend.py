@@ -1,6 +1,7 @@
 """Loading a model for the portable backend, and picking its tuned or its plain path."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,23 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
+from art_unsloth.backends.hardware import cpu_has_fast_bfloat16, nvidia_cards
 from art_unsloth.backends.portable.plain import PlainPolicy
-from art_unsloth.backends.portable.trainer import LogprobSource, PortableTrainer
+from art_unsloth.backends.portable.trainer import (
+    LogprobSource,
+    PortableSupervisedTrainer,
+    PortableTrainer,
+)
 from art_unsloth.backends.portable.tuned.decoder import Decoder, is_supported
 from art_unsloth.backends.portable.tuned.logprobs import TreeLogprobs
 from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.supervised import sft_arguments
 from art_unsloth.backends.trainer import trl_arguments
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Sampler
+from art_unsloth.types import Sampler, Transcript
 
 
 class PortableBackend:
@@ -59,16 +65,25 @@ class PortableBackend:
             base.gradient_checkpointing_enable({"use_reentrant": False})
 
     def make_trainer(self, config: Config) -> PortableTrainer:
-        arguments = trl_arguments(
-            config.grpo,
-            self._scratch,
-            use_cpu=self._device == "cpu",
-            optim="adamw_torch" if config.grpo.optim == "auto" else config.grpo.optim,
-            fp16=self._dtype == torch.float16 and self._device == "cuda",  # scales the loss
-            bf16=False,
-            gradient_checkpointing=False,
-        )
+        arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
         return PortableTrainer(self._logprobs, self.model, self.tokenizer, config.grpo, arguments)
+
+    def make_supervised_trainer(
+        self, config: Config, transcripts: Sequence[Transcript], steps: int
+    ) -> PortableSupervisedTrainer:
+        arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
+        return PortableSupervisedTrainer(
+            self._logprobs, self.model, self.tokenizer, transcripts, arguments
+        )
+
+    def _hardware(self, config: Config) -> dict[str, Any]:
+        return {
+            "use_cpu": self._device == "cpu",
+            "optim": "adamw_torch" if config.grpo.optim == "auto" else config.grpo.optim,
+            "fp16": self._dtype == torch.float16 and self._device == "cuda",  # scales the loss
+            "bf16": False,
+            "gradient_checkpointing": False,
+        }
 
     def _can_prepack(self, model: Any) -> bool:
         """Prepacking keeps two unquantised copies of the weights: forward and backward."""
@@ -87,6 +102,9 @@ def _pick_device(settings: ModelSettings) -> str:
     if settings.device not in ("auto", "cpu", present):
         fix = "Run `doctor` to see why, or set it to auto."
         raise InputError(f"torch sees no {settings.device} device.", fix, "model.device")
+    if settings.device == "auto" and present == "cpu" and nvidia_cards():
+        fix = "Run `doctor` to see why, or set it to cpu."
+        raise InputError("There is an NVIDIA card, and torch cannot use it.", fix, "model.device")
     return present if settings.device == "auto" else settings.device
 
 
@@ -101,7 +119,7 @@ def _pick_dtype(settings: ModelSettings, device: str) -> torch.dtype:
 
 
 def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"output_loading_info": True}
     if settings.attn_implementation != "auto":
         options["attn_implementation"] = settings.attn_implementation
     if settings.load_in_4bit:
@@ -112,12 +130,15 @@ def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any
             bnb_4bit_compute_dtype=dtype,
         )
     try:
-        model = AutoModelForCausalLM.from_pretrained(
+        model, loaded = AutoModelForCausalLM.from_pretrained(
             settings.name, dtype=dtype, device_map={"": device}, trust_remote_code=False, **options
         )
     except ImportError as error:
         fix = "Install it, or set model.attn_implementation to auto."
         raise InputError(f"The model needs a package that is missing: {error}", fix) from error
+    if missing := sorted(loaded["missing_keys"]):  # Transformers would fill them in at random
+        cause = f"The files of {settings.name} lack {len(missing)} weights, such as {missing[0]}."
+        raise InputError(cause, "Download or save the model again.", "model.name")
     for module in model.modules():
         # Left on, a forward pass on a CPU repacks the 4-bit weights, and later gradients are wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):

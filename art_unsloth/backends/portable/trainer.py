@@ -1,10 +1,11 @@
-"""TRL's loss over log-probs of our own: its only way to get them is a Triton kernel."""
+"""TRL's trainers over log-probs of our own: its only way to get them is a Triton kernel."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
+from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
 from art_unsloth.types import Transcript
 
@@ -24,7 +25,7 @@ class PortableTrainer(EpisodeTrainer):
         return self._source.split(transcripts, self.grpo.per_device_train_batch_size)
 
     def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
-        sampled = self._source.logprobs(inputs["transcripts"], self.grpo.temperature)
+        sampled = self._source.logprobs(inputs["transcripts"], self.temperature)
         mask = inputs["tool_mask"].bool()
         return sampled.new_zeros(mask.shape).masked_scatter(mask, sampled)
 
@@ -35,3 +36,29 @@ class PortableTrainer(EpisodeTrainer):
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> Any:
         # TRL would only log the entropies; the run estimates entropy from the samples instead.
         return self._logprobs, torch.zeros_like(self._logprobs), None
+
+
+class PortableSupervisedTrainer(SupervisedTrainer):
+    def __init__(self, source: LogprobSource, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._source = source
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> torch.Tensor:
+        ids, trained = inputs["input_ids"], inputs["labels"] != IGNORED
+        # What the rows open with, such as the list of tools, is their one shared prompt.
+        shared = max(1, int(((ids == ids[0]) & ~trained).all(0).long().cumprod(0).sum()))
+        transcripts = [
+            Transcript(row[:shared].tolist(), row[shared:end].tolist(), mask[shared:end].tolist())
+            for row, mask, end in zip(
+                ids, trained.long(), inputs["attention_mask"].sum(1), strict=True
+            )
+        ]
+        parts = self._source.split(transcripts, len(transcripts))
+        total = torch.cat([self._source.logprobs(part, 1.0) for part in parts]).sum()
+        return -total / (trained.sum() if num_items_in_batch is None else num_items_in_batch)

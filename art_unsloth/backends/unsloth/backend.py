@@ -1,5 +1,6 @@
 """Loading a model with Unsloth, and refusing each fallback that it would take in silence."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from unsloth import FastLanguageModel, is_bfloat16_supported
 from unsloth.models import loader
 
-from art_unsloth.backends.choice import USE_PORTABLE
+from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
 from art_unsloth.backends.unsloth.importing import MEND
 from art_unsloth.backends.unsloth.sampler import VllmSampler
@@ -15,6 +16,7 @@ from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.types import Transcript
 
 # Short probes are sampled before the run, whatever the length of its own episodes.
 _MIN_CONTEXT = 32
@@ -42,16 +44,25 @@ class UnslothBackend:
         self.sampler = VllmSampler(self.model, chat.stop_ids, self.tokenizer.pad_token_id, scratch)
 
     def make_trainer(self, config: Config) -> "UnslothTrainer":
-        arguments = trl_arguments(
-            config.grpo,
-            self._scratch,
-            optim="adamw_8bit" if config.grpo.optim == "auto" else config.grpo.optim,
-            gradient_checkpointing=bool(self._recompute),
-        )
+        arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
         trainer = UnslothTrainer(self.model, self.tokenizer, config.grpo, arguments)
         # Unsloth leaves the model set up for its own generation, which vLLM does here.
         self.model.for_training()
         return trainer
+
+    def make_supervised_trainer(
+        self, config: Config, transcripts: Sequence[Transcript], steps: int
+    ) -> SupervisedTrainer:
+        arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
+        trainer = SupervisedTrainer(self.model, self.tokenizer, transcripts, arguments)
+        self.model.for_training()
+        return trainer
+
+    def _hardware(self, config: Config) -> dict[str, Any]:
+        return {
+            "optim": "adamw_8bit" if config.grpo.optim == "auto" else config.grpo.optim,
+            "gradient_checkpointing": bool(self._recompute),
+        }
 
 
 class UnslothTrainer(EpisodeTrainer):
@@ -79,9 +90,6 @@ def _require_support(settings: ModelSettings) -> None:
     if settings.load_in_4bit and not loader.ALLOW_BITSANDBYTES:
         cause = "bitsandbytes does not work on this card, so Unsloth would load 16-bit weights."
         raise InputError(cause, MEND, "model.load_in_4bit")
-    if settings.dtype == "float32":
-        cause = "Unsloth starts vLLM in float16 or bfloat16 only."
-        raise InputError(cause, f"Set it to auto. {USE_PORTABLE}", "model.dtype")
     if settings.dtype == "bfloat16" and not is_bfloat16_supported():
         cause = "This card has no bfloat16, so Unsloth would take float16 instead."
         raise InputError(cause, "Set it to auto or float16.", "model.dtype")

@@ -1,0 +1,54 @@
+"""An existing adapter to start from, examined without torch."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from art_unsloth.config.schema import LoraSettings
+from art_unsloth.errors import InputError
+from art_unsloth.rollout.model_files import find_model_file, read_model_json
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+_KEY = "model.adapter"
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+
+
+@dataclass(frozen=True)
+class StartAdapter:
+    weights: Path
+    lora: LoraSettings
+    gain: float  # for its B matrices, so that `lora`'s scale gives the adapter's own
+    base_model: str | None
+
+    @classmethod
+    def load(cls, source: str, lora: LoraSettings) -> "StartAdapter":
+        if Path(source, "adapter").is_dir():
+            source = str(Path(source, "adapter"))
+        try:
+            config = read_model_json(source, "adapter_config.json")
+            weights = find_model_file(source, WEIGHTS_FILE)
+        except InputError as error:
+            raise InputError(error.problems[0].cause, error.problems[0].fix, _KEY) from error
+        if config.get("peft_type") != "LORA" or weights is None:
+            fix = f"Name a finished run, or a folder with adapter_config.json and {WEIGHTS_FILE}."
+            raise InputError(f"{source} holds no LoRA adapter.", fix, _KEY)
+        try:
+            with safe_open(weights, "numpy") as file:
+                names = [name.split(".") for name in list(file.keys())]
+        except SafetensorError as error:
+            raise InputError(f"{weights} is damaged: {error}", "Save it again.", _KEY) from error
+        odd = [key for key in _UNSUPPORTED if config.get(key)]
+        odd += [".".join(name) for name in names if name[-2] not in ("lora_A", "lora_B")][:1]
+        if odd:
+            fix = "Merge it into its base model, and name the result in model.name."
+            raise InputError(f"{source} is more than plain LoRA: it has {odd[0]}.", fix, _KEY)
+        rank, targets = config["r"], {name[-3] for name in names}
+        scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        alpha = max(1, round(scale * rank))
+        changes = {"r": rank, "lora_alpha": alpha}
+        if targets != set(lora.target_modules):
+            changes["target_modules"] = sorted(targets)
+        adopted = lora.model_copy(update=changes)
+        return cls(weights, adopted, scale * rank / alpha, config.get("base_model_name_or_path"))

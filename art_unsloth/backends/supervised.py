@@ -1,0 +1,79 @@
+"""TRL's SFTTrainer, fed with the ids and the mask that the episode loop would have made."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback
+from trl import SFTConfig, SFTTrainer
+
+from art_unsloth.backends import adapter
+from art_unsloth.backends.trainer import Checkpointing, FiniteGradients, exact_arguments
+from art_unsloth.config import Config
+from art_unsloth.types import Transcript
+
+IGNORED = -100
+
+
+def sft_arguments(config: Config, steps: int, scratch: Path, **hardware: Any) -> SFTConfig:
+    sft = config.sft
+    update = {
+        "per_device_train_batch_size": sft.per_device_train_batch_size,
+        "gradient_accumulation_steps": sft.gradient_accumulation_steps,
+        "learning_rate": sft.learning_rate,
+        "warmup_steps": sft.warmup_steps,
+        "lr_scheduler_type": sft.lr_scheduler_type,
+        "max_steps": steps,
+        "loss_type": "nll",
+        "dataset_kwargs": {"skip_prepare_dataset": True},  # it would tokenize and cut them
+        "packing": False,
+        "padding_free": False,
+    }
+    return exact_arguments(SFTConfig, config.grpo, scratch, update, hardware)
+
+
+class SupervisedTrainer(SFTTrainer, Checkpointing):
+    def __init__(
+        self, model: Any, tokenizer: Any, transcripts: Sequence[Transcript], arguments: SFTConfig
+    ) -> None:
+        with adapter.kept_in_float32(model):
+            super().__init__(
+                model=model,
+                processing_class=tokenizer,
+                args=arguments,
+                train_dataset=Dataset.from_list([_labelled(each) for each in transcripts]),
+            )
+        self.remove_callback(PrinterCallback)
+        self.add_callback(FiniteGradients(self))
+
+    def run(
+        self, after_step: Callable[[int, dict[str, float]], None], checkpoint: Path | None = None
+    ) -> None:
+        """`after_step` may end the run by raising."""
+        self._after_step = after_step
+        self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+
+    def mean_logprob(self, transcript: Transcript) -> float:
+        """Of the assistant's tokens."""
+        inputs = self._prepare_inputs(self.data_collator([_labelled(transcript)]))
+        with (
+            torch.no_grad(),
+            adapter.without_dropout(self.model),
+            self.compute_loss_context_manager(),
+        ):
+            return -float(self.compute_loss(self.model, inputs))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Transformers calls this after each optimizer step, and once at the end."""
+        if "loss" in logs:
+            metrics = {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
+            self._metrics["train"].clear()
+            self._after_step(self.state.global_step, metrics)
+
+
+def _labelled(transcript: Transcript) -> dict[str, list[int]]:
+    pairs = zip(transcript.completion_ids, transcript.loss_mask, strict=True)
+    labels = [IGNORED] * len(transcript.prompt_ids) + [i if mask else IGNORED for i, mask in pairs]
+    return {"input_ids": transcript.prompt_ids + transcript.completion_ids, "labels": labels}

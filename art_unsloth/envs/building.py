@@ -1,0 +1,113 @@
+"""From the `env` settings to the environment of a run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from art_unsloth.config.schema import FROM_PYTHON, Config, DataSettings
+from art_unsloth.envs.calculator import calculator
+from art_unsloth.envs.database import open_database
+from art_unsloth.envs.live import EnvSpec
+from art_unsloth.envs.tools import Tool, by_name
+from art_unsloth.envs.trl_style import TrlEnv
+from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.types import Env
+from art_unsloth.user_code import describe_failure, load_object, settle, split_reference
+
+Function = Callable[..., Any]
+DEFAULT_TURNS = 8
+
+
+def _sql_tools(data: DataSettings) -> list[Function]:
+    database = open_database(data)
+    return [database.list_tables, database.describe_table, database.run_query]
+
+
+# A built-in environment is the single-turn one with tools: it ends on a reply that calls none.
+BUILT_IN_ENVS: dict[str, Callable[[DataSettings], list[Function]]] = {
+    "single_turn": lambda _: [],
+    "calculator": lambda _: [calculator],
+    "sql": _sql_tools,
+}
+BUILT_IN_TOOLS: dict[str, Function] = {"calculator": calculator}
+
+
+def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
+    """`use` and each of `tools` is a name or the object itself."""
+    settings, problems = config.env, list[Problem]()
+    spec, functions = EnvSpec(), []
+    with collecting(problems, "env.use"):
+        if isinstance(use, str) and use in BUILT_IN_ENVS:
+            spec, functions = EnvSpec(use), BUILT_IN_ENVS[use](config.data)
+            if settings.options:
+                raise InputError(f"{use} takes no options.", "Remove them.", "env.options")
+        else:
+            spec = _users_env(_find(use, "environment", BUILT_IN_ENVS), settings.options)
+    for tool in tools:
+        with collecting(problems, "env.tools"):
+            functions.append(Tool.of(_find(tool, "tool", BUILT_IN_TOOLS)).function)
+    with collecting(problems, "env.tools"):
+        by_name(functions)
+    if problems:
+        raise InputError.of(problems)
+    own_limit = spec.max_turns if spec.is_users else DEFAULT_TURNS if functions else 1
+    max_turns = settings.max_turns or own_limit
+    return dataclasses.replace(spec, max_turns=max_turns, tools=functions, settings=settings)
+
+
+def _find(source: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
+    if not isinstance(source, str):
+        return source
+    if reference := split_reference(source):
+        return load_object(*reference)
+    if source == FROM_PYTHON:
+        cause = f"The {kind} was handed over as a Python object."
+        raise InputError(cause, "Pass it to au.train again, or name it as file.py:name.")
+    if source not in built_in:
+        fix = f"{suggest(source, built_in)} Name your own as file.py:name."
+        raise InputError(f"There is no built-in {kind} called {source!r}.", fix)
+    return built_in[source]
+
+
+def _users_env(found: Any, options: dict[str, Any]) -> EnvSpec:
+    """One instance of each factory is made and closed, to see which style it is written in."""
+    name = getattr(found, "__name__", "env")
+    named = found if isinstance(found, Mapping) else {name: found}
+    if not named or not all(map(callable, named.values())):
+        fix = "Give the class itself, so that each episode gets an instance of its own."
+        raise InputError(f"{excerpt(found)} does not make environments.", fix)
+    factories = {key: functools.partial(each, **options) for key, each in named.items()}
+    trials = [_try(key, factory) for key, factory in factories.items()]
+    if not isinstance(found, Mapping) and isinstance(env := trials[0], Env):
+        has_return = type(env).step is not Env.step or type(env).get_reward is not Env.get_reward
+        return EnvSpec(
+            name,
+            factories[name],
+            env.max_turns or DEFAULT_TURNS,
+            is_users=True,
+            has_own_tools=bool(env.tools),
+            has_return=has_return,
+        )
+    return EnvSpec(
+        name,
+        functools.partial(TrlEnv, factories if isinstance(found, Mapping) else factories[name]),
+        DEFAULT_TURNS,
+        is_users=True,
+        has_own_tools=True,
+        has_return=any(hasattr(each, "get_reward") for each in trials),
+    )
+
+
+def _try(name: str, factory: Callable[[], Any]) -> Any:
+    try:
+        instance = factory()
+    except (Exception, SystemExit) as error:
+        cause = f"The environment {name!r} cannot be made: {describe_failure(error)}"
+        raise InputError(cause, "Mend it. Its arguments come from env.options.") from error
+    if not callable(getattr(instance, "reset", None)):
+        raise InputError(f"The environment {name!r} has no reset().", "Subclass au.Env.")
+    with suppress(Exception):  # its close() may count on a reset() before it
+        settle(instance.close())
+    return instance

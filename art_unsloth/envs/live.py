@@ -1,0 +1,179 @@
+"""An environment while it plays its episode."""
+
+import asyncio
+import copy
+import inspect
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from art_unsloth.config.schema import EnvSettings
+from art_unsloth.envs.tools import Tool, WrongArgumentsError, as_result, by_name
+from art_unsloth.envs.trl_style import TrlEnv
+from art_unsloth.envs.worker import Worker, run_now
+from art_unsloth.errors import ExplainedError, InputError, describe, excerpt
+from art_unsloth.types import Env, Message, Step, Task, ToolCall, ToolError, ToolSchema, as_messages
+from art_unsloth.user_code import describe_failure, settle
+
+_CANCEL_AFTER = 0.1  # seconds past an async tool's timeout
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """How to make each episode's environment."""
+
+    name: str = "single_turn"
+    make: Callable[[], Env] = Env
+    max_turns: int = 1
+    tools: Sequence[Callable[..., Any]] = ()  # beside the environment's own
+    settings: EnvSettings = field(default_factory=EnvSettings)
+    is_users: bool = False  # so its opening is only known once it is reset
+    has_own_tools: bool = False
+    has_return: bool = False
+
+
+class LiveEnv:
+    """Any failure of the user's code, apart from a tool's, stops the run and says where."""
+
+    def __init__(self, spec: EnvSpec, task: Task) -> None:
+        self.spec, self._task = spec, task
+        self.env: Any = None
+        self.tools: dict[str, Tool] = {}
+        self._worker = Worker()
+
+    @property
+    def instance(self) -> Any:
+        """The user's own object, which rewards may look at."""
+        return self.env.instance if isinstance(self.env, TrlEnv) else self.env
+
+    @property
+    def schemas(self) -> list[ToolSchema]:
+        return [tool.schema for tool in self.tools.values()]
+
+    def open(self) -> list[Message]:
+        with self._blaming(), _seeded(self._task.seed if self.spec.is_users else None):
+            self.env = self._call(self.spec.make)
+            # A copy, or one episode's edits would reach the rest of its group.
+            task = copy.deepcopy(self._task) if self.spec.is_users else self._task
+            opening = as_messages(self._call(lambda: self.env.reset(task)))
+            if not opening:
+                raise ValueError("reset() returned no messages")
+            offered = self.env.tools() if callable(self.env.tools) else self.env.tools
+            self.tools = by_name([*(offered or ()), *self.spec.tools])
+        return opening
+
+    def step(self, reply: Message) -> Step:
+        with self._blaming():
+            step = self._call(lambda: self.env.step(copy.deepcopy(reply)))
+            if not isinstance(step, Step):
+                raise TypeError(f"step() returned {excerpt(step)}, not an au.Step")
+            messages = as_messages(step.messages or ())
+            return Step(messages, _finite(step.reward), step.done, step.error)
+
+    def final_reward(self) -> float:
+        with self._blaming():
+            return _finite(self._call(self.env.get_reward))
+
+    def close(self) -> None:
+        try:
+            if self._worker.is_busy:  # Ctrl-C came during a slow call
+                self._worker.stop()
+            if self.env is not None:
+                with self._blaming():
+                    self._call(self.env.close)
+        finally:
+            self._worker.stop()
+
+    def begin_call(self, call: ToolCall) -> Future[Any] | Message:
+        """The running tool, or the answer to a call that cannot run."""
+        if call.fault:
+            return self._failed(call, "malformed", call.fault)
+        if call.name not in self.tools:
+            known = ", ".join(self.tools)
+            return self._failed(call, "unknown", f"there is no tool {call.name!r}. Use: {known}")
+        try:
+            bound = self.tools[call.name].bind(copy.deepcopy(call.arguments))
+        except WrongArgumentsError as error:
+            return self._failed(call, "arguments", f"wrong arguments for {call.name}. {error}")
+        settings = self.spec.settings
+
+        def run() -> str:
+            result = bound()
+            if inspect.iscoroutine(result):  # cancelled, once it is no longer waited for
+                result = settle(asyncio.wait_for(result, settings.tool_timeout + _CANCEL_AFTER))
+            return as_result(result, settings.max_result_length)
+
+        return self._worker.submit(run) if settings.parallel_tools else run_now(run)
+
+    def end_call(self, call: ToolCall, begun: Future[Any] | Message) -> Message:
+        if not isinstance(begun, Future):
+            return begun
+        if not begun.done():
+            self._worker.stop()
+            seconds = self.spec.settings.tool_timeout
+            return self._failed(call, "timeout", f"{call.name} took more than {seconds:g} seconds")
+        if error := begun.exception():
+            return self._failed(call, "exception", describe(error))
+        return call.answered(begun.result())
+
+    def _failed(self, call: ToolCall, kind: ToolError, text: str) -> Message:
+        return call.answered(
+            as_result(f"Error: {text}", self.spec.settings.max_result_length), kind
+        )
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """An environment with tools of its own lives on the thread that they run on."""
+        if self.spec.has_own_tools and self.spec.settings.parallel_tools:
+            return settle(self._worker.submit(function).result())
+        return settle(function())
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            cause, fix = describe_failure(error), "Mend the environment."
+            if isinstance(error, ExplainedError):
+                cause, fix = error.problems[0].cause, error.problems[0].fix
+            where = f"The environment {self.spec.name!r} failed on the task {self._task.label}"
+            raise InputError(f"{where}: {cause}", fix) from error
+
+
+def run_tools(turns: Sequence[tuple[LiveEnv, Sequence[ToolCall]]]) -> list[list[Message]]:
+    """Each episode's calls run in their order, and different episodes' side by side."""
+    answers: list[list[Message]] = [[] for _ in turns]
+    for position in range(max((len(calls) for _, calls in turns), default=0)):
+        begun = [
+            (answered, live, calls[position], live.begin_call(calls[position]))
+            for answered, (live, calls) in zip(answers, turns, strict=True)
+            if position < len(calls)
+        ]
+        running = [each for *_, each in begun if isinstance(each, Future)]
+        wait(running, timeout=turns[0][0].spec.settings.tool_timeout)
+        for answered, live, call, each in begun:
+            answered.append(live.end_call(call, each))
+    return answers
+
+
+def _finite(reward: Any) -> float:
+    if not math.isfinite(value := float(reward or 0)):
+        raise ValueError(f"it gave the reward {value}")
+    return value
+
+
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """A group's episodes must start alike, even in an environment that uses the global `random`."""
+    if seed is None:
+        yield
+        return
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

@@ -1,0 +1,58 @@
+"""Classes written for TRL's `environment_factory`, whose public methods are the tools."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from art_unsloth.errors import InputError, suggest
+from art_unsloth.types import Env, Message, Task
+from art_unsloth.user_code import settle
+
+Factory = Callable[[], Any]
+
+
+class TrlEnv(Env):
+    """With several factories, each task's `environment` column picks one."""
+
+    def __init__(self, factory: Factory | Mapping[str, Factory]) -> None:
+        self._factory = factory
+        self.instance: Any = None
+
+    def reset(self, task: Task) -> list[Message]:
+        row = {"answer": task.answer, **task.info, "prompt": task.prompt}
+        factory = self._factory
+        if isinstance(factory, Mapping):
+            if (name := row.pop("environment", None)) not in factory:
+                cause = f"its `environment` column holds {name!r}."
+                raise InputError(cause, suggest(str(name), factory))
+            factory = factory[name]
+        self.instance = factory()
+        observation = settle(self.instance.reset(**_accepted(self.instance.reset, row)))
+        methods = inspect.getmembers(type(self.instance), inspect.isfunction)
+        self.tools = [
+            getattr(self.instance, name) for name, each in methods if _is_tool(name, each)
+        ]
+        *earlier, last = task.prompt or [{"role": "user", "content": ""}]
+        return [*earlier, {**last, "content": last["content"] + (observation or "")}]
+
+    def get_reward(self) -> Any:
+        return self.instance.get_reward() if hasattr(self.instance, "get_reward") else 0.0
+
+    def close(self) -> Any:
+        close = getattr(self.instance, "close", None)
+        return close() if close and not inspect.signature(close).parameters else None
+
+
+def _is_tool(name: str, method: Any) -> bool:
+    if name == "close":  # TRL takes no tool without a docstring, so that one only tidies up
+        return bool(method.__doc__)
+    return not name.startswith("_") and name not in ("reset", "get_reward")
+
+
+def _accepted(reset: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(reset).parameters
+    if "task" in parameters and "task" not in row:
+        raise InputError("reset() takes a task, but the class is no au.Env.", "Subclass au.Env.")
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return row
+    return {name: value for name, value in row.items() if name in parameters}

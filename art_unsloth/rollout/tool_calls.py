@@ -1,0 +1,126 @@
+"""Tool calls as models write them: reading them from a reply, and writing them into one."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from art_unsloth.types import Message, ToolCall, ToolSchema
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_BARE_START = re.compile(
+    r"""\{\s*(?:["']type["']\s*:\s*["']function["']\s*,\s*)?["']name["']\s*:\s*["'][^"'\n]*["']"""
+    r"""\s*,\s*["'](?:parameters|arguments)["']"""
+)
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    read: Callable[[str], tuple[str, list[ToolCall]]]  # the text around the calls, and the calls
+    write: Callable[[ToolCall], str]
+    separator: str
+
+    def text_of(self, reply: Message) -> str:
+        calls = self.separator.join(map(self.write, ToolCall.all_in(reply)))
+        return "\n".join(filter(None, [reply["content"], calls]))
+
+
+def _read_tagged(text: str) -> tuple[str, list[ToolCall]]:
+    around, calls, position = [], [], 0
+    while (start := text.find(OPEN, position)) >= 0:
+        call, end = _decode(text, start + len(OPEN), "arguments")
+        end = _after_space(text, end)
+        if not call.fault and (text.startswith(CLOSE, end) or end == len(text)):
+            around.append(text[position:start])
+            position = end + len(CLOSE)
+        else:  # it stays in the text, so that the transcript shows what was written
+            call = ToolCall(fault=call.fault or f"{CLOSE} must follow the JSON")
+            closing = text.find(CLOSE, start)
+            end = len(text) if closing < 0 else closing + len(CLOSE)
+            around.append(text[position:end])
+            position = end
+        calls.append(call)
+    return "".join([*around, text[position:]]).strip(), calls
+
+
+def _read_bare(text: str) -> tuple[str, list[ToolCall]]:
+    """Only an object with a name and parameters is a call: other JSON may be the answer."""
+    around, calls, position = [], [], 0
+    while found := _BARE_START.search(text, position):
+        call, end = _decode(text, found.start(), "parameters")
+        calls.append(call)
+        if call.fault:
+            break
+        between = text[position : found.start()]
+        around.append("" if between.strip() in (";", ",") else between)
+        position = end
+    return "".join([*around, text[position:]]).strip(), calls
+
+
+def _decode(text: str, start: int, key: str) -> tuple[ToolCall, int]:
+    shape = f'a call is JSON of the form {{"name": "...", "{key}": {{...}}}}'
+    try:
+        # Not strict: models write real line breaks inside code and queries.
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, _after_space(text, start))
+        if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+            return ToolCall(fault=shape), start
+        arguments = value.get("arguments", value.get("parameters"))
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return ToolCall(fault=shape), start
+    if not isinstance(arguments, dict | None) or _is_too_deep(arguments):
+        return ToolCall(fault=shape), start
+    return ToolCall(value["name"], arguments or {}), end
+
+
+def _is_too_deep(value: Any, room: int = 32) -> bool:
+    """Whatever copies or logs the call later would run out of stack."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return room == 0 or any(_is_too_deep(item, room - 1) for item in inner)
+
+
+def _after_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _as_json(call: ToolCall, key: str) -> str:
+    return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
+
+
+# Qwen2.5's, and Llama 3.1's.
+TAGGED = CallFormat(_read_tagged, lambda c: f"{OPEN}\n{_as_json(c, 'arguments')}\n{CLOSE}", "\n")
+BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ")
+
+
+def without_tool_roles(
+    messages: Sequence[Message], tools: Sequence[ToolSchema], system_role: bool
+) -> list[Message]:
+    """The plain format, for a template that knows no tools: all of it is ordinary messages."""
+    plain: list[Message] = []
+    for previous, message in zip([{"role": None}, *messages], messages, strict=False):
+        if message["role"] == "tool":
+            result = f"Result: {message['content']}"
+            if previous["role"] == "tool":  # some templates want the roles to alternate
+                result = f"{plain.pop()['content']}\n\n{result}"
+            message = {"role": "user", "content": result}
+        elif message.get("tool_calls"):
+            message = {"role": message["role"], "content": TAGGED.text_of(message)}
+        plain.append(message)
+    if not tools:
+        return plain
+    guide = "\n".join(
+        [
+            "You have these tools:",
+            *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools),
+            f'To use one, reply with {OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}',
+        ]
+    )
+    first, *rest = plain
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{guide}"}, *rest]
+    if system_role:
+        return [{"role": "system", "content": guide}, *plain]
+    return [{**first, "content": f"{guide}\n\n{first['content']}"}, *rest]

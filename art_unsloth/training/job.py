@@ -1,0 +1,68 @@
+"""A run that has passed its check, and the report of that check."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from art_unsloth.backends.architecture import Architecture
+from art_unsloth.backends.choice import Choice
+from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError, Problem
+from art_unsloth.rollout.episodes import Rules
+from art_unsloth.training.context import opening_ids
+from art_unsloth.training.transcripts import Lessons
+from art_unsloth.types import Task
+
+Kind = Literal["grpo", "sft"]
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Kind
+    config: Config
+    choice: Choice
+    architecture: Architecture
+    rules: Rules
+    tasks: list[Task]
+    eval_tasks: list[Task]
+    metric: str
+    context_length: int  # for the model: the longest episode or transcript
+    start: StartAdapter | None = None
+    lessons: Lessons | None = None
+
+    @property
+    def steps(self) -> int:
+        if self.kind == "sft" and self.lessons:
+            return self.lessons.steps
+        return self.config.grpo.max_steps
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.eval_tasks or (self.lessons and self.lessons.held_out))
+
+    def probe_prompt(self) -> list[int]:
+        """A real prompt, for trying the sampler on."""
+        if self.lessons and not self.tasks:
+            return self.lessons.training[0].prompt_ids
+        return opening_ids(self.tasks[0], self.rules.chat, self.rules.env)
+
+
+@dataclass
+class Report:
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    job: Job | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def as_dict(self) -> dict[str, Any]:
+        problems = [asdict(problem) for problem in self.problems]
+        return {"ok": self.ok, "problems": problems, "notes": self.notes, **self.facts}
+
+    def require_job(self) -> Job:
+        if self.job is None:
+            raise InputError.of(self.problems)
+        return self.job

@@ -1,0 +1,109 @@
+"""What supervised training and GRPO both do between steps: log, save and evaluate."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from art_unsloth.backends import adapter
+from art_unsloth.backends.loading import Backend
+from art_unsloth.backends.trainer import Checkpointing, NotFiniteError
+from art_unsloth.errors import RunError
+from art_unsloth.runs import files
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.training.evaluation import evaluation_metrics
+from art_unsloth.training.job import Job
+from art_unsloth.training.stopping import StopRequests
+from art_unsloth.training.terminal import StepDisplay
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workplace:
+    job: Job
+    backend: Backend
+    folder: RunFolder
+    wandb: WandbLog
+    stop: StopRequests
+
+    def save_adapter(self, path: Path) -> None:
+        with files.whole_folder(path) as partial:
+            adapter.save(self.backend.model, partial)
+            self.backend.tokenizer.save_pretrained(partial)
+
+
+class Stage:
+    """Made after the trainer, which takes the adapter as it finds it for its KL reference."""
+
+    def __init__(self, place: Workplace, trainer: Checkpointing, steps: int) -> None:
+        self._place, self._folder, self._trainer = place, place.folder, trainer
+        self.step = self._saved_step = place.folder.last_checkpoint_step()
+        self.steps = steps
+        self.display = StepDisplay(self.step, steps)
+        self.checkpoint = place.folder.checkpoint(self.step) if self.step else None
+        if self.checkpoint:
+            adapter.load(place.backend.model, self.checkpoint)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        try:
+            with self.display.shown():
+                yield
+        except NotFiniteError:
+            self.save()
+            fix = "Start a new run with a lower learning_rate, or with model.dtype: bfloat16."
+            if self.step:
+                saved = self._folder.checkpoint(self.step)
+                fix += f" --set model.adapter={saved} keeps what it has learned."
+            cause = f"The gradient of step {self.step + 1} is not finite, and was not applied."
+            raise RunError(cause, fix) from None
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        self.step = step
+        self._folder.log_metrics(step, metrics)
+        self._place.wandb.log_step(step, metrics)
+        self.display.step(step, metrics)
+
+    def is_due(self, every: int) -> bool:
+        return self.step == self.steps or bool(every and self.step % every == 0)
+
+    def save(self) -> None:
+        if self.step > self._saved_step:
+            keep = self._place.job.config.grpo.save_total_limit
+            with self._folder.new_checkpoint(self.step, keep) as partial:
+                self._trainer.save_checkpoint(partial)
+            self._saved_step = self.step
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """The weights are those of a finished step, so whatever ends this block, they are kept."""
+        try:
+            with self._place.stop.safe_to_interrupt():
+                yield
+        except BaseException:
+            self.save()
+            raise
+
+    def evaluate(self, measure: Callable[[], list[Row]]) -> None:
+        path = self._folder.evaluation(self.step)
+        if path.exists():
+            return
+        logger.info("Evaluating on what was held out.")
+        with self.between_steps():
+            rows = measure()
+        metrics = evaluation_metrics(rows)
+        self._folder.log_metrics(self.step, metrics)
+        path.parent.mkdir(exist_ok=True)
+        files.write_json(path, rows)
+        self._place.wandb.log_evaluation(self.step, metrics)
+        shown = ", ".join(f"{k.removeprefix('eval/')} {value:.3f}" for k, value in metrics.items())
+        logger.info("Held out, at step %d: %s", self.step, shown)
+
+
+def read_evaluation(folder: RunFolder, step: int) -> list[Row]:
+    return json.loads(folder.evaluation(step).read_bytes())

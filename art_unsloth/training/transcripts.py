@@ -1,0 +1,173 @@
+"""What supervised training learns from: files, an earlier run's best, or demonstrations."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from art_unsloth.config import Config
+from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.data.conversations import (
+    Conversation,
+    conversations_from_python,
+    load_conversations,
+)
+from art_unsloth.data.sources import is_file_source, tasks_from_python
+from art_unsloth.data.split import hold_out, prompt_key
+from art_unsloth.envs.building import BUILT_IN_ENVS
+from art_unsloth.envs.tools import as_result, by_name
+from art_unsloth.errors import InputError, suggest
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.step_log import Row, read_rows
+from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.training.workload import Given
+from art_unsloth.types import Task, ToolSchema, Transcript
+
+_DEMONSTRATIONS = 512
+
+
+@dataclass(frozen=True)
+class Lessons:
+    training: list[Transcript]
+    steps: int
+    held_out: list[Transcript] = field(default_factory=list)
+
+    @property
+    def context_length(self) -> int:
+        return max(len(t.prompt_ids) + len(t.completion_ids) for t in self.training + self.held_out)
+
+
+def brings_no_tasks(config: Config, given: Given) -> bool:
+    """Whether the `sft` command has only transcripts, and so is evaluated on some of those."""
+    if given.tasks is not None:
+        return False
+    is_own_data = config.data.train not in BUILT_IN_TASKS and not _is_run(config.data.train)
+    return given.transcripts is not None or (config.sft.data is None and is_own_data)
+
+
+def read_conversations(config: Config, given: Given) -> list[Conversation]:
+    source = config.sft.data or config.data.train
+    found: Iterable[Conversation]
+    if given.transcripts is not None:
+        found = conversations_from_python(given.transcripts, config.data)
+    elif source == FROM_PYTHON:
+        cause = "These transcripts were handed over as Python objects."
+        raise InputError(cause, "Pass them again, or name a file.")
+    elif source in BUILT_IN_TASKS:
+        found = demonstrations(source, config)
+    elif _is_run(source):
+        found = best_rollouts(RunFolder.existing(Path(source)), config.sft.top_share)
+    elif "/" in source or is_file_source(source):
+        found = load_conversations(source, config.data, config.data.train_split)
+    else:
+        cause = f"{source!r} is not a file, a run, a built-in task or a hub data set."
+        raise InputError(cause, suggest(source, _demonstrable()))
+    if not (conversations := list(itertools.islice(found, config.sft.max_samples))):
+        raise InputError(f"{source} has no transcripts.", "Add at least one.")
+    return conversations
+
+
+def demonstrations(name: str, config: Config) -> Iterator[Conversation]:
+    """Scripted calls on training tasks, answered by the real tools."""
+    built_in = BUILT_IN_TASKS[name]
+    if built_in.solve is None:
+        fix = "Name transcripts with --train-file or in sft.data, or one of: "
+        fix += ", ".join(_demonstrable())
+        raise InputError(f"The task {name} has no demonstrations.", fix)
+    tools = by_name(BUILT_IN_ENVS[built_in.env](config.data))
+    tasks = built_in.generate(config.sft.max_samples or _DEMONSTRATIONS, config.data, False)
+    for task in tasks_from_python(tasks, config.data):
+        messages = list(task.prompt)
+        for turn, scripted in enumerate(built_in.solve(task), 1):
+            call = scripted.numbered(turn, 1)
+            result = as_result(
+                tools[call.name].bind(call.arguments)(), config.env.max_result_length
+            )
+            asking = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
+            messages += [asking, call.answered(result)]
+        messages.append({"role": "assistant", "content": f"Answer: {task.answer}"})
+        yield Conversation(messages, [tool.schema for tool in tools.values()])
+
+
+def best_rollouts(run: RunFolder, top_share: float) -> list[Conversation]:
+    """Best first: whole, clean episodes that lead their group and beat the run's worst total."""
+    totals: list[float] = []
+    leaders: list[Row] = []
+    for _, rows in itertools.groupby(read_rows(run.rollouts), lambda r: (r["step"], r["group"])):
+        group = list(rows)
+        totals += [row["total"] for row in group]
+        best = max(row["total"] for row in group)
+        leaders += [row for row in group if row["total"] == best and _is_clean(row)]
+    totals.sort(reverse=True)
+    least = totals[math.ceil(top_share * len(totals)) - 1] if totals else 0
+    chosen = {
+        json.dumps(messages): Conversation(messages, row.get("tools", []))
+        for row in sorted(leaders, key=lambda row: (-row["total"], -row["step"]))
+        if row["total"] >= least and row["total"] > totals[-1]
+        for messages in [row["prompt"] + row["completion"]]
+    }
+    if not chosen:
+        cause = f"No finished rollout of {run.path} scored above the others."
+        raise InputError(cause, "Choose a run in which the model sometimes succeeded.")
+    return list(chosen.values())
+
+
+def prepare_lessons(
+    conversations: list[Conversation],
+    eval_tasks: list[Task] | None,
+    chat: ChatFormat,
+    tools: list[ToolSchema],
+    config: Config,
+    limit: int | None,
+    notes: list[str],
+) -> Lessons:
+    """With `eval_tasks` None, transcripts are held out instead. None is ever cut to fit."""
+    held: list[Conversation] = []
+    if eval_tasks is None:
+        if config.data.eval and config.eval.size:
+            listed = load_conversations(config.data.eval, config.data, config.data.eval_split)
+            held = list(listed)
+        else:
+            tasks = [each.task for each in conversations]
+            _, picked = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
+            keys = set(map(prompt_key, picked))
+            held = [each for each in conversations if prompt_key(each.task) in keys]
+    barred = {prompt_key(task) for task in eval_tasks or [each.task for each in held]}
+    kept = [each for each in conversations if prompt_key(each.task) not in barred]
+    if eval_tasks and len(kept) < len(conversations):
+        count = len(conversations) - len(kept)
+        notes.append(f"{count} transcripts answer an evaluation task, and are left out.")
+
+    def fitting(candidates: list[Conversation]) -> list[Transcript]:
+        made = [
+            chat.transcript(c.messages, tools if c.tools is None else c.tools) for c in candidates
+        ]
+        short = [t for t in made if not limit or len(t.prompt_ids + t.completion_ids) <= limit]
+        if dropped := len(made) - len(short):
+            notes.append(
+                f"{dropped} of {len(made)} transcripts exceed {limit} tokens, and are left out."
+            )
+        return short
+
+    if not (training := fitting(kept)):
+        cause = "Every transcript is too long for the context, or answers an evaluation task."
+        raise InputError(cause, "Raise model.max_seq_length, or give other transcripts.")
+    sft = config.sft
+    batches = math.ceil(len(training) / sft.per_device_train_batch_size)
+    steps = sft.num_train_epochs * math.ceil(batches / sft.gradient_accumulation_steps)
+    return Lessons(training, sft.max_steps or steps, fitting(held[: config.eval.size]))
+
+
+def _is_run(source: str) -> bool:
+    return is_file_source(source) and Path(source, "run.json").is_file()
+
+
+def _is_clean(row: Row) -> bool:
+    return row["stop_reason"] == "done" and not any(m.get("error") for m in row["completion"])
+
+
+def _demonstrable() -> list[str]:
+    return [name for name, task in BUILT_IN_TASKS.items() if task.solve]

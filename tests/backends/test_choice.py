@@ -1,0 +1,70 @@
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import art_unsloth as au
+from art_unsloth.backends import choice
+from art_unsloth.config.schema import ModelSettings
+
+CARD = "echo '0, GPU-1, RTX, 8192, {}, {}'"
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    def choose(nvidia_smi, **settings):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        return choice.choose_backend(ModelSettings(**settings)).backend
+
+    return choose
+
+
+def test_auto_follows_the_card(choose):
+    assert choose(CARD.format(8.6, 580.1)) == "unsloth"
+    assert choose("echo No devices were found; exit 6") == "torch"
+    assert choose("exit 18", device="cpu") == "torch"
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "settings", "words"),
+    [
+        ("echo Driver/library version mismatch; exit 18", {}, "version mismatch"),
+        (CARD.format(8.6, 550.1), {"backend": "torch"}, "driver 580"),
+        (CARD.format(7.0, 580.1), {}, "compute capability 7.5"),
+        (CARD.format(8.6, 580.1), {"dtype": "float32"}, "model.dtype"),
+        ("exit 6", {"backend": "unsloth"}, "needs an NVIDIA card"),
+    ],
+)
+def test_an_unusable_card_never_slides_into_a_slow_path(choose, nvidia_smi, settings, words):
+    with pytest.raises(au.InputError, match=words):
+        choose(nvidia_smi, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in", "words"),
+    [
+        ("_is_installed", lambda package: package != "vllm", "not installed: vllm"),
+        ("missing_build_tools", lambda: ["a C compiler"], "build-essential"),
+    ],
+)
+def test_a_card_with_a_broken_install_gets_the_fix(choose, monkeypatch, name, stand_in, words):
+    monkeypatch.setattr(choice, name, stand_in)
+    with pytest.raises(au.InputError, match=words):
+        choose(CARD.format(8.6, 580.1))
+
+
+@pytest.mark.parametrize("fault", ["lack 1 weights", "damaged"])
+def test_broken_weights_are_refused(tiny_qwen, tmp_path, fault):
+    file = shutil.copytree(tiny_qwen, tmp_path / "model") / "model.safetensors"
+    save_file({n: w.clone() for n, w in load_file(file).items() if n != "model.norm.weight"}, file)
+    if fault == "damaged":
+        os.truncate(file, 5000)
+    config = au.load_config(
+        "smol-demo", {"wandb.mode": "disabled", "model.device": "cpu"}, model=str(file.parent)
+    )
+    with pytest.raises(au.InputError, match=fault):
+        au.train(config, output_dir=tmp_path / "run")
