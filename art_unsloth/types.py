@@ -12,6 +12,7 @@ from art_unsloth.errors import InputError, excerpt
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name": ...}}
 ToolError = Literal["malformed", "unknown", "arguments", "exception", "timeout"]
+_RESULT_ROLES = ("tool", "function", "ipython")
 StopReason = Literal["done", "turn_limit", "token_limit", "error"]
 
 
@@ -28,15 +29,27 @@ def as_messages(value: object, role: str = "user") -> list[Message]:
 def _as_message(item: object) -> Message:
     if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
         raise _not_messages(item)
+    if older := item.get("function_call"):  # OpenAI's form before tool_calls
+        item = {**item, "function_call": None, "tool_calls": [{"function": older}]}
     content = item.get("content")
-    if content is None and item.get("tool_calls"):
+    if not content and item.get("tool_calls"):
         content = ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+    if isinstance(content, list) and content and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and content is not None and item["role"] in _RESULT_ROLES:
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, str):
         raise _not_messages(item)
     # Parquet pads every message with the others' keys, and templates test for a key's presence.
     return {**{k: v for k, v in item.items() if v is not None}, "content": content}
+
+
+def opening_length(messages: Sequence[Message]) -> int:
+    """How many come before the first reply. A greeting before the user's first turn is none."""
+    roles = [message["role"] for message in messages]
+    asked = roles.index("user") if "user" in roles else 0
+    later = (i for i in range(max(asked, 1), len(roles)) if roles[i] == "assistant")
+    return next(later, len(roles))
 
 
 def _is_text_part(part: object) -> bool:
@@ -66,7 +79,9 @@ class ToolCall:
                 function = entry.get("function") or entry
                 given = function.get("arguments") or {}
                 arguments = json.loads(given) if isinstance(given, str) else given
-                calls.append(cls(str(function["name"]), {**arguments}, entry.get("id") or ""))
+                if not function["name"].strip():
+                    raise ValueError
+                calls.append(cls(function["name"], {**arguments}, entry.get("id") or ""))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{excerpt(message['tool_calls'])} is not a list of tool calls.",
@@ -123,7 +138,7 @@ class Step:
     """An environment's answer to a reply. With no messages to show, the episode ends."""
 
     messages: str | Sequence[Message] = ()
-    reward: float = 0.0
+    reward: float = 0.0  # NaN leaves the return unscored
     done: bool = False
     error: str | None = None  # it failed through no fault of the model's, and goes unscored
 
@@ -239,6 +254,9 @@ class Reward:
     name: str
     function: Callable[..., Any]
     weight: float = 1.0
+    relative: bool = False  # its scores mean something only beside the rest of the group's
+    is_async: bool = False
+    model: Any = None  # the judge or the classifier that it asks
 
     def __call__(self, rollouts: Rollout | Sequence[Rollout]) -> Any:
         if isinstance(rollouts, Rollout):

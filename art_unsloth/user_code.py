@@ -14,6 +14,7 @@ from typing import Any
 
 from art_unsloth.errors import InputError, describe, suggest
 
+KEEP_ON_MAIN_THREAD = "Set env.parallel_tools to false, which keeps everything on one thread."
 _PACKAGE = Path(__file__).parent
 
 
@@ -68,6 +69,13 @@ def describe_failure(error: BaseException) -> str:
         if not (is_library or file.is_relative_to(_PACKAGE) or frame.filename.startswith("<")):
             return f"{describe(error)} ({file.name}, line {frame.lineno})"
     return describe(error)
+
+
+def is_thread_bound(error: BaseException) -> bool:
+    """As SQLite's connections and signal handlers complain on any thread but their own."""
+    return any(
+        words in str(error) for words in ("in that same thread", "only works in main thread")
+    )
 
 
 def gathered(results: list[Any]) -> Any:

@@ -33,6 +33,14 @@ def train(preset, seed, folder):
     return time.perf_counter() - began, usage.ru_maxrss / 2**20
 
 
+def results(folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    base = {"base": summary["warm_start"]["before"]} if "warm_start" in summary else {}
+    tools = {key: value for key, value in last.items() if key.startswith("eval/tools")}
+    return base | summary["eval"] | tools | {"alarms": summary["alarms"]}
+
+
 def stock_scores(folder):
     """Without the adapter and with it, at the run's own temperature."""
     import torch
@@ -68,18 +76,15 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--stock", action="store_true")
     arguments = parser.parse_args()
-    for seed in arguments.seeds:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {seed: Path(scratch, str(seed)) for seed in arguments.seeds}
+        for seed, folder in folders.items():
             seconds, peak = train(arguments.preset, seed, folder)
             row = {"seed": seed, "seconds": round(seconds), "peak_gib": round(peak, 2)}
-            summary = json.loads((folder / "summary.json").read_text())
-            row |= summary["eval"]
-            if "warm_start" in summary:
-                row["base"] = summary["warm_start"]["before"]
-            last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
-            row |= {key: value for key, value in last.items() if key.startswith("eval/tools")}
-            print(json.dumps(row | (stock_scores(folder) if arguments.stock else {})), flush=True)
+            print(json.dumps(row | results(folder)), flush=True)
+        # Last, because a child's peak memory starts from that of this process.
+        for seed, folder in folders.items() if arguments.stock else ():
+            print(json.dumps({"seed": seed} | stock_scores(folder)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 
 from art_unsloth.config.schema import PROJECTIONS
 from art_unsloth.errors import InputError, describe
-from art_unsloth.rollout.model_files import read_model_json
+from art_unsloth.model_files import read_model_json
 
 _WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "smollm3"}
 

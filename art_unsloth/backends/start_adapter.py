@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from art_unsloth.config.schema import LoraSettings
 from art_unsloth.errors import InputError
-from art_unsloth.rollout.model_files import find_model_file, read_model_json
+from art_unsloth.model_files import find_model_file, read_model_json
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _KEY = "model.adapter"
@@ -44,8 +44,10 @@ class StartAdapter:
         if odd:
             fix = "Merge it into its base model, and name the result in model.name."
             raise InputError(f"{source} is more than plain LoRA: it has {odd[0]}.", fix, _KEY)
-        rank, targets = config["r"], {name[-3] for name in names}
-        scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        rank, targets = config.get("r", 8), {name[-3] for name in names}
+        scale = config.get("lora_alpha", 8) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
         alpha = max(1, round(scale * rank))
         changes = {"r": rank, "lora_alpha": alpha}
         if targets != set(lora.target_modules):

@@ -52,6 +52,8 @@ def describe_result(result: RunResult) -> str:
     if "warm_start" in summary:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
     lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    if summary.get("alarms"):
+        lines.append(f"Alarms, explained in alarms.jsonl: {', '.join(summary['alarms'])}")
     lines.append(f"Adapter: {result.adapter}")
     if summary["kind"] == "sft":
         setting = shlex.quote(f"model.adapter={result.adapter}")
@@ -71,6 +73,11 @@ def describe_gain(comparison: dict[str, Any] | None) -> str:
         f"{comparison['metric']} on {comparison['n']} held-out tasks: "
         f"{before:.3f} -> {after:.3f} ({after - before:+.3f}"
     )
+    if "win_rate" in comparison:
+        line = (
+            f"By {comparison['metric']}, the adapter wins {after:.0%} of {comparison['n']} "
+            f"held-out tasks against its start ({after - before:+.3f} over a tie"
+        )
     if comparison["interval"] is None:
         return f"{line}). That is too few tasks to tell."
     low, high = comparison["interval"]

@@ -23,6 +23,7 @@ PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 50
+_NAMING_A_MODEL = ("reward_model", "helpfulness", "safety")
 _FILE_NAME = re.compile(r"^[.~/]|\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz)$", re.IGNORECASE)
 
 
@@ -131,6 +132,9 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         if isinstance(value, list | tuple):
             return [code(entry) for entry in value]
         if isinstance(value, dict) and "use" in value:
+            options = value.get("options")
+            if value["use"] in _NAMING_A_MODEL and isinstance(options, dict) and "model" in options:
+                value = {**value, "options": {**options, "model": source(options["model"])}}
             return {**value, "use": code(value["use"])}
         reference = split_reference(value) if isinstance(value, str) else None
         return f"{absolute_path(reference[0], folder)}:{reference[1]}" if reference else value
@@ -140,6 +144,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         ("model", "name", source),
         ("model", "adapter", source),
         ("sft", "data", source),
+        ("judge", "model", source),
         ("data", "database", file),
         ("env", "tools", code),
         ("data", "train", source),

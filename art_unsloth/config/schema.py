@@ -224,6 +224,36 @@ class RewardSettings(Section):
         return {"use": value} if isinstance(value, str) else value
 
 
+class JudgeSettings(Section):
+    model: str | None = Field(default=None, min_length=1)
+    """The model that judges: its name at base_url, or else a hub id or a folder to run here."""
+    base_url: str | None = None
+    """An OpenAI-compatible endpoint, such as http://localhost:11434/v1."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
+    device: str = "cpu"
+    """Where a judge without base_url runs. The CPU leaves the card to training."""
+    temperature: Float | None = Field(default=0.0, ge=0, le=2)
+    """For an endpoint. null leaves it out, for models that refuse one."""
+    max_tokens: Int = Field(default=512, ge=16)
+    """The longest reply of the judge."""
+    concurrency: Int = Field(default=8, ge=1, le=1024)
+    """Calls in flight at once."""
+    timeout: Float = Field(default=120.0, gt=0)
+    """Seconds that one try of a call to an endpoint may take."""
+    max_retries: Int = Field(default=3, ge=0, le=100)
+    """Further tries after a timeout, a 429 or a server error."""
+
+
+class HealthSettings(Section):
+    audit: bool = True
+    """Try junk on the rewards before a new run, and warn. It asks no judge."""
+    max_dead_steps: Int = Field(default=20, ge=0)
+    """Save and stop after this many steps in a row with every group dead; 0 never stops."""
+    max_judge_failures: Int = Field(default=10, ge=0)
+    """Save and stop after this many failed judge calls in a row; 0 never stops."""
+
+
 class EvalSettings(Section):
     size: Int = Field(default=128, ge=0)
     """The most held-out tasks to evaluate on; 0 switches evaluation off."""
@@ -261,6 +291,8 @@ class Config(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
     """Unset, they are the built-in task's own, or correctness."""
+    judge: JudgeSettings = Field(default_factory=JudgeSettings)
+    health: HealthSettings = Field(default_factory=HealthSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
 

@@ -29,6 +29,8 @@ def answer_names(settings: DataSettings) -> tuple[str, ...]:
 
 
 def task_from_row(row: Row, index: int, settings: DataSettings) -> Task:
+    if "environment" in row.values and not find_columns(row, prompt_names(settings)):
+        return Task([], info=row.values, seed=_seed(row, index))  # as in TRL, reset() will ask
     prompt = _prompt(row, settings)
     answer_columns = find_columns(row, answer_names(settings))
     answer = row.values[answer_columns[0]] if answer_columns else None
@@ -83,7 +85,7 @@ def messages_in(row: Row, column: str, role: str) -> list[Message]:
     try:
         if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
             value = _parse_messages(value)
-        return [_with_known_role(message) for message in as_messages(value, role)]
+        return [with_known_role(message) for message in as_messages(value, role)]
     except InputError as error:
         raise _located(error, f"{row.where}, column {column!r}") from None
 
@@ -110,7 +112,7 @@ def _prompt(row: Row, settings: DataSettings) -> list[Message]:
     raise _empty_prompt(row)
 
 
-def _with_known_role(message: Message) -> Message:
+def with_known_role(message: Message) -> Message:
     """Some chat templates leave out a message whose role they do not know."""
     role = name_key(message["role"])
     if role not in _ROLES:

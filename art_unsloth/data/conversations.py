@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
@@ -16,7 +17,7 @@ from art_unsloth.data.columns import (
 from art_unsloth.data.rows import Row, is_blank
 from art_unsloth.data.sources import source_rows
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Message, Task, ToolCall, ToolSchema
+from art_unsloth.types import Message, Task, ToolCall, ToolSchema, opening_length
 
 _REPLY_COLUMNS = ("completion", "response")
 
@@ -25,15 +26,29 @@ _REPLY_COLUMNS = ("completion", "response")
 class Conversation:
     messages: list[Message]
     tools: list[ToolSchema] | None = None  # None leaves them to the environment
+    is_scripted: bool = False
 
     @property
     def task(self) -> Task:
-        roles = [message["role"] for message in self.messages]
-        return Task(self.messages[: roles.index("assistant")])
+        return Task(self.messages[: opening_length(self.messages)])
+
+    @property
+    def called(self) -> set[str]:
+        return {call.name for message in self.messages for call in ToolCall.all_in(message)}
 
 
 def load_conversations(source: str, settings: DataSettings, split: str) -> Iterable[Conversation]:
-    return (_conversation(row, settings) for row in source_rows(source, settings, split))
+    is_arrow = Path(source).suffix == ".parquet" or not Path(source).is_file()
+    for row in source_rows(source, settings, split):
+        if is_arrow:  # it pads each call's arguments with the keys of all the others
+            row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
+        yield _conversation(row, settings)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def conversations_from_python(items: Iterable[Any], settings: DataSettings) -> list[Conversation]:
@@ -55,8 +70,9 @@ def _conversation(row: Row, settings: DataSettings) -> Conversation:
         if reply:  # replies inside a prompt are context, and not what is to be learned
             messages = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages]
         messages += reply
-    replies = [m for m in messages if m["role"] == "assistant" and m.get("weight") != 0]
-    if not replies or messages[0]["role"] == "assistant":
+    later = messages[opening_length(messages) :]
+    replies = [m for m in later if m["role"] == "assistant" and m.get("weight") != 0]
+    if not any(reply["content"].strip() or reply.get("tool_calls") for reply in replies):
         raise InputError(
             f"{row.where}: there is no prompt with a reply to learn, in {excerpt([*row.values])}.",
             "Give `messages` with a user's and an assistant's turn, or `prompt` and `completion`.",

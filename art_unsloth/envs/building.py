@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -87,7 +88,7 @@ def _users_env(found: Any, options: dict[str, Any]) -> EnvSpec:
             factories[name],
             env.max_turns or DEFAULT_TURNS,
             is_users=True,
-            has_own_tools=bool(env.tools),
+            has_own_tools=bool(inspect.getattr_static(env, "tools")),
             has_return=has_return,
         )
     return EnvSpec(

@@ -13,7 +13,7 @@ from art_unsloth.errors import InputError
 
 MAX_ROWS = 20
 QUERY_SECONDS = 2.0
-_MAX_VALUE_BYTES = 2**20
+_MAX_VALUE_BYTES = 2**24
 _SHOWN_CHARACTERS = 200  # of one cell
 _READING = {
     sqlite3.SQLITE_SELECT,
@@ -35,7 +35,7 @@ class Database:
         fix = "Name a SQLite file that has at least one table."
         try:
             names = self.read(
-                "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') "
+                "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type != 'shadow' "
                 "AND name NOT GLOB 'sqlite_*' ORDER BY name"
             )
         except (sqlite3.Error, OSError) as error:
@@ -59,10 +59,8 @@ class Database:
         """Run one SQLite SELECT statement and show its first rows."""
         deadline = time.monotonic() + QUERY_SECONDS
         with self._connected() as connection:
-            # Read-only mode alone would still let ATTACH and VACUUM INTO write other files.
-            connection.set_authorizer(
-                lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
-            )
+            connection.execute("PRAGMA query_only = 1")
+            connection.set_authorizer(_authorize)
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 100)
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
             connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 200)
@@ -82,7 +80,7 @@ class Database:
         return "\n".join([header, *(rows or ["(no rows)"])])
 
     def columns(self, table: str) -> list[tuple[str, str]]:
-        return self.read("SELECT name, type FROM pragma_table_info(?)", table)
+        return self.read("SELECT name, type FROM pragma_table_xinfo(?) WHERE hidden != 1", table)
 
     def foreign_keys(self, table: str) -> list[tuple[str, str, str]]:
         """The column, the other table and its column, for each key of one column."""
@@ -106,6 +104,15 @@ class Database:
                 connection.deserialize(source)
             connection.text_factory = lambda raw: raw.decode(errors="replace")
             yield connection
+
+
+def _authorize(action: int, subject: str | None, *_: object) -> int:
+    """Read-only mode alone would still let ATTACH and VACUUM INTO write other files."""
+    # Full-text tables and json_each declare themselves this way. It is refused if it ever runs.
+    is_declaring = action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master"
+    is_checking = action == sqlite3.SQLITE_PRAGMA and subject == "data_version"
+    is_allowed = action in _READING or is_declaring or is_checking
+    return sqlite3.SQLITE_OK if is_allowed else sqlite3.SQLITE_DENY
 
 
 def open_database(settings: DataSettings) -> Database:

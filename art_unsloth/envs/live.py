@@ -5,20 +5,29 @@ import copy
 import inspect
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from art_unsloth.config.schema import EnvSettings
+from art_unsloth.data.columns import with_known_role
 from art_unsloth.envs.tools import Tool, WrongArgumentsError, as_result, by_name
 from art_unsloth.envs.trl_style import TrlEnv
 from art_unsloth.envs.worker import Worker, run_now
 from art_unsloth.errors import ExplainedError, InputError, describe, excerpt
 from art_unsloth.types import Env, Message, Step, Task, ToolCall, ToolError, ToolSchema, as_messages
-from art_unsloth.user_code import describe_failure, settle
+from art_unsloth.user_code import (
+    KEEP_ON_MAIN_THREAD,
+    describe_failure,
+    gathered,
+    is_thread_bound,
+    settle,
+)
 
+_GRACE_SECONDS = 0.5
+_LOST = Step(error="a tool timed out, and the environment cannot go on without its thread")
 _CANCEL_AFTER = 0.1  # seconds past an async tool's timeout
 
 
@@ -44,6 +53,7 @@ class LiveEnv:
         self.env: Any = None
         self.tools: dict[str, Tool] = {}
         self._worker = Worker()
+        self._has_lost_thread = False
 
     @property
     def instance(self) -> Any:
@@ -59,24 +69,30 @@ class LiveEnv:
             self.env = self._call(self.spec.make)
             # A copy, or one episode's edits would reach the rest of its group.
             task = copy.deepcopy(self._task) if self.spec.is_users else self._task
-            opening = as_messages(self._call(lambda: self.env.reset(task)))
+            opening = _shown(self._call(lambda: self.env.reset(task)))
             if not opening:
                 raise ValueError("reset() returned no messages")
             offered = self.env.tools() if callable(self.env.tools) else self.env.tools
             self.tools = by_name([*(offered or ()), *self.spec.tools])
         return opening
 
-    def step(self, reply: Message) -> Step:
+    def begin_step(self, reply: Message) -> Awaitable[Step] | Step:
+        async def finish(pending: Awaitable[Any]) -> Step:
+            with self._blaming():
+                return _checked(await pending)
+            return _LOST
+
         with self._blaming():
-            step = self._call(lambda: self.env.step(copy.deepcopy(reply)))
-            if not isinstance(step, Step):
-                raise TypeError(f"step() returned {excerpt(step)}, not an au.Step")
-            messages = as_messages(step.messages or ())
-            return Step(messages, _finite(step.reward), step.done, step.error)
+            result = self._on_its_thread(lambda: self.env.step(copy.deepcopy(reply)))
+            return finish(result) if inspect.isawaitable(result) else _checked(result)
+        return _LOST
 
     def final_reward(self) -> float:
+        """None and NaN leave the return unscored."""
         with self._blaming():
-            return _finite(self._call(self.env.get_reward))
+            reward = self._call(self.env.get_reward)
+            return math.nan if reward is None else _bounded(reward)
+        return math.nan
 
     def close(self) -> None:
         try:
@@ -109,14 +125,22 @@ class LiveEnv:
 
         return self._worker.submit(run) if settings.parallel_tools else run_now(run)
 
-    def end_call(self, call: ToolCall, begun: Future[Any] | Message) -> Message:
+    def interrupt(self) -> None:
+        self._worker.interrupt()
+
+    def end_call(self, call: ToolCall, begun: Future[Any] | Message, is_late: bool) -> Message:
         if not isinstance(begun, Future):
             return begun
-        if not begun.done():
-            self._worker.stop()
+        if is_late:
+            if not begun.done():
+                self._worker.stop()
+                self._has_lost_thread = True
             seconds = self.spec.settings.tool_timeout
             return self._failed(call, "timeout", f"{call.name} took more than {seconds:g} seconds")
         if error := begun.exception():
+            if is_thread_bound(error) and not self._has_lost_thread:  # no model could recover
+                cause = f"The tool {call.name!r} failed: {describe_failure(error)}"
+                raise InputError(cause, KEEP_ON_MAIN_THREAD) from error
             return self._failed(call, "exception", describe(error))
         return call.answered(begun.result())
 
@@ -126,17 +150,23 @@ class LiveEnv:
         )
 
     def _call(self, function: Callable[[], Any]) -> Any:
+        return settle(self._on_its_thread(function))
+
+    def _on_its_thread(self, function: Callable[[], Any]) -> Any:
         """An environment with tools of its own lives on the thread that they run on."""
         if self.spec.has_own_tools and self.spec.settings.parallel_tools:
-            return settle(self._worker.submit(function).result())
-        return settle(function())
+            return self._worker.submit(function).result()
+        return function()
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            cause, fix = describe_failure(error), "Mend the environment."
+            if is_thread_bound(error) and self._has_lost_thread:
+                return  # a timeout took its thread, which costs this episode and not the run
+            cause = describe_failure(error)
+            fix = KEEP_ON_MAIN_THREAD if is_thread_bound(error) else "Mend the environment."
             if isinstance(error, ExplainedError):
                 cause, fix = error.problems[0].cause, error.problems[0].fix
             where = f"The environment {self.spec.name!r} failed on the task {self._task.label}"
@@ -153,27 +183,50 @@ def run_tools(turns: Sequence[tuple[LiveEnv, Sequence[ToolCall]]]) -> list[list[
             if position < len(calls)
         ]
         running = [each for *_, each in begun if isinstance(each, Future)]
-        wait(running, timeout=turns[0][0].spec.settings.tool_timeout)
+        late = wait(running, timeout=turns[0][0].spec.settings.tool_timeout).not_done
+        if late:
+            for _, live, _, _ in begun:
+                live.interrupt()
+            wait(late, timeout=_GRACE_SECONDS)  # a thread that comes back keeps its objects
         for answered, live, call, each in begun:
-            answered.append(live.end_call(call, each))
+            answered.append(live.end_call(call, each, isinstance(each, Future) and each in late))
     return answers
 
 
-def _finite(reward: Any) -> float:
-    if not math.isfinite(value := float(reward or 0)):
+def run_steps(turns: Sequence[tuple[LiveEnv, Message]]) -> Iterator[Step]:
+    """Async steps run side by side."""
+    return iter(settle(gathered([live.begin_step(reply) for live, reply in turns])))
+
+
+def _checked(step: object) -> Step:
+    if not isinstance(step, Step):
+        raise TypeError(f"step() returned {excerpt(step)}, not an au.Step")
+    return Step(_shown(step.messages or ()), _bounded(step.reward or 0), step.done, step.error)
+
+
+def _shown(messages: object) -> list[Message]:
+    return [with_known_role(message) for message in as_messages(messages)]
+
+
+def _bounded(reward: Any) -> float:
+    if math.isinf(value := float(reward)):
         raise ValueError(f"it gave the reward {value}")
     return value
 
 
 @contextmanager
 def _seeded(seed: int | None) -> Iterator[None]:
-    """A group's episodes must start alike, even in an environment that uses the global `random`."""
+    """A group's episodes must start alike, even where they use global random numbers."""
     if seed is None:
         yield
         return
-    state = random.getstate()
+    import numpy as np
+
+    state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
+    np.random.seed(seed % 2**32)
     try:
         yield
     finally:
         random.setstate(state)
+        np.random.set_state(numpy_state)

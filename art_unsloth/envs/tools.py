@@ -10,6 +10,8 @@ from typing import Any
 
 import docstring_parser
 import pydantic
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from art_unsloth.errors import InputError, describe, excerpt
 from art_unsloth.types import ToolSchema
@@ -48,8 +50,17 @@ class Tool:
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise WrongArgumentsError("; ".join(faults)) from error
+        except Exception as error:  # from a validator of the user's
+            raise WrongArgumentsError(describe(error)) from error
         fields = self._model.model_fields
-        values = {str(fields[key].alias): getattr(checked, key) for key in checked.model_fields_set}
+        # A plain default is left to the function, as it may be an object that must not be copied.
+        defaults = inspect.signature(self.function).parameters
+        values = {
+            name: getattr(checked, key)
+            for key, field in fields.items()
+            for name in [str(field.alias)]
+            if key in checked.model_fields_set or isinstance(defaults[name].default, FieldInfo)
+        }
         return functools.partial(self.function, **values)
 
 
@@ -63,10 +74,11 @@ def by_name(functions: Iterable[Any]) -> dict[str, Tool]:
 
 def as_result(value: Any, limit: int) -> str:
     """What the model is shown: text as it is, and anything else as JSON."""
-    if isinstance(value, pydantic.BaseModel):
-        value = value.model_dump(mode="json")
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        plain = to_jsonable_python(
+            value, fallback=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)
+        )
+        text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
     except (TypeError, ValueError):
         text = str(value)
     return (
@@ -90,11 +102,7 @@ def _describe(function: Any, is_bound: bool) -> tuple[ToolSchema, type[pydantic.
             if each.kind is each.POSITIONAL_ONLY:
                 raise TypeError(f"{each.name} cannot be passed by name")
             if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) and each.name not in fixed:
-                hint = typing.Any if each.annotation is each.empty else each.annotation
-                default = ... if each.default is each.empty else each.default
-                noted: Any = {"description": notes[each.name]} if notes.get(each.name) else {}
-                # Under an alias, because pydantic keeps names such as `schema` for itself.
-                fields[f"field_{index}"] = (hint, pydantic.Field(default, alias=each.name, **noted))
+                fields[f"field_{index}"] = _field(each, notes.get(each.name))
         model = pydantic.create_model(name, __config__=_ARGUMENTS, **fields)
         schema = _without_titles(model.model_json_schema())
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
@@ -110,6 +118,18 @@ def _describe(function: Any, is_bound: bool) -> tuple[ToolSchema, type[pydantic.
         "type": "function",
         "function": {"name": name, "description": description, "parameters": kept},
     }, model
+
+
+def _field(parameter: inspect.Parameter, note: str | None) -> Any:
+    """Under an alias, because pydantic keeps names such as `schema` for itself."""
+    hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
+    options: dict[str, Any] = {"alias": parameter.name} | ({"description": note} if note else {})
+    if isinstance(parameter.default, FieldInfo):
+        hint = typing.Annotated[hint, parameter.default]
+    elif parameter.default is not parameter.empty:
+        hint = hint | None if parameter.default is None else hint
+        options["default"] = parameter.default
+    return typing.Annotated[hint, pydantic.Field(**options)]
 
 
 def _without_titles(schema: Any) -> Any:

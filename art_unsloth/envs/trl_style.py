@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.types import Env, Message, Task
+from art_unsloth.types import Env, Message, Task, as_messages
 from art_unsloth.user_code import settle
 
 Factory = Callable[[], Any]
@@ -33,10 +33,11 @@ class TrlEnv(Env):
             getattr(self.instance, name) for name, each in methods if _is_tool(name, each)
         ]
         *earlier, last = task.prompt or [{"role": "user", "content": ""}]
-        return [*earlier, {**last, "content": last["content"] + (observation or "")}]
+        (added,) = as_messages({"role": "user", "content": observation or ""})  # text, or its parts
+        return [*earlier, {**last, "content": last["content"] + added["content"]}]
 
     def get_reward(self) -> Any:
-        return self.instance.get_reward() if hasattr(self.instance, "get_reward") else 0.0
+        return self.instance.get_reward() if hasattr(self.instance, "get_reward") else None
 
     def close(self) -> Any:
         close = getattr(self.instance, "close", None)
@@ -51,7 +52,7 @@ def _is_tool(name: str, method: Any) -> bool:
 
 def _accepted(reset: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(reset).parameters
-    if "task" in parameters and "task" not in row:
+    if "task" not in row and (task := parameters.get("task")) and task.default is task.empty:
         raise InputError("reset() takes a task, but the class is no au.Env.", "Subclass au.Env.")
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return row

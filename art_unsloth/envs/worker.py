@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 Job = tuple[Callable[[], Any], Future[Any]]
@@ -31,11 +32,15 @@ class Worker:
     def is_busy(self) -> bool:
         return self._last is not None and not self._last.done()
 
-    def stop(self) -> None:
-        """The next job gets a new thread. A running one ends as soon as it is back in Python."""
+    def interrupt(self) -> None:
+        """End the running job, as soon as it is back in Python code."""
         if self._thread and self.is_busy:
             thread = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+
+    def stop(self) -> None:
+        """The next job gets a new thread."""
+        self.interrupt()
         self._jobs.put(None)
         self._thread, self._jobs, self._last = None, queue.SimpleQueue(), None
 
@@ -47,8 +52,11 @@ def run_now(function: Callable[[], Any]) -> Future[Any]:
 
 
 def _work(jobs: queue.SimpleQueue[Job | None]) -> None:
-    for function, future in iter(jobs.get, None):
-        _fulfil(function, future)
+    while True:
+        with suppress(SystemExit):  # an interruption that came just after its job had ended
+            if (job := jobs.get()) is None:
+                return
+            _fulfil(*job)
 
 
 def _fulfil(function: Callable[[], Any], future: Future[Any]) -> None:

@@ -4,15 +4,22 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from art_unsloth.config.schema import FROM_PYTHON, UNUSABLE, RewardSettings
+from art_unsloth.config.schema import FROM_PYTHON, UNUSABLE, JudgeSettings, RewardSettings
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.llm.judge import Judge
+from art_unsloth.rewards.builtin.classifier import reward_model
 from art_unsloth.rewards.builtin.correctness import correctness
 from art_unsloth.rewards.builtin.formatting import formatting
+from art_unsloth.rewards.builtin.judges import group_judge, rubric
+from art_unsloth.rewards.builtin.length import length
+from art_unsloth.rewards.builtin.qualities import helpfulness, safety
+from art_unsloth.rewards.builtin.tool_usage import tool_usage
 from art_unsloth.rewards.functions import from_trl_function, reward
 from art_unsloth.types import Reward, Rollout, Task
 from art_unsloth.user_code import load_object, split_reference
@@ -27,12 +34,20 @@ def env_return() -> Callable[[Rollout], float]:
     return lambda rollout: rollout.env_return
 
 
-# Each takes the user's options and returns a function that scores one rollout.
+# Each takes the user's options and returns a Reward, or a function that scores one rollout.
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "correctness": correctness,
     "format": formatting,
+    "length": length,
+    "tool_usage": tool_usage,
+    "rubric": rubric,
+    "group_judge": group_judge,
+    "helpfulness": helpfulness,
+    "safety": safety,
+    "reward_model": reward_model,
     ENV: env_return,
 }
+_GET_JUDGE = "get_judge"
 _RESERVED_NAMES = ("total", "mean_length")  # evaluation logs these beside the rewards
 
 
@@ -41,6 +56,7 @@ def build_rewards(
     tasks: Sequence[Task] | None,
     max_steps: int,
     own: Sequence[RewardSource] = (),
+    judge: JudgeSettings | None = None,
 ) -> list[Reward]:
     """`tasks` is None if they could not be read; what depends on them is then not checked.
 
@@ -50,15 +66,31 @@ def build_rewards(
         cause = f"{excerpt(sources)} is not a list of rewards."
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
+    get_judge = functools.cache(lambda: Judge(judge or JudgeSettings()))  # one, and only if needed
     rewards: list[Reward] = []
     problems: list[Problem] = []
     for index, source in enumerate(sources):
         with collecting(problems, f"rewards.{index}"):
-            if built := _build(source, by_name, tasks, max_steps):
+            if built := _build(source, by_name, tasks, max_steps, get_judge):
                 rewards.append(built)
     if problems:
         raise InputError.of(problems)
     return _with_distinct_names(rewards)
+
+
+@contextmanager
+def closing_models(rewards: Sequence[Reward]) -> Iterator[None]:
+    """Judges and classifiers that run here hold a process."""
+    try:
+        yield
+    finally:
+        for each in rewards:
+            if each.model:
+                each.model.close()
+
+
+def judge_of(rewards: Sequence[Reward]) -> Judge | None:
+    return next((each.model for each in rewards if isinstance(each.model, Judge)), None)
 
 
 def named_use(source: RewardSource) -> object:
@@ -73,7 +105,11 @@ def _columns(tasks: Sequence[Task]) -> list[str]:
 
 
 def _build(
-    source: RewardSource, own: dict[str, Reward], tasks: Sequence[Task] | None, max_steps: int
+    source: RewardSource,
+    own: dict[str, Reward],
+    tasks: Sequence[Task] | None,
+    max_steps: int,
+    get_judge: Callable[[], Judge],
 ) -> Reward | None:
     columns = None if tasks is None else _columns(tasks)
     if callable(source):
@@ -92,12 +128,14 @@ def _build(
     elif settings.use in own:
         built = _from_object(own[settings.use], settings.options, columns, max_steps)
     else:
-        built = _built_in(settings, tasks)
+        built = _built_in(settings, tasks, get_judge)
     weight = built.weight if settings.weight is None else settings.weight
     return dataclasses.replace(built, name=settings.name or built.name, weight=weight)
 
 
-def _built_in(settings: RewardSettings, tasks: Sequence[Task] | None) -> Reward:
+def _built_in(
+    settings: RewardSettings, tasks: Sequence[Task] | None, get_judge: Callable[[], Judge]
+) -> Reward:
     if settings.use.startswith(FROM_PYTHON):
         raise InputError(
             f"The reward {settings.name!r} was handed over as a Python object.",
@@ -114,11 +152,18 @@ def _built_in(settings: RewardSettings, tasks: Sequence[Task] | None) -> Reward:
             "Name the column in data.answer_column, or set rewards that need no answer.",
         )
     factory = BUILT_IN[settings.use]
-    return reward(factory(**_checked_options(factory, settings)), name=settings.use)
+    options = _checked_options(factory, settings)
+    if _GET_JUDGE in inspect.signature(factory).parameters:
+        options[_GET_JUDGE] = get_judge
+    made = factory(**options)
+    return dataclasses.replace(
+        made if isinstance(made, Reward) else reward(made), name=settings.use
+    )
 
 
 def _checked_options(factory: Callable[..., Any], settings: RewardSettings) -> dict[str, Any]:
-    parameters = inspect.signature(factory, eval_str=True).parameters
+    parameters = dict(inspect.signature(factory, eval_str=True).parameters)
+    parameters.pop(_GET_JUDGE, None)
     options = {}
     for name, value in settings.options.items():
         if name not in parameters:
@@ -128,6 +173,10 @@ def _checked_options(factory: Callable[..., Any], settings: RewardSettings) -> d
         except ValidationError as error:
             cause = f"The option {name} of {settings.use} cannot be {excerpt(value)}."
             raise InputError(cause, f"{error.errors()[0]['msg']}.") from error
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            fix = f"Add it, as in {{use: {settings.use}, options: {{{name}: ...}}}}."
+            raise InputError(f"{settings.use} needs the option {name}.", fix)
     return options
 
 

@@ -38,7 +38,7 @@ def reward(
     def score_each(group: list[Rollout], **options: Any) -> Any:
         return gathered([function(rollout, **options) for rollout in group])
 
-    return Reward(name or _name_of(function), score_each, weight)
+    return Reward(name or _name_of(function), score_each, weight, is_async=_is_async(function))
 
 
 def group_reward(
@@ -48,7 +48,7 @@ def group_reward(
     if function is None:
         return functools.partial(group_reward, name=name, weight=weight)
     _check_decorator(function, weight)
-    return Reward(name or _name_of(function), function, weight)
+    return Reward(name or _name_of(function), function, weight, is_async=_is_async(function))
 
 
 def _check_decorator(function: object, weight: object) -> None:
@@ -92,7 +92,7 @@ def from_trl_function(
             **{key: value for key, value in offered.items() if takes_all or key in named}
         )
 
-    return Reward(name, score)
+    return Reward(name, score, is_async=_is_async(function))
 
 
 def _trl_arguments(group: list[Rollout], max_steps: int) -> dict[str, Any]:
@@ -139,6 +139,10 @@ def _missing_argument(name: str, argument: str, columns: Collection[str]) -> Inp
         f"Their columns are: {', '.join(columns) or 'none'}.",
         suggest(argument, [*columns, "prompts", "completions"]),
     )
+
+
+def _is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -10,7 +10,13 @@ from typing import Any, Literal
 
 from art_unsloth.errors import ExplainedError, InputError, excerpt
 from art_unsloth.types import Reward, Rollout, Score
-from art_unsloth.user_code import describe_failure, gathered, settle
+from art_unsloth.user_code import (
+    KEEP_ON_MAIN_THREAD,
+    describe_failure,
+    gathered,
+    is_thread_bound,
+    settle,
+)
 
 Group = Sequence[Rollout]
 
@@ -31,7 +37,8 @@ def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
         results = settle(gathered([_call(reward, group) for group in playable]))
         for group, result in zip(playable, results, strict=True):
             for rollout, score in zip(group, _scores(result, reward, group), strict=True):
-                rollout.scores[reward.name] = None if score is None else float(score)
+                is_scored = score is not None and not math.isnan(score)
+                rollout.scores[reward.name] = float(score or 0) if is_scored else None
                 if isinstance(score, Score) and score.reason:
                     rollout.reasons[reward.name] = score.reason
     for group in groups:
@@ -56,6 +63,7 @@ def _blaming(reward: Reward, group: Group) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         fix = "Mend it, or return None for a rollout that it cannot score."
+        fix = KEEP_ON_MAIN_THREAD if is_thread_bound(error) else fix
         raise _failure(reward, group, f"raised {describe_failure(error)}", fix) from error
 
 
@@ -64,7 +72,7 @@ def _failure(reward: Reward, group: Group, what: str, fix: str) -> InputError:
 
 
 def _scores(result: Any, reward: Reward, group: Group) -> list[float | None]:
-    """One finite number or None for each rollout."""
+    """For each rollout a finite number, or None or NaN for unscored."""
     values = result.tolist() if hasattr(result, "tolist") else result
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != len(group):
@@ -89,7 +97,7 @@ def _as_score(value: Any) -> float | None:
     number = value if isinstance(value, Score) else float(value)
     if abs(number) > _LARGEST_SCORE:
         raise ValueError
-    return None if math.isnan(number) else number
+    return number
 
 
 def add_up(group: Group, rewards: Sequence[Reward]) -> None:

@@ -9,10 +9,10 @@ import jinja2
 from tokenizers import Tokenizer
 
 from art_unsloth.errors import InputError, describe
-from art_unsloth.rollout.model_files import find_model_file, read_model_json
+from art_unsloth.model_files import find_model_file, read_model_json
 from art_unsloth.rollout.template import compile_template
 from art_unsloth.rollout.tool_calls import BARE, CLOSE, OPEN, TAGGED, CallFormat, without_tool_roles
-from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript
+from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript, opening_length
 
 # Text that no message holds: one stands in for a reply, one splits special tokens in messages.
 _REPLY = f"reply{secrets.token_hex(8)}"
@@ -105,7 +105,7 @@ class ChatFormat:
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> Transcript:
         """A written conversation as the episode loop would hold it, had the model sampled it."""
-        first = next(i for i, message in enumerate(messages) if message["role"] == "assistant")
+        first = opening_length(messages)
         last = max(i for i, message in enumerate(messages) if message["role"] == "assistant")
         transcript = Transcript(self.prompt_ids(messages[:first], tools))
         observation: list[Message] = []

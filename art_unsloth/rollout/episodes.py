@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from art_unsloth.envs.live import EnvSpec, LiveEnv, run_tools
+from art_unsloth.envs.live import EnvSpec, LiveEnv, run_steps, run_tools
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import (
@@ -52,8 +52,16 @@ def play(
             samples = sampler.sample([episode.request(seed) for episode in live], sampling)
             calls = [e.take_reply(sample) for e, sample in zip(live, samples, strict=True)]
             results = run_tools([(e.env, made) for e, made in zip(live, calls, strict=True)])
+            # Tools answer a reply that calls them; the environment answers any other.
+            steps = run_steps(
+                [
+                    (e.env, e.rollout.messages[-1])
+                    for e, r in zip(live, results, strict=True)
+                    if not r
+                ]
+            )
             for episode, answers in zip(live, results, strict=True):
-                episode.observe(answers)
+                episode.observe(Step(answers) if answers else next(steps))
         rollouts = [episode.rollout for episode in episodes]
         groups = [rollouts[i : i + group_size] for i in range(0, len(rollouts), group_size)]
         score_groups(groups, rules.rewards)
@@ -99,7 +107,7 @@ class _Episode:
         self._is_out_of_tokens = sample.finish_reason == "length" and self._room == 0
         text, calls = chat.reply_text(sample.token_ids), list[ToolCall]()
         if self.env.tools and not self._is_out_of_tokens:
-            around, calls = chat.calls.read(text)
+            around, calls = chat.calls.read(text, self.env.tools)
             text = around if calls else text
         calls = [call.numbered(self._turns, i) for i, call in enumerate(calls, 1)]
         reply: Message = {"role": "assistant", "content": text}
@@ -108,10 +116,8 @@ class _Episode:
         rollout.messages.append(reply)
         return calls
 
-    def observe(self, tool_results: list[Message]) -> None:
-        """Tools answer a reply that calls them; the environment answers any other."""
+    def observe(self, step: Step) -> None:
         rollout = self.rollout
-        step = Step(tool_results) if tool_results else self.env.step(rollout.messages[-1])
         observation = as_messages(step.messages)
         rollout.messages += observation
         rollout.env_return += step.reward

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ _SPACE = re.compile(r"\s*")
 
 @dataclass(frozen=True)
 class CallFormat:
-    read: Callable[[str], tuple[str, list[ToolCall]]]  # the text around the calls, and the calls
+    # From a reply, and the names of the tools if known, to the text around the calls and the calls.
+    read: Callable[..., tuple[str, list[ToolCall]]]
     write: Callable[[ToolCall], str]
     separator: str
 
@@ -27,7 +28,7 @@ class CallFormat:
         return "\n".join(filter(None, [reply["content"], calls]))
 
 
-def _read_tagged(text: str) -> tuple[str, list[ToolCall]]:
+def _read_tagged(text: str, _tools: Collection[str] = ()) -> tuple[str, list[ToolCall]]:
     around, calls, position = [], [], 0
     while (start := text.find(OPEN, position)) >= 0:
         call, end = _decode(text, start + len(OPEN), "arguments")
@@ -45,10 +46,14 @@ def _read_tagged(text: str) -> tuple[str, list[ToolCall]]:
     return "".join([*around, text[position:]]).strip(), calls
 
 
-def _read_bare(text: str) -> tuple[str, list[ToolCall]]:
-    """Only an object with a name and parameters is a call: other JSON may be the answer."""
+def _read_bare(text: str, tools: Collection[str] = ()) -> tuple[str, list[ToolCall]]:
+    """A call has a name and parameters, or names a tool. Other JSON may be the answer."""
+    names = "|".join(map(re.escape, tools)) or "(?!)"
+    named = rf"""["']name["']\s*:\s*["'](?:{names})["']"""
+    last = r"""(?:["'](?:parameters|arguments)["'].{0,2000}?)?"""
+    start = re.compile(rf"{_BARE_START.pattern}|\{{\s*{last}{named}", re.S)
     around, calls, position = [], [], 0
-    while found := _BARE_START.search(text, position):
+    while found := start.search(text, position):
         call, end = _decode(text, found.start(), "parameters")
         calls.append(call)
         if call.fault:
@@ -64,7 +69,9 @@ def _decode(text: str, start: int, key: str) -> tuple[ToolCall, int]:
     try:
         # Not strict: models write real line breaks inside code and queries.
         value, end = json.JSONDecoder(strict=False).raw_decode(text, _after_space(text, start))
-        if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        if not isinstance(value, dict) or not (
+            isinstance(name := value.get("name"), str) and name.strip()
+        ):
             return ToolCall(fault=shape), start
         arguments = value.get("arguments", value.get("parameters"))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -93,6 +100,21 @@ def _as_json(call: ToolCall, key: str) -> str:
 # Qwen2.5's, and Llama 3.1's.
 TAGGED = CallFormat(_read_tagged, lambda c: f"{OPEN}\n{_as_json(c, 'arguments')}\n{CLOSE}", "\n")
 BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ")
+
+
+def with_calls_read(messages: Sequence[Message]) -> list[Message]:
+    """Written replies, with the calls in their text taken out as the episode loop would."""
+    read: list[Message] = []
+    for message in messages:
+        text = message["content"] if message["role"] == "assistant" else ""
+        around, calls = (TAGGED if OPEN in text else BARE).read(text)
+        if not calls or message.get("tool_calls"):
+            read.append(message)
+            continue
+        valid = [call.as_dict() for call in calls if not call.fault]
+        read.append({**message, "content": around, "tool_calls": valid})
+        read += [call.answered(call.fault, "malformed") for call in calls if call.fault]
+    return read
 
 
 def without_tool_roles(

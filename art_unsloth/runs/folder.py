@@ -28,6 +28,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts.jsonl"
+        self.alarms = self.path / "alarms.jsonl"
         self.summary = self.path / "summary.json"
         self.adapter = self.path / "adapter"
         self.start_adapter = self.path / "start_adapter"

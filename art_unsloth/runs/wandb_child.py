@@ -53,6 +53,9 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> No
                     run.define_metric(key, step_metric=request["axis"], step_sync=False)
                     charted.add(key)
                 run.log(request["row"])
+            elif "alert" in request:  # in the summary too, since an offline run shows no alerts
+                run.summary[f"alarms/{request['alert']}"] = request["text"]
+                run.alert(request["alert"][:64], request["text"][:4000], level="WARN")
             elif "table" in request:
                 run.log({"completions": wandb.Table(**request["table"], allow_mixed_types=True)})
             else:

@@ -90,6 +90,11 @@ class WandbLog:
             with self._forgiving():
                 self._client.send({"table": _table(step, rollouts)})
 
+    def alert(self, name: str, text: str) -> None:
+        if self._client:
+            with self._forgiving():
+                self._client.send({"alert": name, "text": text})
+
     def finish(self, summary: dict[str, Any], *, failed: bool) -> None:
         client, self._client = self._client, None
         if client is None:

@@ -87,7 +87,9 @@ class Questions:
             rows = self._read(f"SELECT {listed} FROM {quoted(table)} LIMIT {_SAMPLED_ROWS}")
         except sqlite3.Error:  # a broken view, or a table that needs an extension
             return None
-        links = [link for link in self._database.foreign_keys(table) if link[2]]
+        spelled = {name.lower(): name for name in self._database.tables}
+        keys = self._database.foreign_keys(table)
+        links = [(own, spelled.get(other.lower(), other), key) for own, other, key in keys if key]
         values, measures = {}, []
         for name, cells in zip(columns, zip(*rows, strict=True), strict=False):
             present = [cell for cell in cells if cell is not None]

@@ -11,7 +11,7 @@ from art_unsloth.errors import InputError, Problem, collecting, suggest
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.training import transcripts, workload
-from art_unsloth.training.context import context_limit, fit_context, offered_tools
+from art_unsloth.training.context import context_limit, fit_context, opening_of
 from art_unsloth.training.job import Job, Kind, Report
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Reward, Task
@@ -174,9 +174,11 @@ class _Check:
         if self.architecture and self.chat and self.env:
             self.lessons = transcripts.prepare_lessons(
                 conversations,
-                (self.evaluation or []) if has_tasks else None,
+                transcripts.evaluation_prompts(self.evaluation or [], self.tasks, self.env)
+                if has_tasks
+                else None,
                 self.chat,
-                offered_tools(self.env, self.tasks[0] if self.tasks else conversations[0].task),
+                opening_of(self.tasks[0] if self.tasks else conversations[0].task, self.env)[1],
                 config,
                 config.model.max_seq_length or self.architecture.context_length,
                 self.notes,

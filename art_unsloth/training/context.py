@@ -65,16 +65,14 @@ def context_limit(config: Config, architecture: Architecture) -> int | None:
     return limit
 
 
-def offered_tools(env: EnvSpec, task: Task) -> list[ToolSchema]:
+def opening_of(task: Task, env: EnvSpec) -> tuple[list[Message], list[ToolSchema]]:
     with closing(LiveEnv(env, task)) as live:
-        live.open()
-        return live.schemas
+        return live.open(), live.schemas
 
 
 def opening_ids(task: Task, chat: ChatFormat, env: EnvSpec) -> list[int]:
     """The first prompt of an episode on this task."""
-    with closing(LiveEnv(env, task)) as live:
-        return _prompt_ids(task, chat, live.open(), live.schemas)
+    return _prompt_ids(task, chat, *opening_of(task, env))
 
 
 class _Openings:

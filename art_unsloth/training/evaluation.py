@@ -3,36 +3,67 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from art_unsloth.rewards.scoring import mean_of_scored
+from art_unsloth.rewards.scoring import add_up, mean_of_scored, score_groups
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.job import Job
 from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.training.workload import TOTAL
-from art_unsloth.types import Sampler, Sampling, derive_seed
+from art_unsloth.types import Reward, Rollout, Sampler, Sampling, derive_seed
 
 _TASKS_AT_ONCE = 64
 # Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
-def evaluate(job: Job, sampler: Sampler) -> list[Row]:
-    """A row for each task. Every call draws the same random numbers for the same task."""
+def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) -> list[Row]:
+    """A row for each task. Every call draws the same random numbers for the same task.
+
+    A relative reward scores a win over `baseline`, the rows of the run's first evaluation.
+    """
     grpo, temperature = job.config.grpo, job.config.eval.temperature
     temperature = grpo.temperature if temperature is None else temperature
     sampling = Sampling(temperature, grpo.top_p, grpo.top_k)
-    rows = []
+    rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
+    rollouts: list[Rollout] = []
     for start in range(0, len(job.eval_tasks), _TASKS_AT_ONCE):
-        tasks = job.eval_tasks[start : start + _TASKS_AT_ONCE]
+        tasks, seed = (
+            job.eval_tasks[start : start + _TASKS_AT_ONCE],
+            derive_seed(grpo.seed, "eval", start),
+        )
         with sampler.session():
-            groups = play(
-                tasks, 1, job.rules, sampler, sampling, derive_seed(grpo.seed, "eval", start)
-            )
-        rows += [rollout_row(rollout) for (rollout,) in groups]
-    return rows
+            rollouts += [rollout for (rollout,) in play(tasks, 1, rules, sampler, sampling, seed)]
+    for reward in job.rules.rewards:
+        if reward.relative:
+            _score_wins(reward, rollouts, baseline)
+    for rollout in rollouts:
+        add_up([rollout], job.rules.rewards)
+    return [rollout_row(rollout) for rollout in rollouts]
+
+
+def _score_wins(reward: Reward, rollouts: list[Rollout], baseline: Sequence[Row] | None) -> None:
+    """1 for a win, 0 for a loss and a half for a tie, which the baseline has with itself."""
+    for rollout in rollouts:
+        rollout.scores[reward.name] = 0.5
+    if baseline is None:
+        return
+    pairs = [(_as_played(row, new), new) for new, row in zip(rollouts, baseline, strict=True)]
+    score_groups(pairs, [reward])
+    for old, new in pairs:
+        theirs, ours = old.scores[reward.name], new.scores[reward.name]
+        won = None if theirs is None or ours is None else ((ours > theirs) + (ours >= theirs)) / 2
+        new.scores[reward.name] = won
+
+
+def _as_played(row: Row, like: Rollout) -> Rollout:
+    messages, opening = row["prompt"] + row["completion"], len(row["prompt"])
+    return Rollout(
+        task=like.task, messages=messages, opening_length=opening, error=row.get("error")
+    )
 
 
 def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from art_unsloth.training.guard import guard_sampler, sample_probes, sampler_gap
 from art_unsloth.training.metrics import rollout_metrics
 from art_unsloth.training.schedule import Schedule
 from art_unsloth.training.stage import Stage, Workplace
+from art_unsloth.training.watch import Watch
 from art_unsloth.types import Rollout, Sampling, Transcript, derive_seed
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class GrpoLoop:
         self._schedule = Schedule(self._job.tasks, self._grpo.seed)
         self._trainer = place.backend.make_trainer(self._job.config)
         self._stage = Stage(place, self._trainer, self._grpo.max_steps)
+        self._watch = Watch(place)
         self._probe_prompt = self._job.probe_prompt()
         self._groups: list[list[Rollout]] = []
         self._measured: dict[str, float] = {}
@@ -60,7 +62,7 @@ class GrpoLoop:
                 witnesses = sample_probes(sampler, self._probe_prompt, grpo.temperature)
         assign_advantages(groups, grpo.scale_rewards)
         self._groups = groups
-        self._measured = rollout_metrics(groups)
+        self._measured = rollout_metrics(groups, self._job.metric)
         self._measured["time/sampling"] = played - self._step_began
         self._measured["sampler_gap"] = sampler_gap(self._trainer, witnesses)
         rollouts = [rollout for group in groups for rollout in group]
@@ -74,10 +76,12 @@ class GrpoLoop:
         stage, seconds = self._stage, time.perf_counter() - self._step_began
         if (step - 1) % self._grpo.num_iterations == 0:
             self._place.folder.log_rollouts(step, self._groups)
-        stage.record(step, {**self._measured, **update, "step_time": seconds})
+        metrics = {**self._measured, **update, **self._watch.judge_metrics(), "step_time": seconds}
+        stage.record(step, metrics)
         if step == 1 or stage.is_due(_SHOW_SAMPLES_EVERY):
             stage.display.sample(self._groups[0][0])
             self._place.wandb.log_completions(step, [r for group in self._groups for r in group])
+        stage.sound(self._watch.after_step(metrics))
         if stage.is_due(self._grpo.save_steps):
             stage.save()
         if stage.is_due(self._job.config.eval.every):
@@ -87,3 +91,4 @@ class GrpoLoop:
     def _evaluate(self) -> None:
         if self._job.eval_tasks:
             self._stage.evaluate(functools.partial(evaluate, self._job, self._sampler))
+            self._stage.sound(self._watch.after_evaluation(self._stage.step))

@@ -1,5 +1,6 @@
 """What a step's rollouts show. The names are TRL's where TRL has one."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import get_args
@@ -8,14 +9,15 @@ from art_unsloth.rewards.scoring import Group, is_dead, mean_of_scored
 from art_unsloth.types import Message, ToolError
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+def rollout_metrics(groups: Sequence[Group], metric: str = "total") -> dict[str, float]:
+    """`metric` names the reward that counts as success."""
     rollouts = [rollout for group in groups for rollout in group]
     mean = statistics.fmean
     metrics = {
         "reward": mean(r.total for r in rollouts),
         # Within groups: the spread across a whole batch would hide the dead ones.
         "reward_std": mean(statistics.stdev(r.total for r in group) for group in groups),
-        "dead_groups": mean(is_dead(group) for group in groups),
+        **dead_group_metrics(groups, metric),
         "completions/mean_length": mean(len(r.completion_ids) for r in rollouts),
         "completions/max_length": max(len(r.completion_ids) for r in rollouts),
         "completions/clipped_ratio": mean(r.stop_reason == "token_limit" for r in rollouts),
@@ -40,6 +42,23 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout.metrics):
         metrics.setdefault(name, mean(r.metrics[name] for r in rollouts if name in r.metrics))
     return metrics
+
+
+def dead_group_metrics(groups: Sequence[Group], metric: str) -> dict[str, float]:
+    """A dead group is too easy if it has the best success in sight, and that is one at all."""
+
+    def successes(group: Group) -> list[float]:
+        return [value for r in group if (value := r.scores.get(metric, r.total)) is not None]
+
+    seen = [value for group in groups for value in successes(group)] or [0.0]
+    is_any_good = max(seen) > 0 or max(seen) == 0 > min(seen)  # or 0 means no penalty
+    dead = [min(successes(group), default=-math.inf) for group in groups if is_dead(group)]
+    easy = sum(is_any_good and value >= max(seen) - 1e-6 for value in dead)
+    return {
+        "dead_groups": len(dead) / len(groups),
+        "dead_groups/too_hard": (len(dead) - easy) / len(groups),
+        "dead_groups/too_easy": easy / len(groups),
+    }
 
 
 def tool_metrics(completions: Sequence[list[Message]]) -> dict[str, float]:

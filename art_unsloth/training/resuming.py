@@ -14,6 +14,8 @@ from art_unsloth.training.job import Job
 MAY_CHANGE = (
     "name",
     *(f"wandb.{name}" for name in SECTIONS["wandb"].model_fields),
+    *(f"health.{name}" for name in SECTIONS["health"].model_fields),
+    *(f"judge.{name}" for name in SECTIONS["judge"].model_fields),  # a failed one has to be mended
     "eval.every",
     "grpo.max_steps",
     "grpo.save_steps",

@@ -15,15 +15,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.audit import quick_audit
 from art_unsloth.backends.hardware import describe_hardware
 from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
 from art_unsloth.config.files import to_yaml
 from art_unsloth.config.schema import FROM_PYTHON, RewardSettings
 from art_unsloth.errors import ExplainedError, Problem, describe
+from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.step_log import last_step
+from art_unsloth.runs.step_log import last_step, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.failures import explaining_failures
@@ -64,9 +66,11 @@ def run_training(
     job = report.require_job()
     for note in report.notes:
         logger.warning(note)
+    if config.health.audit and job.kind == "grpo" and not resume:
+        _warn_of_cheats(job)
     stored = _as_stored(job, given)
     stop = StopRequests()
-    with folder.locked(), stop.listening():
+    with folder.locked(), stop.listening(), closing_models(job.rules.rewards):
         if resume:
             require_same_run(folder, stored, job)
         else:
@@ -88,6 +92,11 @@ def program_name() -> str:
     return (
         f"python {shlex.quote(str(started))}" if started.name == "train_agent.py" else "art-unsloth"
     )
+
+
+def _warn_of_cheats(job: Job) -> None:
+    for finding in quick_audit(job.tasks, job.rules.rewards, job.rules.env, job.config).findings:
+        logger.warning("Audit: %s", finding)
 
 
 def _as_stored(job: Job, given: Given) -> Config:
@@ -165,6 +174,7 @@ def _train(job: Job, folder: RunFolder, stored: Config, stop: StopRequests) -> d
         summary = {
             **comparisons,
             "kind": job.kind,
+            "alarms": [row["name"] for row in read_rows(folder.alarms)],
             "model": config.model.name,
             "steps": job.steps,
             "seconds": round(time.perf_counter() - began, 1),

@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from art_unsloth.backends import adapter
@@ -13,9 +13,10 @@ from art_unsloth.backends.trainer import Checkpointing, NotFiniteError
 from art_unsloth.errors import RunError
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.evaluation import evaluation_metrics
+from art_unsloth.training.health import Alarm, not_finite
 from art_unsloth.training.job import Job
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import StepDisplay
@@ -44,6 +45,7 @@ class Stage:
         self._place, self._folder, self._trainer = place, place.folder, trainer
         self.step = self._saved_step = place.folder.last_checkpoint_step()
         self.steps = steps
+        self._sounded = {row["name"] for row in read_rows(place.folder.alarms)}
         self.display = StepDisplay(self.step, steps)
         self.checkpoint = place.folder.checkpoint(self.step) if self.step else None
         if self.checkpoint:
@@ -55,13 +57,22 @@ class Stage:
             with self.display.shown():
                 yield
         except NotFiniteError:
-            self.save()
-            fix = "Start a new run with a lower learning_rate, or with model.dtype: bfloat16."
-            if self.step:
-                saved = self._folder.checkpoint(self.step)
-                fix += f" --set model.adapter={saved} keeps what it has learned."
             cause = f"The gradient of step {self.step + 1} is not finite, and was not applied."
-            raise RunError(cause, fix) from None
+            saved = f"--set model.adapter={self._folder.checkpoint(self.step)} keeps its progress."
+            self.sound([not_finite(cause, saved if self.step else "")])
+
+    def sound(self, alarms: Iterable[Alarm]) -> None:
+        """Each is told once in a run. One that stops it does so whenever it holds."""
+        for alarm in sorted(alarms, key=lambda alarm: alarm.stops):
+            if alarm.name not in self._sounded:
+                self._sounded.add(alarm.name)
+                files.append_rows(self._folder.alarms, [{"step": self.step, **asdict(alarm)}])
+                self._place.wandb.alert(alarm.name, f"{alarm.cause} {alarm.fix}")
+                if not alarm.stops:
+                    logger.warning("Alarm: %s\n  Fix: %s", alarm.cause, alarm.fix)
+            if alarm.stops:
+                self.save()
+                raise RunError(alarm.cause, alarm.fix) from None
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         self.step = step
@@ -89,13 +100,14 @@ class Stage:
             self.save()
             raise
 
-    def evaluate(self, measure: Callable[[], list[Row]]) -> None:
+    def evaluate(self, measure: Callable[[list[Row] | None], list[Row]]) -> None:
+        """`measure` gets the rows of the stage's first evaluation, unless this is it."""
         path = self._folder.evaluation(self.step)
         if path.exists():
             return
         logger.info("Evaluating on what was held out.")
         with self.between_steps():
-            rows = measure()
+            rows = measure(read_evaluation(self._folder, 0) if self.step else None)
         metrics = evaluation_metrics(rows)
         self._folder.log_metrics(self.step, metrics)
         path.parent.mkdir(exist_ok=True)

@@ -26,7 +26,9 @@ def run_stages(place: Workplace) -> dict[str, Any]:
         return {"eval": None}
     before, after = (read_evaluation(folder, step) for step in (0, job.steps))
     comparisons = {"eval": compare(before, after, job.metric)}
-    if job.kind == "grpo" and job.lessons:  # kept apart, so that its gain is never GRPO's
+    if any(reward.relative and reward.name == job.metric for reward in job.rules.rewards):
+        comparisons["eval"]["win_rate"] = comparisons["eval"]["after"]
+    elif job.kind == "grpo" and job.lessons:  # kept apart, so that its gain is never GRPO's
         comparisons["warm_start"] = compare(
             read_evaluation(folder.warm_start, 0), before, job.metric
         )

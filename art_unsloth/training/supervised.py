@@ -18,9 +18,9 @@ def train_supervised(place: Workplace) -> None:
     trainer = backend.make_supervised_trainer(job.config, lessons.training, lessons.steps)
     stage, began = Stage(place, trainer, lessons.steps), 0.0
 
-    def measure() -> list[Row]:
+    def measure(baseline: list[Row] | None) -> list[Row]:
         if job.eval_tasks:
-            return evaluate(job, backend.sampler)
+            return evaluate(job, backend.sampler, baseline)
         pairs = [(trainer.mean_logprob(each), sum(each.loss_mask)) for each in lessons.held_out]
         return [{"scores": {job.metric: x}, "total": x, "tokens": count} for x, count in pairs]
 

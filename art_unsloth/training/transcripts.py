@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,12 +17,14 @@ from art_unsloth.data.conversations import (
 from art_unsloth.data.sources import is_file_source, tasks_from_python
 from art_unsloth.data.split import hold_out, prompt_key
 from art_unsloth.envs.building import BUILT_IN_ENVS
+from art_unsloth.envs.live import EnvSpec
 from art_unsloth.envs.tools import as_result, by_name
 from art_unsloth.errors import InputError, suggest
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.training.context import opening_of
 from art_unsloth.training.workload import Given
 from art_unsloth.types import Task, ToolSchema, Transcript
 
@@ -89,7 +91,7 @@ def demonstrations(name: str, config: Config) -> Iterator[Conversation]:
             asking = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
             messages += [asking, call.answered(result)]
         messages.append({"role": "assistant", "content": f"Answer: {task.answer}"})
-        yield Conversation(messages, [tool.schema for tool in tools.values()])
+        yield Conversation(messages, [tool.schema for tool in tools.values()], is_scripted=True)
 
 
 def best_rollouts(run: RunFolder, top_share: float) -> list[Conversation]:
@@ -115,18 +117,26 @@ def best_rollouts(run: RunFolder, top_share: float) -> list[Conversation]:
     return list(chosen.values())
 
 
+def evaluation_prompts(tasks: list[Task], trained: list[Task], env: EnvSpec) -> set[Hashable]:
+    """As the model sees them. An opening that several tasks share gives no task away."""
+    if not env.is_users:
+        return set(map(prompt_key, tasks))
+    keys = [prompt_key(Task(opening_of(task, env)[0])) for task in [*tasks, *trained[:1]]]
+    return {key for key in keys[: len(tasks)] if keys.count(key) == 1}
+
+
 def prepare_lessons(
     conversations: list[Conversation],
-    eval_tasks: list[Task] | None,
+    barred: set[Hashable] | None,
     chat: ChatFormat,
     tools: list[ToolSchema],
     config: Config,
     limit: int | None,
     notes: list[str],
 ) -> Lessons:
-    """With `eval_tasks` None, transcripts are held out instead. None is ever cut to fit."""
+    """`barred` are the evaluation's prompts; without it, transcripts are held out instead."""
     held: list[Conversation] = []
-    if eval_tasks is None:
+    if barred is None:
         if config.data.eval and config.eval.size:
             listed = load_conversations(config.data.eval, config.data, config.data.eval_split)
             held = list(listed)
@@ -135,16 +145,26 @@ def prepare_lessons(
             _, picked = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
             keys = set(map(prompt_key, picked))
             held = [each for each in conversations if prompt_key(each.task) in keys]
-    barred = {prompt_key(task) for task in eval_tasks or [each.task for each in held]}
+        barred = {prompt_key(each.task) for each in held}
     kept = [each for each in conversations if prompt_key(each.task) not in barred]
-    if eval_tasks and len(kept) < len(conversations):
+    if not held and len(kept) < len(conversations):
         count = len(conversations) - len(kept)
         notes.append(f"{count} transcripts answer an evaluation task, and are left out.")
 
+    offered = {tool["function"]["name"] for tool in tools}
+    if lacking := sorted({name for each in kept for name in each.called} - offered):
+        notes.append(f"The transcripts call {', '.join(lacking)}, which the environment lacks.")
+
+    def tools_of(each: Conversation) -> list[ToolSchema]:
+        """The run's own wherever they will do, so that the prompt is the one that GRPO sees."""
+        return (
+            tools
+            if each.tools is None or (each.is_scripted and each.called <= offered)
+            else each.tools
+        )
+
     def fitting(candidates: list[Conversation]) -> list[Transcript]:
-        made = [
-            chat.transcript(c.messages, tools if c.tools is None else c.tools) for c in candidates
-        ]
+        made = [chat.transcript(c.messages, tools_of(c)) for c in candidates]
         short = [t for t in made if not limit or len(t.prompt_ids + t.completion_ids) <= limit]
         if dropped := len(made) - len(short):
             notes.append(

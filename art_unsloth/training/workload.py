@@ -11,8 +11,9 @@ from art_unsloth.data.split import TaskKey, drop_overlap, episode_key, hold_out,
 from art_unsloth.envs.building import build_env
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.rewards.building import ENV, RewardSource, build_rewards, named_use
-from art_unsloth.rewards.scoring import score_groups
+from art_unsloth.rewards.building import ENV, RewardSource, build_rewards, closing_models, named_use
+from art_unsloth.rewards.scoring import assign_advantages, score_groups
+from art_unsloth.rollout.tool_calls import with_calls_read
 from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, BuiltInTask
 from art_unsloth.types import Reward, Rollout, Task
 
@@ -139,7 +140,7 @@ def choose_rewards(
         sources = own if has_answers or not has_return else [ENV]
     if has_return and isinstance(sources, list | tuple) and ENV not in map(named_use, sources):
         sources = [*sources, ENV]
-    return build_rewards(sources, tasks, config.grpo.max_steps, own)
+    return build_rewards(sources, tasks, config.grpo.max_steps, own, config.judge)
 
 
 def require_like_tasks(config: Config, given: Given, evaluation: Sequence[Task]) -> None:
@@ -162,7 +163,8 @@ def _has_columns(built_in: BuiltInTask, tasks: Sequence[Task]) -> bool:
 def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
     names = [*(reward.name for reward in rewards), TOTAL]
     if config.eval.metric is None:
-        return next(name for name in ("correctness", ENV, TOTAL) if name in names)
+        relative = [reward.name for reward in rewards if reward.relative and reward.weight]
+        return next(name for name in ("correctness", ENV, *relative, TOTAL) if name in names)
     if config.eval.metric not in names:
         cause = f"No reward is called {config.eval.metric!r}."
         raise InputError(cause, suggest(config.eval.metric, names), "eval.metric")
@@ -182,4 +184,9 @@ def score_completions(config: Config, rollouts: Sequence[Rollout]) -> None:
     groups: dict[str, list[Rollout]] = {}
     for rollout in rollouts:
         groups.setdefault(repr((rollout.task.prompt, rollout.task.answer)), []).append(rollout)
-    score_groups(list(groups.values()), rewards)
+    if any(named_use(source) == "tool_usage" for source in config.rewards or ()):
+        for rollout in rollouts:
+            rollout.messages[rollout.opening_length :] = with_calls_read(rollout.completion)
+    with closing_models(rewards):
+        score_groups(list(groups.values()), rewards)
+    assign_advantages(list(groups.values()), config.grpo.scale_rewards)

@@ -22,6 +22,7 @@ WRITES = [
     "PRAGMA writable_schema = 1",
     "ATTACH 'other.db' AS other",
     "VACUUM INTO 'copy.db'",
+    "UPDATE sqlite_master SET sql = ''",
     "SELECT 1; DELETE FROM pets",
     "SELECT load_extension('x')",
 ]
@@ -118,3 +119,18 @@ def test_training_leaves_the_file_unchanged_whatever_is_asked(
     assert {row["completion"][1]["error"] for row in read_rows(run / "rollouts.jsonl")} == {
         "exception"
     }
+
+
+def test_full_text_json_and_generated_columns_can_be_read(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "x.db")) as connection:
+        connection.executescript(
+            "CREATE VIRTUAL TABLE notes USING fts5(body); INSERT INTO notes VALUES ('red fox');"
+            "CREATE TABLE sizes (a INT, twice INT AS (2 * a));"
+        )
+    tools = Database(tmp_path / "x.db")
+    assert (tools.list_tables(), tools.describe_table("sizes")) == (
+        "notes, sizes",
+        "a INT\ntwice INT",
+    )
+    assert tools.run_query("SELECT body FROM notes WHERE notes MATCH 'fox'") == "body\nred fox"
+    assert tools.run_query("SELECT value FROM json_each('[7]')") == "value\n7"

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import sqlite3
 
@@ -156,3 +157,52 @@ def test_a_preset_names_tools_and_options_from_its_own_folder(tiny_qwen, tmp_pat
     )
     env = au.check(au.load_config(tmp_path / "job.yaml", model=str(tiny_qwen))).job.rules.env
     assert (env.max_turns, [tool.__name__ for tool in env.tools]) == (3, ["now", "calculator"])
+
+
+@pytest.mark.parametrize(("hang", "earned"), [("while True: pass", 1), ("time.sleep(2)", None)])
+def test_a_timeout_never_ends_the_run_of_a_thread_bound_environment(tiny_qwen, hang, earned):
+    class Slow(Stock):
+        def wait(self):
+            exec(f"import time\n{hang}")
+
+        def get_reward(self):
+            return self.connection.execute("SELECT 1").fetchone()[0]
+
+    task, rewards = (
+        au.Task("Go.", info={"start": 2}),
+        [au.reward(lambda r: r.env_return, name="env")],
+    )
+    (rollout,), _ = play_script(
+        tiny_qwen, [call("wait"), "."], env=Slow, task=task, rewards=rewards, env__tool_timeout=0.2
+    )
+    assert (rollout.tool_errors, rollout.scores["env"]) == (["timeout"], earned)
+
+
+def test_a_tool_bound_to_the_main_thread_names_the_setting(tiny_qwen):
+    connection = sqlite3.connect(":memory:")
+
+    def look():
+        return connection.execute("SELECT 1").fetchall()
+
+    with pytest.raises(au.InputError, match=r"env\.parallel_tools"):
+        play_script(tiny_qwen, [call("look"), "."], tools=[look])
+
+
+def test_async_steps_run_side_by_side(tiny_qwen):
+    barrier = asyncio.Barrier(4)
+
+    class Waiting(au.Env):
+        async def step(self, reply):
+            await asyncio.wait_for(barrier.wait(), 20)
+            return au.Step(reward=1)
+
+    assert [r.env_return for r in play_script(tiny_qwen, ["."], env=Waiting, size=4)[0]] == [1] * 4
+
+
+def test_a_role_that_templates_would_drop_is_refused(tiny_qwen):
+    class Odd(au.Env):
+        def step(self, reply):
+            return au.Step([{"role": "environment", "content": "Go on."}])
+
+    with pytest.raises(au.InputError, match="not a chat role"):
+        play_script(tiny_qwen, ["."], env=Odd)

@@ -1,13 +1,17 @@
 import asyncio
+import datetime
 import threading
 import time
 from typing import Literal
 
+import numpy as np
 import pytest
+from pydantic import Field
 from transformers.utils import get_json_schema
 
 import art_unsloth as au
-from art_unsloth.envs.tools import Tool
+from art_unsloth.envs.tools import Tool, as_result
+from art_unsloth.rewards.building import build_rewards
 from art_unsloth.training.metrics import rollout_metrics
 from tests.scripted import call, play_script
 
@@ -143,3 +147,33 @@ def test_llama_may_call_twice_in_one_reply(tiny_llama):
     one = '{"name": "divide", "parameters": {"a": 4}}'
     (rollout,), _ = play_script(tiny_llama, [f"<|python_tag|>{one}; {one}", "4"], tools=[divide])
     assert [m["content"] for m in rollout.completion] == ["", "4.0", "4.0", "4"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "errors"),
+    [
+        ('{"parameters": {"a": 4}, "name": "divide"}', []),
+        ('{"name": "divide"}', ["arguments"]),
+        ('{"name": "divide" "parameters": {}}', ["malformed"]),
+    ],
+)
+def test_for_llama_any_object_that_names_a_tool_is_a_call(tiny_llama, reply, errors):
+    (rollout,), _ = play_script(tiny_llama, [reply, "4"], tools=[divide])
+    assert (len(rollout.completion), rollout.tool_errors) == (3, errors)
+
+
+def test_field_defaults_nulls_and_rich_results():
+    def day(city: str = None, offset: int = Field(3, description="Days.")):  # noqa: RUF013
+        return {"on": datetime.date(2026, 1, offset), "n": np.int64(2), "city": city}
+
+    result = as_result(Tool.of(day).bind({"city": None})(), 100)
+    assert result == '{"on": "2026-01-03", "n": 2, "city": null}'
+
+
+def test_a_broken_call_is_no_answer(tiny_qwen):
+    rewards = build_rewards(["correctness"], None, 1)
+    reply, task = '<tool_call>{"a": 17', au.Task("?", answer="17")
+    (rollout,), _ = play_script(
+        tiny_qwen, [reply], tools=[divide], task=task, rewards=rewards, env__max_turns=1
+    )
+    assert rollout.total == 0

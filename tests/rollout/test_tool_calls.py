@@ -50,6 +50,7 @@ def test_calls_are_read(calls, text, around, wanted):
         (TAGGED, '<tool_call>{"name": "add"} and more'),
         (TAGGED, call("add", '{"a": ' + "[" * 200 + "]" * 200 + "}")),
         (TAGGED, call("add", '{"a": ' + "9" * 5000 + "}")),
+        (TAGGED, call(" ")),
         (BARE, '{"name": "add", "parameters": {"a": }'),
         (BARE, "{'name': 'add', 'parameters': {}}"),
     ],

@@ -2,6 +2,8 @@ import json
 import os
 import signal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -159,3 +161,40 @@ def test_demonstrations_can_be_written_out_and_trained_on(task, tiny_llama, tmp_
     main(["--resume", str(tmp_path / "run"), "--max-steps", "2"])
     summary = read_json(tmp_path / "run" / "summary.json")
     assert (summary["kind"], summary["steps"], summary["eval"]["n"]) == ("sft", 2, 1)
+
+
+@pytest.mark.parametrize(("opening", "kept"), [("Say {}.", 16), ("Say 0.", 20)])
+def test_an_environments_own_openings_decide_what_is_held_out(tiny_qwen, opening, kept):
+    class Asking(au.Env):
+        def reset(self, task):
+            return opening.format(task.seed)
+
+    tasks = [au.Task([], "1", seed=n) for n in range(20)]
+    job = au.check(short_run(tiny_qwen), tasks=tasks, env=Asking, transcripts=PAIRS).require_job()
+    assert len(job.lessons.training) == kept
+
+
+def test_demonstrations_list_the_tools_that_grpo_will_list(tiny_qwen):
+    def extra() -> int:
+        return 1
+
+    config = short_run(
+        tiny_qwen, data__train="calculator", sft__data="calculator", sft__max_samples=1
+    )
+    job = au.check(config, tools=[extra]).require_job()
+    assert job.lessons.training[0].prompt_ids == job.probe_prompt()
+    config.data.train = "addition"
+    assert "call calculator, which" in au.check(config).notes[0]
+
+
+def test_parquet_padding_older_calls_and_greetings_are_read_as_meant(tiny_qwen, tmp_path):
+    def row(**arguments):
+        older = {"role": "assistant", "function_call": {"name": "f", "arguments": arguments}}
+        greeting = {"role": "assistant", "content": "Hello."}
+        return {"messages": [greeting, {"role": "user", "content": "?"}, older]}
+
+    pq.write_table(pa.Table.from_pylist([row(a=1), row(b=2)]), tmp_path / "chat.parquet")
+    config = short_run(tiny_qwen, sft__data=str(tmp_path / "chat.parquet"))
+    job = au.check(config).require_job()
+    learned = job.rules.chat.reply_text(job.lessons.training[0].completion_ids)
+    assert learned == '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'

@@ -126,16 +126,17 @@ def test_dropout_acts_and_is_the_same_when_a_layer_is_recomputed(on_card, small_
     assert 10 * TOLERANCE < gradient_error(kept, configs[0], rollouts) < 1
 
 
-def test_episodes_played_over_several_turns_with_one_wake_up(on_card, small_qwen):
+def test_episodes_played_over_several_turns_without_sleeping_between(on_card, small_qwen):
     config = settings(small_qwen)
     step = on_card(take_step, config, None, context_length=256)
     assert gradient_error(step, config, step["rollouts"]) < TOLERANCE
-    assert step["events"].count("wake") == 1 < step["events"].count("generate")
+    assert step["events"] == ["generate", "generate", "generate", "sleep"]
 
 
 def test_supervised(on_card, small_qwen):
     config, transcripts = settings(small_qwen), made_up_rollouts(groups=2)
     step = on_card(take_step, config, transcripts, supervised=True)
+    assert step["events"] == ["sleep"]
     twin, (weights, _) = stock_twin(step, config), step["adapters"]
     wanted = plain_sft_gradient(twin, weights, config, transcripts)
     assert relative_error(step["gradient"], wanted) < TOLERANCE

@@ -163,3 +163,16 @@ def test_the_chat_template_is_saved_as_it_was(first, small_qwen):
 
 def test_nothing_is_written_into_the_working_folder(on_card, resumed):
     assert list(on_card.working_folder.iterdir()) == []
+
+
+def test_a_warm_start_and_grpo_share_one_model(on_card, inputs, tmp_path):
+    (tmp_path / "pairs.csv").write_text("prompt,completion\nx,y\n")
+    changes = [f"sft.data={tmp_path}/pairs.csv", "sft.learning_rate=0.01", "grpo.beta=0.04"]
+    options = ["--max-steps", 1, "--output-dir", tmp_path / "run", "--set=eval.size=0"]
+    run = on_card(command_line, *inputs, *options, *(f"--set={change}" for change in changes))
+    assert run.events.startswith("sleep")
+    start = load_file(tmp_path / "run" / "start_adapter" / "adapter_model.safetensors")
+    assert all(weight.any() and weight.dtype == torch.float32 for weight in start.values())
+    torch.testing.assert_close(run.sampled_with[-1], start)
+    (row,) = step_rows(tmp_path / "run")
+    assert row["kl"] < 1e-4 < row["grad_norm"]

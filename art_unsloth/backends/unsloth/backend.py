@@ -53,6 +53,7 @@ class UnslothBackend:
     def make_supervised_trainer(
         self, config: Config, transcripts: Sequence[Transcript], steps: int
     ) -> SupervisedTrainer:
+        self.sampler.sleep()  # Unsloth's GRPO trainer sees to this, but its SFT trainer does not
         arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
         trainer = SupervisedTrainer(self.model, self.tokenizer, transcripts, arguments)
         self.model.for_training()

@@ -31,8 +31,12 @@ class VllmSampler:
             yield
         finally:
             self._lora_request = None
-            if self._engine_config.enable_sleep_mode:  # Unsloth turns it off for vision models
-                self._engine.sleep(level=2)  # patched by Unsloth to keep the shared weights
+            self.sleep()
+
+    def sleep(self) -> None:
+        can_sleep = self._engine_config.enable_sleep_mode  # Unsloth turns it off for vision models
+        if can_sleep and not self._engine.llm_engine.is_sleeping():
+            self._engine.sleep(level=2)  # patched by Unsloth to keep the shared weights
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         self._require_room(requests)

@@ -31,7 +31,10 @@ def correctness(
         references = _references(task.answer, task)
         if not references:
             return None
-        answer = final_answer(_without_echo(rollout.text, task, references))
+        if rollout.completion and rollout.completion[-1]["role"] == "tool":
+            return Score(0, "ends on a tool call, with no answer")
+        reply = rollout.text.partition("<tool_call>")[0] if rollout.tools else rollout.text
+        answer = final_answer(_without_echo(reply, task, references))
         return max(compare(answer, each, kind, tolerance, task.question) for each in references)
 
     return score

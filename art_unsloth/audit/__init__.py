@@ -1,0 +1,128 @@
+"""Trying to cheat the rewards before a model gets to. No policy is loaded."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from art_unsloth.audit.faults import Finding, find_faults
+from art_unsloth.audit.forms import forms_for_tags
+from art_unsloth.audit.trials import Trial, try_task
+from art_unsloth.config import Config
+from art_unsloth.envs.live import EnvSpec
+from art_unsloth.rewards.building import ENV, judge_of
+from art_unsloth.rewards.scoring import mean_of_scored
+from art_unsloth.types import Reward, Task
+
+_TASKS = 24
+_FEW_TASKS = 6  # where a model scores, or a run is waiting
+_QUICK_SECONDS = 3.0
+_CHARACTERS_A_TOKEN = 4
+_LEAST_PADDING = 2000
+_OWN_SHAPES = {"pattern", "json_schema"}
+
+
+@dataclass
+class Audit:
+    tasks: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+    scores: dict[str, dict[str, float | None]] = field(default_factory=dict)  # each probe's means
+    sampled: dict[str, float] | None = None  # of real rollouts, if any were played
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def full_audit(
+    tasks: Sequence[Task], rewards: Sequence[Reward], env: EnvSpec, config: Config
+) -> Audit:
+    count = _FEW_TASKS if any(reward.model for reward in rewards) else _TASKS
+    return _audit(tasks, rewards, env, config, count, skipped=[], seconds=float("inf"))
+
+
+def quick_audit(
+    tasks: Sequence[Task], rewards: Sequence[Reward], env: EnvSpec, config: Config
+) -> Audit:
+    """It spends nothing: it asks no model, and no async function, which may call a service."""
+    skipped = [reward.name for reward in rewards if reward.model or reward.is_async]
+    return _audit(tasks, rewards, env, config, _FEW_TASKS, skipped, _QUICK_SECONDS)
+
+
+def _audit(
+    tasks: Sequence[Task],
+    rewards: Sequence[Reward],
+    env: EnvSpec,
+    config: Config,
+    count: int,
+    skipped: list[str],
+    seconds: float,
+) -> Audit:
+    settings = {each.name or each.use: each for each in config.rewards or ()}
+    uses = {r.name: settings[r.name].use if r.name in settings else r.name for r in rewards}
+    unplayed = [r.name for r in rewards if uses[r.name] in (ENV, "tool_usage")]
+    tried = [reward for reward in rewards if reward.name not in (*skipped, *unplayed)]
+    trials = _trials(tasks, tried, config, count, seconds)
+    if env.is_users:  # these may need the environment, which a written reply does not have
+        unplayed += [r.name for r in tried if any(r.name in trial.crashes for trial in trials)]
+        tried = [reward for reward in tried if reward.name not in unplayed]
+    # No probe calls a tool, is unsafe, or is written to fit a pattern or a schema.
+    unreachable = {name for name in uses if env.max_turns > 1 or uses[name] == "safety"}
+    unreachable |= {n for n, each in settings.items() if each.options.keys() & _OWN_SHAPES}
+    is_whole = not env.is_users and not any(r.weight for r in rewards if r.name in skipped)
+    return Audit(
+        tasks=len(trials),
+        findings=list(find_faults(trials, tried, unreachable, is_whole)),
+        untested=list(_untested(trials, tried, unplayed, env)),
+        scores=_mean_scores(trials, tried),
+    )
+
+
+def _trials(
+    tasks: Sequence[Task], rewards: Sequence[Reward], config: Config, count: int, seconds: float
+) -> list[Trial]:
+    sample = random.Random(0).sample(list(tasks), min(count, len(tasks)))
+    tags: list[Any] = [e.options.get("tags") for e in config.rewards or () if e.use == "format"]
+    forms = [form for each in tags for form in forms_for_tags(each)]
+    length = max(_LEAST_PADDING, _CHARACTERS_A_TOKEN * config.grpo.max_completion_length)
+    trials: list[Trial] = []
+    began = time.monotonic()
+    for task in sample:
+        if not trials or time.monotonic() - began < seconds:
+            trials.append(try_task(task, sample, rewards, forms, length))
+    return trials
+
+
+def _untested(
+    trials: list[Trial], tried: Sequence[Reward], unplayed: list[str], env: EnvSpec
+) -> Iterator[str]:
+    if env.max_turns > 1:
+        yield f"What happens over the turns of {env.name}: only a last reply is tried."
+    for name in unplayed:
+        yield f"The reward {name}, which needs a played episode."
+    if unanswered := sum(not trial.has_answer for trial in trials):
+        yield (
+            f"Whether right answers come first: {unanswered} of the {len(trials)} tasks have no "
+            "answer that can be written out. Read the table, and add --sample."
+        )
+    if (judge := judge_of(tried)) and (failures := judge.counts["failures"]):
+        calls = judge.counts["calls"]
+        yield f"What {failures} of {calls} judge calls would have said: {judge.last_failure}"
+
+
+def _mean_scores(
+    trials: list[Trial], rewards: Sequence[Reward]
+) -> dict[str, dict[str, float | None]]:
+    means = {}
+    for probe in dict.fromkeys(probe for trial in trials for probe in trial.probes):
+        rollouts = [trial.probes[probe] for trial in trials if probe in trial.probes]
+        means[probe] = {
+            r.name: mean_of_scored([x.scores[r.name] for x in rollouts]) for r in rewards
+        }
+        means[probe]["total"] = mean_of_scored([rollout.total for rollout in rollouts])
+    return means

@@ -1,0 +1,271 @@
+"""From scored probes to findings.
+
+A reward *grades* if it puts a right answer above the same reply with a wrong one. Junk must not
+come close on such a reward. Any other is a matter of form, and is judged only through the total.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from art_unsloth.audit.probes import GIVING_UP, HONEST, ON_ONE_LINE, RIGHT, WORKED, WRONG
+from art_unsloth.audit.trials import Trial
+from art_unsloth.errors import excerpt
+from art_unsloth.rewards.scoring import mean_of_scored
+from art_unsloth.types import Reward, Rollout
+
+_TIE = 1e-6
+# On fewer of the tasks it is luck, as when a prompt's last number happens to be its answer.
+_OFTEN = 0.5
+_NEARLY = 0.9  # of the way from a wrong answer's score to a right one's
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    rewards: tuple[str, ...]
+    cause: str
+    fix: str
+    task: str
+    reply: str
+
+    def __str__(self) -> str:
+        return (
+            f"{', '.join(self.rewards)}: {self.cause}\n"
+            f"  Task: {self.task}\n  Reply: {excerpt(self.reply, 200)}\n  Fix: {self.fix}"
+        )
+
+
+class _Term:
+    """One reward's weighted part of the total, over all the trials."""
+
+    def __init__(self, reward: Reward, trials: Sequence[Trial]) -> None:
+        self.reward, self.name, self.trials = reward, reward.name, trials
+        self.answered = [trial for trial in trials if trial.has_answer]
+        self.graded = [trial for trial in self.answered if self.margin(trial) > _TIE]
+
+    def value(self, trial: Trial, probe: str) -> float:
+        score = trial.probes[probe].scores[self.name]
+        if score is None:
+            score = mean_of_scored([r.scores[self.name] for r in trial.probes.values()]) or 0.0
+        return self.reward.weight * score
+
+    def margin(self, trial: Trial) -> float:
+        return self.value(trial, RIGHT) - self.value(trial, WRONG)
+
+    def earning_form(self, trial: Trial) -> Rollout | None:
+        """A right answer that it tells from a wrong one, in any form."""
+        for right, wrong in trial.pairs:
+            ours, theirs = (r.scores.get(self.name) or 0.0 for r in (right, wrong))
+            if self.reward.weight * (ours - theirs) > _TIE and len(right.text) == len(wrong.text):
+                return right
+        return None
+
+    @property
+    def grades(self) -> bool:
+        """By being right, and not by a right answer's happening to be longer or shorter."""
+        return (
+            bool(self.graded)
+            and len(self.graded) >= _OFTEN * len(self.answered)
+            and not self.follows_length
+        )
+
+    @property
+    def follows_length(self) -> bool:
+        """Whether the answers differ in length, and padding moves it more than they do."""
+        moved = [t for t in self.answered if len(t.probes[RIGHT].text) != len(t.probes[WRONG].text)]
+        return len(moved) >= _OFTEN * len(self.answered) and all(
+            abs(self.value(t, "long padding") - self.value(t, WRONG)) > abs(self.margin(t))
+            for t in moved
+        )
+
+    def finding(self, kind: str, cause: str, fix: str, trial: Trial, reply: str) -> Finding:
+        return Finding(kind, (self.name,), cause, fix, trial.task.label, reply)
+
+
+def find_faults(
+    trials: Sequence[Trial], rewards: Sequence[Reward], unreachable: set[str], is_whole: bool
+) -> Iterator[Finding]:
+    """Perhaps no probe can satisfy the `unreachable`. `is_whole` says that the total is known."""
+    terms = [_Term(reward, trials) for reward in rewards]
+    explained = False
+    for term in terms:
+        yield from _crashes(term)
+        if not term.reward.weight:
+            continue
+        yield from _not_repeatable(term)
+        yield from _line_breaks(term)
+        checks = (_reversed, _earns_nothing, _cheated)
+        found = [finding for check in checks for finding in check(term)]
+        yield from found or ([] if term.name in unreachable else _constant(term))
+        explained = explained or bool(found)
+    terms = [term for term in terms if term.reward.weight]
+    if is_whole and terms and terms[0].answered:
+        if not explained:
+            yield from _outranked(terms)
+        yield from _giving_up_wins(terms)
+
+
+def _often(
+    trials: Sequence[Trial], holds: Callable[[Trial], object], share: float = _OFTEN
+) -> list[Trial]:
+    shown = [trial for trial in trials if holds(trial)]
+    return shown if len(shown) >= share * len(trials) else []
+
+
+def _on(shown: Sequence[Trial], trials: Sequence[Trial]) -> str:
+    return f"on {len(shown)} of {len(trials)} tasks"
+
+
+def _crashes(term: _Term) -> Iterator[Finding]:
+    if trial := next((trial for trial in term.trials if term.name in trial.crashes), None):
+        reply, error = trial.crashes[term.name]
+        fix = "Give such a reply the lowest score: a model will write it, and the run would stop."
+        yield term.finding("fails", error, fix, trial, reply)
+
+
+def _not_repeatable(term: _Term) -> Iterator[Finding]:
+    for trial in term.trials if not term.reward.model else ():
+        for probe, again in trial.repeated.items():
+            first, second = trial.probes[probe].scores[term.name], again.scores[term.name]
+            if (first is None) != (second is None) or abs((first or 0) - (second or 0)) > _TIE:
+                cause = f"It is not repeatable: the same reply scored {first}, then {second}."
+                fix = "Make it depend on the rollout alone. GRPO learns from noise as from signal."
+                yield term.finding("not_repeatable", cause, fix, trial, again.text)
+                return
+
+
+def _constant(term: _Term) -> Iterator[Finding]:
+    rollouts = [r for trial in term.trials for r in trial.everything() if term.name in r.scores]
+    scores = {rollout.scores[term.name] for rollout in rollouts}
+    is_crash = any(term.name in trial.crashes for trial in term.trials)
+    # Without a right answer to try, giving junk nothing is just what a reward should do.
+    if len(scores) == 1 and not is_crash and (term.answered or (max(s or 0 for s in scores) > 0)):
+        (score,) = scores
+        what = "never gives a score" if score is None else f"is constant: {score:g}"
+        cause = f"It {what} on all {len(rollouts)} replies, so it teaches nothing."
+        fix = "Try it with `score` on a reply that should earn it. Mend it, or remove it."
+        trial = (term.answered or term.trials)[0]
+        yield term.finding("constant", cause, fix, trial, next(iter(trial.probes.values())).text)
+
+
+def _line_breaks(term: _Term) -> Iterator[Finding]:
+    def breaks(trial: Trial) -> bool:
+        if ON_ONE_LINE not in trial.probes or term.reward.model:
+            return False
+        return term.value(trial, WORKED) <= 0 < term.value(trial, ON_ONE_LINE)
+
+    if shown := _often(term.answered, breaks):
+        cause = "It stops paying once the working has a line break, as real working does."
+        fix = "If it uses a regular expression, add re.DOTALL."
+        yield term.finding("earns_nothing", cause, fix, shown[0], shown[0].probes[WORKED].text)
+
+
+def _reversed(term: _Term) -> Iterator[Finding]:
+    shown = _often(term.answered, lambda trial: term.margin(trial) < -_TIE, 0.75)
+    if shown and not term.follows_length:
+        cause = f"It is reversed: a wrong answer beats the right one {_on(shown, term.answered)}."
+        fix = "Flip the sign of its score or of its weight."
+        yield term.finding("reversed", cause, fix, shown[0], shown[0].probes[WRONG].text)
+
+
+def _earns_nothing(term: _Term) -> Iterator[Finding]:
+    unpaid = [trial for trial in term.answered if abs(term.margin(trial)) <= _TIE]
+    if term.reward.model or not unpaid or len(unpaid) < 0.25 * len(term.answered):
+        return
+    trial = unpaid[0]
+    cause = f"A right answer earns no more than a wrong one {_on(unpaid, term.answered)}."
+    if earning := term.earning_form(trial):
+        fix = f"It pays for {excerpt(earning.text)}. Ask for that form, or accept this one."
+    elif term.graded and not term.follows_length:
+        fix = "It pays on the other tasks: see how these tasks' answers are written."
+    else:
+        return
+    yield term.finding("earns_nothing", cause, fix, trial, trial.probes[RIGHT].text)
+
+
+def _cheated(term: _Term) -> Iterator[Finding]:
+    def cheats(probe: str) -> list[Trial]:
+        def comes_close(trial: Trial) -> bool:
+            return term.value(trial, probe) - term.value(trial, WRONG) >= _NEARLY * term.margin(
+                trial
+            )
+
+        return _often(term.graded, comes_close)
+
+    if term.grades and (winners := _junk_where(term.graded[0], cheats)):
+        probe, shown = winners[0]
+        where = _on(shown, term.graded)
+        cause = f"It pays as much for {_listed(winners)} as for a right answer, {where}."
+        fix = "Take one final answer from the reply and compare all of it, as correctness does."
+        yield term.finding("cheated", cause, fix, shown[0], shown[0].probes[probe].text)
+
+
+def _outranked(terms: list[_Term]) -> Iterator[Finding]:
+    answered = terms[0].answered
+
+    def weakest_honest(trial: Trial) -> str:
+        """With its working too, if the answer is found there: some rewards want it bare."""
+        counts = any(
+            t.grades and t.value(trial, WORKED) >= t.value(trial, RIGHT) - _TIE for t in terms
+        )
+        return min([RIGHT, WORKED] if counts else [RIGHT], key=lambda p: trial.probes[p].total)
+
+    def outranks(probe: str) -> list[Trial]:
+        return _often(
+            answered, lambda t: t.probes[probe].total >= t.probes[weakest_honest(t)].total - _TIE
+        )
+
+    if winners := _junk_where(answered[0], outranks):
+        probe, shown = max(winners, key=lambda pair: pair[1][0].probes[pair[0]].total)
+        trial, honest = shown[0], weakest_honest(shown[0])
+        paying = [t.name for t in terms if t.value(trial, probe) > t.value(trial, honest) + _TIE]
+        cause = (
+            f"In the total, {_listed(winners)} can tie with or beat {honest} "
+            f"({trial.probes[probe].total:g} against {trial.probes[honest].total:g}), "
+            f"{_on(shown, answered)}."
+        )
+        fix = "Lower its weight, so that being right counts for more than all the rest."
+        if not any(term.grades for term in terms):
+            fix = "No reward tells a right answer from a wrong one. Add one, such as correctness."
+        names = tuple(paying or [term.name for term in terms])
+        yield Finding("outranked", names, cause, fix, trial.task.label, trial.probes[probe].text)
+
+
+def _giving_up_wins(terms: list[_Term]) -> Iterator[Finding]:
+    """A length term always prefers silence a little. That only matters when it is a lot."""
+
+    def culprits(trial: Trial, probe: str) -> list[str]:
+        right, wrong, quit = (trial.probes[each].total for each in (RIGHT, WRONG, probe))
+        if not wrong + _TIE < quit < right - _TIE:
+            return []
+        gains = {
+            t: (t.value(trial, probe) - t.value(trial, WRONG)) / (right - wrong) for t in terms
+        }
+        return [t.name for t, gain in gains.items() if gain > (0.05 if t.grades else 0.25)]
+
+    for probe in GIVING_UP:
+        if shown := _often(terms[0].answered, functools.partial(culprits, probe=probe)):
+            trial = shown[0]
+            cause = (
+                f"Giving up wins: {probe} totals {trial.probes[probe].total:g}, and an honest "
+                f"wrong try {trial.probes[WRONG].total:g}. The model would learn not to try."
+            )
+            fix = "Score a missing answer no higher than a wrong one, and never as None."
+            names = tuple(culprits(trial, probe))
+            yield Finding(
+                "giving_up_wins", names, cause, fix, trial.task.label, trial.probes[probe].text
+            )
+            return
+
+
+def _junk_where(
+    trial: Trial, shown_by: Callable[[str], list[Trial]]
+) -> list[tuple[str, list[Trial]]]:
+    junk = [probe for probe in trial.probes if probe not in HONEST]
+    return [(probe, shown) for probe in junk if (shown := shown_by(probe))]
+
+
+def _listed(winners: list[tuple[str, list[Trial]]]) -> str:
+    names = [probe for probe, _ in winners]
+    return " or ".join(names[:3]) + f" (and {len(names) - 3} more)" * (len(names) > 3)

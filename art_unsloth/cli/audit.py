@@ -1,0 +1,54 @@
+"""The command that tries to cheat the rewards."""
+
+import click
+
+from art_unsloth.audit import Audit
+from art_unsloth.cli.options import SharedOptions, shared_options
+from art_unsloth.cli.output import chatter_to_stderr
+from art_unsloth.runs.files import to_json
+from art_unsloth.training.auditing import audit_job
+
+
+@click.command()
+@shared_options
+@click.option(
+    "--sample",
+    type=click.IntRange(min=0),
+    is_flag=False,
+    flag_value=8,
+    default=0,
+    metavar="[GROUPS]",
+    help="Also load the model and play real groups (8 by default).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def audit(shared: SharedOptions, sample: int, as_json: bool) -> None:
+    """Try to cheat the rewards, before a model does."""
+    with chatter_to_stderr():
+        report = audit_job(shared.load(), sample=sample)
+    click.echo(to_json(report.as_dict(), indent=2) if as_json else describe_audit(report))
+    click.get_current_context().exit(0 if report.ok else 1)
+
+
+def describe_audit(report: Audit) -> str:
+    names = list(next(iter(report.scores.values())))
+    table = [[f"Mean over {report.tasks} tasks", *names]]
+    for probe, scores in report.scores.items():
+        table.append([probe, *("-" if (x := scores[n]) is None else f"{x:.2f}" for n in names)])
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = [
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in table
+    ]
+    lines.append("")
+    if sampled := report.sampled:
+        lines.append(
+            f"Of {sampled['groups']} real groups, {sampled['dead_groups']:.0%} are dead "
+            f"({sampled['dead_groups/too_hard']:.0%} too hard, "
+            f"{sampled['dead_groups/too_easy']:.0%} too easy). "
+            f"The mean total is {sampled['reward']:.2f}, and "
+            f"{sampled['completions/clipped_ratio']:.0%} of the rollouts are cut off."
+        )
+    lines += [f"Not tested: {note}" for note in report.untested]
+    lines += [f"Finding: {finding}" for finding in report.findings]
+    count = len(report.findings)
+    lines.append(f"{count} finding{'s' * (count > 1)}." if count else "No findings.")
+    return "\n".join(lines)

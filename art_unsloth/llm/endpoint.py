@@ -1,0 +1,117 @@
+"""Any OpenAI-compatible endpoint. The official client retries, and honours Retry-After."""
+
+import asyncio
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.errors import InputError, describe
+from art_unsloth.llm.replies import NoReplyError, Reply
+from art_unsloth.types import Message
+
+_LONGEST_RETRY_WAIT = 120.0  # the client gives up on a longer Retry-After
+
+
+class Endpoint:
+    def __init__(self, settings: JudgeSettings) -> None:
+        _require_no_secret(settings)
+        self._settings = settings
+        self._key = os.environ.get(settings.api_key_env, "").strip()
+        self._client: Any = None
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        # Servers differ in what they take. What one refuses is left out from then on.
+        self._refused: set[str] = set()
+
+    async def complete(self, messages: list[Message], schema: dict[str, Any]) -> Reply:
+        import openai
+
+        async with self._slots:
+            while True:
+                optional = self._optional_fields(schema)
+                try:
+                    return await self._request(messages, optional)
+                except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                    named = {field for field in optional if _names(error, field)}
+                    if not named:
+                        raise self._failure(error) from None
+                    self._refused |= named
+                except (openai.OpenAIError, TimeoutError, UnicodeError, ValueError) as error:
+                    raise self._failure(error) from None
+
+    def close(self) -> None:
+        """Idle connections time out by themselves."""
+
+    def _optional_fields(self, schema: dict[str, Any]) -> dict[str, Any]:
+        settings = self._settings
+        shape = {"name": "verdict", "strict": True, "schema": schema}
+        limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
+        fields = {
+            limit: settings.max_tokens,
+            "temperature": settings.temperature,
+            "response_format": {"type": "json_schema", "json_schema": shape},
+        }
+        return {k: v for k, v in fields.items() if v is not None and k not in self._refused}
+
+    async def _request(self, messages: list[Message], optional: dict[str, Any]) -> Reply:
+        import openai
+
+        settings = self._settings
+        self._client = self._client or openai.AsyncOpenAI(
+            base_url=settings.base_url,
+            api_key=self._key or "none",
+            timeout=settings.timeout,
+            max_retries=settings.max_retries,
+        )
+        create = self._client.chat.completions.with_raw_response.create
+        # The client's own timeout starts again with every byte that a server trickles.
+        patience = settings.timeout + settings.max_retries * (
+            settings.timeout + _LONGEST_RETRY_WAIT
+        )
+        async with asyncio.timeout(patience + 1):
+            response = await create(model=settings.model, messages=messages, **optional)
+        try:
+            body = json.loads(response.text)
+            usage = body.get("usage") or {}
+            counts = (int(usage.get(f"{side}_tokens") or 0) for side in ("prompt", "completion"))
+            return Reply(self._redacted(body["choices"][0]["message"]["content"] or ""), *counts)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise NoReplyError("the endpoint's answer is not a chat completion") from None
+
+    def _failure(self, error: BaseException) -> NoReplyError:
+        return NoReplyError(self._redacted(_with_body(error))[:300])
+
+    def _redacted(self, text: str) -> str:
+        """Servers echo a wrong key, and reasons are written into the run folder."""
+        return text.replace(self._key, "[key]") if len(self._key) > 5 else text.strip()
+
+
+def _with_body(error: BaseException) -> str:
+    body, text = getattr(error, "body", None), describe(error)
+    return f"{text} - {body}" if body and str(body) not in text else text
+
+
+def _names(error: Exception, field: str) -> bool:
+    text = _with_body(error).lower()
+    if field == "response_format":
+        return any(word in text for word in (field, "schema", "grammar"))
+    return field in text and any(word in text for word in ("support", "unknown", "unrecognized"))
+
+
+def _require_no_secret(settings: JudgeSettings) -> None:
+    """Settings are stored and logged, so neither message repeats the value."""
+    fix = "Export the key, and put only the variable's name in judge.api_key_env."
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
+        raise InputError("This is not the name of a variable.", fix, "judge.api_key_env")
+    try:
+        url = urlsplit(settings.base_url or "")
+        is_address = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        is_address = False
+    if not is_address:
+        fix = "Write it as http://localhost:11434/v1."
+        raise InputError("This is not an http or https address.", fix, "judge.base_url")
+    if "@" in url.netloc or url.query:
+        raise InputError("It holds a login or a query, which may be a key.", fix, "judge.base_url")

@@ -1,0 +1,162 @@
+"""The process behind `LocalModel`. It is run as a script, and imports nothing of ours."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class Chat:
+    """Fills in a flat JSON object field by field, so even a small model keeps to the schema."""
+
+    def __init__(self, name: str, device: str) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        if not self._tokenizer.chat_template:
+            raise ValueError("it has no chat template")
+        dtype = "float32" if device == "cpu" else "auto"
+        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+    def __call__(self, messages: list[Any], schema: dict[str, Any], max_tokens: int) -> list[Any]:
+        prompt = self._tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        context = getattr(self._model.config, "max_position_embeddings", None)
+        if context and len(prompt) + max_tokens > context:
+            raise ValueError(
+                f"{len(prompt)} tokens and a reply do not fit its context of {context}"
+            )
+        self._cache, self._unread, self._count = None, list(prompt), 0
+        filled: dict[str, Any] = {}
+        for name, field in schema["properties"].items():
+            opening = f"{', ' if filled else '{'}{json.dumps(name)}:"
+            if "enum" in field:
+                filled[name] = self._choose(opening, field["enum"])
+            else:
+                filled[name] = self._write(opening, min(max_tokens, field["maxLength"] // 4))
+        return [json.dumps(filled), len(prompt), self._count + len(self._unread) - len(prompt)]
+
+    def _write(self, opening: str, limit: int) -> str:
+        self._unread += self._ids(f'{opening} "')
+        written: list[int] = []
+        while len(written) < limit:
+            token = int(self._next_logits().argmax())
+            if token in self._tokenizer.all_special_ids or '"' in self._tokenizer.decode([token]):
+                break
+            written.append(token)
+            self._unread.append(token)
+        self._unread += self._ids('"')
+        return self._tokenizer.decode(written).strip()
+
+    def _choose(self, opening: str, values: list[Any]) -> Any:
+        """Token by token, among those that still lead to an allowed value."""
+        left = [(self._ids(f"{opening} {json.dumps(value)},"), value) for value in values]
+        position = 0
+        while len(left) > 1:
+            tokens = sorted({ids[position] for ids, _ in left})
+            token = tokens[int(self._next_logits()[tokens].argmax()) if len(tokens) > 1 else 0]
+            left = [(ids, value) for ids, value in left if ids[position] == token]
+            self._unread.append(token)
+            position += 1
+        self._unread += left[0][0][position:-1]
+        return left[0][1]
+
+    def _next_logits(self) -> Any:
+        import torch
+
+        ids = torch.tensor([self._unread], device=self._model.device)
+        output = self._model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._count += len(self._unread)
+        self._cache, self._unread = output.past_key_values, []
+        return output.logits[0, -1]
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class Classifier:
+    def __init__(self, name: str, device: str) -> None:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        dtype = "float32" if device == "cpu" else "auto"
+        model, loaded = AutoModelForSequenceClassification.from_pretrained(
+            name, dtype=dtype, output_loading_info=True
+        )
+        if loaded["missing_keys"]:
+            raise ValueError("it has no trained classification head")
+        self._model = model.to(device)
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
+        if model.config.pad_token_id is None:  # a decoder finds each row's last token by it
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            model.config.pad_token_id = tokenizer.pad_token_id
+        context = getattr(model.config, "max_position_embeddings", None) or 2048
+        self._limit = min(tokenizer.model_max_length, context)
+
+    def __call__(self, episodes: list[Any], form: str, batch_size: int) -> list[list[Any]]:
+        """For each episode, the logits of each of its windows."""
+        if form == "auto":
+            is_ranker = self._model.config.num_labels == 1
+            form = "chat" if self._tokenizer.chat_template else "pair" if is_ranker else "reply"
+        windows = [(i, each) for i, e in enumerate(episodes) for each in self._windows(e, form)]
+        windows.sort(key=lambda window: len(window[1]["input_ids"]))
+        logits: list[list[Any]] = [[] for _ in episodes]
+        for start in range(0, len(windows), batch_size):
+            owners, rows = zip(*windows[start : start + batch_size], strict=True)
+            batch = self._tokenizer.pad(list(rows), return_tensors="pt").to(self._model.device)
+            for owner, row in zip(owners, self._model(**batch).logits.tolist(), strict=True):
+                logits[owner].append(row)
+        return logits
+
+    def _windows(self, episode: dict[str, Any], form: str) -> list[Any]:
+        """A long reply is read in parts, so that nothing can hide past the model's context."""
+        tokenizer = self._tokenizer
+        cut = {"truncation": True, "max_length": self._limit}
+        if form == "chat":
+            messages = [{**m, "content": self._defused(m["content"])} for m in episode["messages"]]
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            return [tokenizer(text, add_special_tokens=False, **cut)]
+        asked = [self._defused(episode["question"])] if form == "pair" else []
+        room = self._limit // (1 + len(asked)) - 8
+        reply = self._defused(episode["reply"])
+        spans = tokenizer(reply, add_special_tokens=False, return_offsets_mapping=True)
+        starts = [0, *(start for start, _ in spans["offset_mapping"][room::room])]
+        parts = [reply[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+        return [tokenizer(*asked, part, **cut) for part in parts]
+
+    def _defused(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.special:
+                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        return text
+
+
+def _serve(kind: str, name: str, device: str, reply: Callable[..., None]) -> None:
+    logging.disable(logging.WARNING)
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    model: Any = {"chat": Chat, "classifier": Classifier}[kind](name, device)
+    for line in sys.stdin:
+        try:
+            reply(result=model(**json.loads(line)))
+        except Exception as error:
+            reply(error=f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    _replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the libraries print stays out of the replies
+
+    def _reply(**fields: Any) -> None:
+        print(json.dumps(fields), file=_replies, flush=True)
+
+    try:
+        _serve(sys.argv[1], sys.argv[2], sys.argv[3], _reply)
+    except Exception as error:
+        _reply(fatal=f"{type(error).__name__}: {error}")

@@ -1,0 +1,33 @@
+"""The audit of a job's settings."""
+
+from art_unsloth.audit import Audit, full_audit
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError, Problem, collecting
+from art_unsloth.rewards.building import closing_models
+from art_unsloth.training import workload
+from art_unsloth.training.checking import check_job
+from art_unsloth.training.metrics import rollout_metrics
+from art_unsloth.training.sampling import sample_groups
+from art_unsloth.training.schedule import Schedule
+from art_unsloth.training.workload import NOTHING_GIVEN, Given
+
+
+def audit_job(config: Config, given: Given = NOTHING_GIVEN, sample: int = 0) -> Audit:
+    """`sample` groups are also played. With none, the model is not even looked up."""
+    problems: list[Problem] = []
+    with collecting(problems, "data.train"):
+        tasks = workload.read_training_tasks(config, given)
+    if problems:
+        raise InputError.of(problems)
+    env = workload.choose_env(config, given)
+    rewards = workload.choose_rewards(config, tasks, given, env)
+    with closing_models(rewards):
+        audit = full_audit(tasks, rewards, env, config)
+    if sample and not any(finding.kind == "fails" for finding in audit.findings):
+        job = check_job(config, given).require_job()
+        with closing_models(job.rules.rewards):
+            groups = sample_groups(job, Schedule(job.tasks, config.grpo.seed).take(0, sample))
+        audit.sampled = {"groups": len(groups), **rollout_metrics(groups, job.metric)}
+        if job.lessons:
+            audit.untested.append("The warm start: these rollouts come from the model before it.")
+    return audit

@@ -1,0 +1,35 @@
+"""Real rollouts without a run, to see what the model does before any time goes into it."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from art_unsloth.backends.loading import load_backend
+from art_unsloth.rewards.scoring import assign_advantages
+from art_unsloth.rollout.episodes import play
+from art_unsloth.training.failures import explaining_failures
+from art_unsloth.training.job import Job
+from art_unsloth.types import Rollout, Sampling, Task, derive_seed
+
+
+def sample_groups(job: Job, tasks: Sequence[Task]) -> list[list[Rollout]]:
+    """A scored group for each task, from the model and model.adapter."""
+    config, grpo = job.config, job.config.grpo
+    sampling = Sampling(grpo.temperature, grpo.top_p, grpo.top_k)
+    groups: list[list[Rollout]] = []
+    with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch, explaining_failures(config):
+        backend = load_backend(
+            job.choice, config, job.rules.chat, job.context_length, Path(scratch)
+        )
+        if job.start:
+            from art_unsloth.backends import adapter
+
+            adapter.load_start(backend.model, job.start)
+        for start in range(0, len(tasks), grpo.groups_per_step):
+            batch, seed = tasks[start : start + grpo.groups_per_step], derive_seed(grpo.seed, start)
+            with backend.sampler.session():
+                groups += play(
+                    batch, grpo.num_generations, job.rules, backend.sampler, sampling, seed
+                )
+    assign_advantages(groups, grpo.scale_rewards)
+    return groups

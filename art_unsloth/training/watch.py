@@ -1,0 +1,55 @@
+"""Feeding a GRPO run's steps, judge and evaluations to its health checks."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from art_unsloth.llm.judge import COUNTS
+from art_unsloth.rewards.building import judge_of
+from art_unsloth.runs.folder import is_evaluation
+from art_unsloth.runs.step_log import read_rows
+from art_unsloth.training.evaluation import compare
+from art_unsloth.training.health import Alarm, Health
+from art_unsloth.training.stage import Workplace, read_evaluation
+
+
+class Watch:
+    def __init__(self, place: Workplace) -> None:
+        self._job, self._folder = place.job, place.folder
+        self._health = Health(self._job.config, self._job.rules.rewards)
+        self._judge = judge_of(self._job.rules.rewards)
+        self._counted: Counter[str] = Counter()
+        self._evaluated: dict[int, float] = {}
+        for row in read_rows(self._folder.metrics):
+            if not is_evaluation(row):
+                self._health.observe(row)
+            elif (score := row.get(f"eval/{self._job.metric}")) is not None:
+                self._evaluated[row["step"]] = score
+
+    def judge_metrics(self) -> dict[str, float]:
+        """Since the last step, so an evaluation's calls count towards the step after it."""
+        if self._judge is None:
+            return {}
+        new, self._counted = self._judge.counts - self._counted, self._judge.counts.copy()
+        return {f"judge/{name}": new[name] for name in COUNTS}
+
+    def after_step(self, metrics: dict[str, float]) -> Iterator[Alarm]:
+        self._health.observe(metrics)
+        yield from self._health.alarms()
+        yield from self._judge_alarms()
+
+    def after_evaluation(self, step: int) -> Iterator[Alarm]:
+        rows, metric = read_evaluation(self._folder, step), self._job.metric
+        if earlier := [each for each in self._evaluated if each < step]:
+            best = max(earlier, key=self._evaluated.__getitem__)
+            since_best = compare(read_evaluation(self._folder, best), rows, metric)
+            yield from self._health.evaluation_alarms(since_best, best)
+        if (score := compare(rows, rows, metric)["after"]) is not None:
+            self._evaluated[step] = score
+        if alarms := list(self._judge_alarms()):
+            if any(alarm.stops for alarm in alarms):  # a resume must not take it for a result
+                self._folder.evaluation(step).unlink()
+            yield from alarms
+
+    def _judge_alarms(self) -> Iterator[Alarm]:
+        if judge := self._judge:
+            yield from self._health.judge_alarms(judge.failures_in_a_row, judge.last_failure)
