@@ -1,0 +1,1 @@
+"""The dashboard: widgets in, one call below, widgets out."""

@@ -1,0 +1,1 @@
+"""What the dashboard does, with no widgets: editing presets, trying rewards, following runs."""
