@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import click
 
 from art_unsloth.cli.audit import audit
+from art_unsloth.cli.dashboard import dashboard
 from art_unsloth.cli.doctor import doctor
 from art_unsloth.cli.training import check, score, sft, tasks, train
 from art_unsloth.errors import ExplainedError
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 
 commands = _Commands(
-    commands=[train, sft, check, audit, tasks, score, doctor],
+    commands=[train, sft, check, audit, tasks, score, dashboard, doctor],
     help="Make a language model better at your own task, with GRPO and LoRA on one GPU.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

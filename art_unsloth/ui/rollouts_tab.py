@@ -1,0 +1,4 @@
+from art_unsloth.ui.context import Context
+
+
+def build(context: Context) -> None: ...
