@@ -29,6 +29,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts.jsonl"
         self.alarms = self.path / "alarms.jsonl"
+        self.log = self.path / "run.log"
         self.summary = self.path / "summary.json"
         self.adapter = self.path / "adapter"
         self.start_adapter = self.path / "start_adapter"

@@ -32,7 +32,7 @@ from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job, Kind
 from art_unsloth.training.resuming import fingerprint, require_same_run
 from art_unsloth.training.stopping import StopRequests
-from art_unsloth.training.terminal import show_log_messages
+from art_unsloth.training.terminal import copying_to, show_log_messages
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 
 logger = logging.getLogger(__name__)
@@ -75,13 +75,14 @@ def run_training(
             require_same_run(folder, stored, job)
         else:
             folder.require_unused()  # another process may have got there since
-        _begin(folder, job, stored)
-        try:
-            with explaining_failures(config):
-                summary = _train(job, folder, stored, stop)
-        except BaseException as error:
-            _record_end(folder, error)
-            raise
+        with copying_to(folder.log):
+            _begin(folder, job, stored)
+            try:
+                with explaining_failures(config):
+                    summary = _train(job, folder, stored, stop)
+            except BaseException as error:
+                _record_end(folder, error)
+                raise
         folder.record(status="finished", ended=_now())
     return RunResult(folder.path, folder.adapter, summary)
 
@@ -128,6 +129,8 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
     folder.record(
         status="running",
         kind=job.kind,
+        steps=job.steps,
+        supervised_steps=job.lessons.steps if job.lessons else None,
         error=None,
         pid=os.getpid(),
         id=known.get("id") or secrets.token_hex(4),

@@ -3,8 +3,9 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -15,10 +16,26 @@ from art_unsloth.types import Rollout
 _console = Console(stderr=True, soft_wrap=True)
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SAMPLE_CHARACTERS = 400
+_copies: list[Path] = []
 
 
 def say(text: str, style: str = "") -> None:
-    _console.print(Text(_CONTROL_CODES.sub("\ufffd", text), style))
+    text = _CONTROL_CODES.sub("\ufffd", text)
+    _console.print(Text(text, style))
+    for path in _copies:
+        # A full disk must not hide its own message.
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            print(text, file=file)
+
+
+@contextmanager
+def copying_to(path: Path) -> Iterator[None]:
+    """Append what is said to a file too, for those who cannot see this terminal."""
+    _copies.append(path)
+    try:
+        yield
+    finally:
+        _copies.remove(path)
 
 
 class _Handler(logging.Handler):

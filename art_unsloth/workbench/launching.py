@@ -1,0 +1,169 @@
+"""Starting, stopping and resuming runs. Each is the command line, in a session of its own."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+import art_unsloth
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.config.loading import assemble
+from art_unsloth.errors import InputError
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.training.job import Kind
+from art_unsloth.workbench.processes import LAUNCH_LOG, Launch, find_process
+from art_unsloth.workbench.run_list import list_runs, read_run
+
+_launching = threading.Lock()  # two clicks must not both find the folder or the GPU free
+
+
+class GpuInUseError(InputError):
+    """A warning, which `share_gpu` overrules."""
+
+
+def start_run(
+    runs: Path,
+    preset: Path,
+    *,
+    kind: Kind = "grpo",
+    max_steps: int | None = None,
+    share_gpu: bool = False,
+) -> str:
+    """Returns the run's name at once. The run itself makes the opening check."""
+    device = _device_setting(preset)
+    arguments = ["sft" if kind == "sft" else "train", "--config", str(preset.resolve())]
+    with _launching:
+        if not share_gpu:
+            _require_free_gpu(runs, device)
+        path = _new_folder(runs, preset.stem)
+        _launch(path, [*arguments, "--output-dir", str(path)], max_steps, device)
+    return path.name
+
+
+def resume_run(path: Path, *, max_steps: int | None = None, share_gpu: bool = False) -> None:
+    with _launching:
+        run = read_run(path)
+        if run.is_alive:
+            raise InputError(f"{run.name} is still {run.status}.", "Wait for it, or stop it.")
+        if not run.has_begun:
+            raise InputError(f"{run.name} never began.", "Start a new run from its preset.")
+        if run.status == "finished" and (max_steps or 0) <= run.step:
+            fix = f"To train it for longer, ask for more than {run.step} steps."
+            raise InputError(f"{run.name} has finished.", fix)
+        folder = RunFolder.existing(path)
+        device = _device_setting(folder.config)
+        if not share_gpu:
+            _require_free_gpu(path.parent, device)
+        command = "sft" if folder.kind == "sft" else "train"
+        _launch(folder.path, [command, "--resume", str(folder.path)], max_steps, device)
+
+
+def stop_run(path: Path) -> None:
+    """Like Ctrl-C: the run saves its last finished step, and then ends."""
+    with _launching:
+        if not read_run(path).is_alive:
+            raise InputError(f"{path.name} is not running.", "Pick a run that is.")
+        process = find_process(path)
+        if process is None:
+            cause = f"The process of {path.name} is another user's, or on another machine."
+            raise InputError(cause, "Stop it where it was started, with Ctrl-C.")
+        if (launch := Launch.read(path)) and launch.pid == process.pid:
+            replace(launch, was_stopped=True).write(path)
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+
+
+def _new_folder(runs: Path, preset_name: str) -> Path:
+    name = re.sub(r"[^\w-]+", "-", preset_name)
+    path = stem = runs.resolve() / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    number = 1
+    while path.exists():
+        number += 1
+        path = stem.with_name(f"{stem.name}-{number}")
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        cause = f"Cannot write to {runs}: {error.strerror}."
+        raise InputError(cause, "Start the dashboard with another --runs.") from error
+    return path
+
+
+def _launch(path: Path, arguments: list[str], max_steps: int | None, device: str) -> None:
+    if max_steps is not None:
+        arguments = [*arguments, "--max-steps", str(max_steps)]
+    environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    # A checkout is not installed, and the dashboard may have been started from any folder.
+    search = (str(Path(art_unsloth.__file__).parent.parent), os.environ.get("PYTHONPATH"))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search))
+    previous_pid = RunFolder(path).info().get("pid")
+    try:
+        (path / LAUNCH_LOG).unlink(missing_ok=True)
+        with (path / LAUNCH_LOG).open("xb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "art_unsloth", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # out of reach of the dashboard's Ctrl-C and terminal
+            )
+    except OSError as error:
+        cause = f"Cannot start a run in {path}: {error.strerror}."
+        raise InputError(cause, "Check the folder's permissions and the disk's space.") from error
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    Launch(process.pid, previous_pid, started, device).write(path)
+    threading.Thread(target=_record_exit, args=(process, path), daemon=True).start()
+
+
+def _record_exit(process: subprocess.Popen, path: Path) -> None:
+    status = process.wait()
+    with _launching, suppress(OSError):
+        if (launch := Launch.read(path)) and launch.pid == process.pid:
+            replace(launch, exit_status=status).write(path)
+
+
+def _device_setting(file: Path) -> str:
+    config, problems = assemble([file], {})
+    if problems:
+        raise InputError.of(problems)
+    return config.model.device
+
+
+def _require_free_gpu(runs: Path, device: str) -> None:
+    if (wanted := _gpu(device, os.environ)) is None:
+        return
+    for run in list_runs(runs):
+        if run.is_alive and _gpu_of_run(run.path) == wanted:
+            raise GpuInUseError(
+                f"{run.name} is using the same GPU. Two runs seldom fit, and both may fail.",
+                "Wait for it or stop it. If the card has room for both, go ahead anyway.",
+            )
+
+
+def _gpu_of_run(path: Path) -> str | None:
+    folder, launch = RunFolder(path), Launch.read(path)
+    device = folder.info().get("device", "").partition(":")[0]  # known once the model is loaded
+    environment: Mapping[str, str] = os.environ
+    with suppress(InputError, psutil.Error):
+        device = device or (launch.device if launch else _device_setting(folder.config))
+        if process := find_process(path):
+            environment = process.environ()
+    return _gpu(device or "auto", environment)
+
+
+def _gpu(device: str, environment: Mapping[str, str]) -> str | None:
+    """A name that two runs share if they take the same card."""
+    if device == "auto":
+        device = "cuda" if nvidia_cards() else "mps" if sys.platform == "darwin" else "cpu"
+    if device == "cuda":
+        first = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+        return None if first in ("", "-1") else f"cuda:{first}"
+    return None if device == "cpu" else device
