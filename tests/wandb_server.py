@@ -47,6 +47,7 @@ class WandbServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = defaultdict(StoredRun)
         self.paths = []  # of every request
+        self.pages = []  # the range of `_step` of every request for history
         self.status = 200
         self.hangs = False
         self.closing = threading.Event()
@@ -101,7 +102,28 @@ class WandbServer(ThreadingHTTPServer):
                 return {"project": None}
             case "CreateArtifact":  # "already here", so a table is uploaded once, as a run file
                 return {"createArtifact": {"artifact": {"id": "1", "state": "COMMITTED"}}}
+            case "Run" | "RunHistoryKeys" | "RunParquetHistory" | "HistoryPage":
+                name = variables.get("name") or variables.get("runName") or variables["run"]
+                known = name in self.runs
+                return {
+                    "project": {"run": self.read(operation, name, variables) if known else None}
+                }
         return {}
+
+    def read(self, operation, name, variables):
+        """What `wandb.Api` asks of a run whose history has not been exported to Parquet."""
+        rows = list(self.runs[name].history)
+        match operation:
+            case "RunHistoryKeys":
+                return {"historyKeys": {"lastStep": rows[-1]["_step"]} if rows else None}
+            case "RunParquetHistory":
+                live = [{"_step": row["_step"]} for row in rows]
+                return {"parquetHistory": {"parquetUrls": [], "liveData": live}}
+            case "HistoryPage":
+                page = range(variables["minStep"], variables["maxStep"])
+                self.pages.append(page)
+                return {"history": [json.dumps(row) for row in rows if row["_step"] in page]}
+        return {"id": name, "name": name, "projectId": "1", "state": "running"}
 
     def bucket(self, name):
         run = self.runs[name]

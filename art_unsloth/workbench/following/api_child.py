@@ -35,7 +35,8 @@ def _answers(path: str, next_row: int) -> Iterator[dict[str, Any]]:
     if not wandb.login(prompt=False, verify=False):
         yield {"failure": "logged_out"}
         return
-    run = wandb.Api(timeout=REQUEST_SECONDS).run(path)
+    defaults = {"entity": path.partition("/")[0]}  # or it asks the server for one
+    run = wandb.Api(defaults, timeout=REQUEST_SECONDS).run(path)
     while True:
         rows = []
         if run.lastHistoryStep >= next_row:  # one small request, where a scan takes several

@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -56,14 +57,14 @@ class History:
 
 def _numbers(rows: Sequence[Row], key: str) -> np.ndarray:
     """NaN where a row holds no number under `key`."""
-    nan = math.nan
-    values = [row.get(key, nan) for row in rows]
     try:
-        return np.fromiter(values, float, len(values))
+        return np.fromiter(map(dict.get, rows, repeat(key), repeat(math.nan)), float, len(rows))
     except (TypeError, ValueError, OverflowError):
-        return np.array(
-            [v if isinstance(v, int | float) and abs(v) < 1e308 else nan for v in values]
-        )
+        return np.array([_number(row.get(key)) for row in rows], float)
+
+
+def _number(value: object) -> float:
+    return value if isinstance(value, int | float) and abs(value) < 1e308 else math.nan
 
 
 def _first_known(preferred: np.ndarray, fallback: np.ndarray) -> np.ndarray:

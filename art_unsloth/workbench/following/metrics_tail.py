@@ -8,7 +8,7 @@ from pydantic_core import from_json  # several times as fast as `json` on rows o
 
 from art_unsloth.runs.step_log import Row
 
-_PIECE_BYTES = 2**19  # small enough that the page's threads get their turns
+_PIECE_BYTES = 2**21  # small enough that the page's threads get their turns
 
 
 class Piece(NamedTuple):
@@ -25,7 +25,7 @@ class MetricsTail:
 
     def read(self) -> Piece:
         """The next whole lines. A torn one is left for a later call."""
-        with self._path.open("rb") as file:
+        with self._path.open("rb", buffering=2**16) as file:
             # Not by size: a resumed run may have grown past the old end since the last call.
             file.seek(self._offset - len(self._last_line))
             starts_over = file.read(len(self._last_line)) != self._last_line

@@ -73,7 +73,7 @@ def _block_before(file: BinaryIO, step: int) -> int:
         return next((row[STEP] for row in rows if isinstance(row.get(STEP), int)), math.inf)
 
     blocks = range(file.seek(0, os.SEEK_END) // _BLOCK_BYTES + 1)
-    return max(bisect.bisect_right(blocks, step, key=first_step) - 1, 0) * _BLOCK_BYTES
+    return max(bisect.bisect_right(blocks, float(step), key=first_step) - 1, 0) * _BLOCK_BYTES
 
 
 def _records(file: BinaryIO, offset: int) -> Iterator[tuple[bytes, int]]:
