@@ -1,0 +1,114 @@
+"""Runs as HTML: the list, and one run in full."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from art_unsloth.errors import Problem
+from art_unsloth.ui import text
+from art_unsloth.ui.live import pickable
+from art_unsloth.ui.text import Html, Tone, join, tag
+from art_unsloth.workbench.run_list import Run
+
+_TONES: dict[str, Tone] = {"running": "good", "stopping": "warn", "failed": "bad"}
+_COLUMNS = ("Run", "Status", "Progress", "Time left", "Before → after", "Started")
+
+
+def run_table(runs: list[Run], picked: Run | None) -> Html:
+    if not runs:
+        return text.empty("No runs yet. Pick a preset above and press Start.")
+
+    def row(run: Run) -> Html:
+        count = len(run.alarms)
+        alarms = text.badge(f"{count} alarm{'s' * (count > 1)}", "warn") if count else ""
+        cells = (
+            tag("button", run.name),
+            join(_status(run), " ", alarms),
+            _progress(run),
+            _duration(run.seconds_left),
+            _before_and_after([*run.result.values()][-1]) if run.result else "",
+            _local_time(run.started),
+        )
+        classes = "picked" if run is picked else ""
+        return pickable("tr", run.name, *(tag("td", cell) for cell in cells), classes=classes)
+
+    head = tag("thead", tag("tr", *(tag("th", column) for column in _COLUMNS)))
+    return tag("div", tag("table", head, tag("tbody", *map(row, runs))), classes="text-table")
+
+
+def run_details(run: Run) -> Html:
+    parts: list[Html] = [tag("div", tag("h2", run.name), _status(run), classes="run-title")]
+    if run.cause:
+        parts.append(text.notice(run.cause, "bad"))
+    if run.is_alive and not run.step:
+        parts.append(text.notice("Checking, loading the model and evaluating come before step 1."))
+    if run.status == "stopping":
+        parts.append(text.notice("It stops as soon as its last finished step is saved.", "warn"))
+    parts += [_comparison(stage, each) for stage, each in (run.result or {}).items()]
+    if run.result == {}:
+        parts.append(text.notice("Nothing was evaluated, so it is not known whether it improved."))
+    alarms = (
+        Problem(str(row.get("cause")), str(row.get("fix")), f"Alarm at step {row['step']}")
+        for row in run.alarms
+    )
+    return join(*parts, text.problems(alarms, "warn"))
+
+
+def run_log(run: Run) -> Html:
+    tail = run.log_tail()
+    return (
+        tag("div", tag("pre", tail), classes="log-tail")
+        if tail
+        else text.empty("The log is empty.")
+    )
+
+
+def _status(run: Run) -> Html:
+    return text.badge(run.status, _TONES.get(run.status, "plain"))
+
+
+def _progress(run: Run) -> Html:
+    stage = "" if run.stage == "GRPO" else f" {run.stage}"
+    if not run.steps:
+        return join(f"step {run.step:,}{stage}" if run.step else "")
+    share = min(1, run.step / run.steps)
+    bar = Html(f'<span class="run-bar"><span style="width: {share:.0%}"></span></span>')
+    return join(bar, f"{run.step:,} / {run.steps:,}{stage}")
+
+
+def _comparison(stage: str, result: dict[str, Any]) -> Html:
+    line = f"{result['metric']} on {result['n']} held-out tasks: {_before_and_after(result)}"
+    if "win_rate" in result:
+        line = (
+            f"by {result['metric']}, the adapter wins {result['after']:.0%} of "
+            f"{result['n']} held-out tasks against its start"
+        )
+    tone: Tone = "plain"
+    verdict = "That is too few tasks to tell."
+    if result["interval"]:
+        low, high = result["interval"]
+        line += f" (95% interval of the gain: {low:+.3f} to {high:+.3f})"
+        verdict = "The difference is within noise."
+        if low > 0:
+            tone, verdict = "good", "The model got better."
+        elif high < 0:
+            tone, verdict = "bad", "The model got worse."
+    title = tag("b", f"{stage[0].upper()}{stage[1:]}: ")
+    return text.notice(join(title, f"{line}. {verdict}"), tone)
+
+
+def _before_and_after(result: dict[str, Any]) -> str:
+    return f"{result['before']:.3f} → {result['after']:.3f}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h " * bool(hours) + f"{minutes} min"
+
+
+def _local_time(moment: str) -> str:
+    with suppress(ValueError):
+        return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
+    return ""
