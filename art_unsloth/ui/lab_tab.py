@@ -1,4 +1,291 @@
+"""The Reward lab tab: see what a preset's rewards make of a group, before training on them."""
+
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gradio as gr
+
+from art_unsloth.errors import ExplainedError
+from art_unsloth.types import Task
+from art_unsloth.ui import lab_views, text
 from art_unsloth.ui.context import Context
+from art_unsloth.ui.save_panel import SavePanel
+from art_unsloth.workbench.draft import Draft
+from art_unsloth.workbench.lab import Lab, past_group
+from art_unsloth.workbench.presets import list_presets
+from art_unsloth.workbench.run_list import run_names
+
+Updates = dict[Any, Any]
+
+_READING = "Reading the preset's tasks…"
 
 
-def build(context: Context) -> None: ...
+def build(context: Context) -> None:
+    _LabTab(context)
+
+
+class _LabTab:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.lab = gr.State(Lab(context.presets))  # each page gets a deep copy
+        self.to_save = gr.State()
+        self.followed = gr.State()  # context.preset as last seen, so that a choice made here stays
+        self.boxes_drawn, self.sliders_drawn = (
+            gr.State(),
+            gr.State(),
+        )  # a new value draws them again
+        with gr.Row() as row:
+            with gr.Column(scale=2):
+                self.lay_out_task()
+                self.lay_out_completions()
+            with gr.Column(scale=3, elem_classes="beside-form"):
+                self.lay_out_results()
+        self.tab: Any = row.parent
+        self.connect()
+
+    def lay_out_task(self) -> None:
+        with gr.Column(elem_classes="card"):
+            gr.HTML(text.heading("1. Task", "Pick one of the preset's tasks, or type your own."))
+            with gr.Row():
+                self.picker = gr.Dropdown(label="Rewards of the preset", interactive=True)
+                self.task_picker = gr.Dropdown(label="Sample task", interactive=True)
+            self.task_boxes = [gr.Textbox(label="Prompt", lines=2, max_lines=8, interactive=True)]
+            self.task_boxes.append(gr.Textbox(label="Right answer", max_lines=4, interactive=True))
+            with gr.Accordion("Other columns and time limit", open=False):
+                self.task_boxes.append(gr.Textbox(label="Other columns, as JSON", interactive=True))
+                self.seconds = gr.Number(30, label="Time limit for scoring, in seconds")
+
+    def lay_out_completions(self) -> None:
+        with gr.Column(elem_classes="card"):
+            gr.HTML(
+                text.heading("2. Completions", "Replies that a model might give, good and bad.")
+            )
+            gr.render([self.lab], [self.boxes_drawn.change], show_progress="hidden")(
+                self.draw_boxes
+            )
+            self.sample_button = gr.Button("Sample from the model", size="md")
+            with gr.Accordion("Load from a past run", open=False) as self.past:
+                self.run = gr.Dropdown(label="Past run", interactive=True)
+                with gr.Row(elem_classes="toolbar"):
+                    self.step = gr.Textbox(label="At step", placeholder="last", min_width=80)
+                    self.group = gr.Number(1, label="Group number", precision=0, min_width=80)
+                    self.load_button = gr.Button("Load", size="md", min_width=80)
+
+    def lay_out_results(self) -> None:
+        with gr.Column(elem_classes="card"):
+            explanation = "Training moves the model toward completions with a positive advantage."
+            gr.HTML(text.heading("3. Ranking", explanation))
+            self.message = gr.HTML(text.notice(_READING), elem_id="lab-message")
+            self.ranking = gr.HTML(
+                lab_views.ranking(Lab(self.context.presets)), elem_id="lab-ranking"
+            )
+            gr.render([self.lab], [self.sliders_drawn.change], show_progress="hidden")(
+                self.draw_sliders
+            )
+            self.panel = SavePanel()
+        with gr.Column(elem_classes="card"):
+            explanation = (
+                "It tries empty, padded and other junk replies, before a model finds them."
+            )
+            gr.HTML(text.heading("4. Audit", explanation))
+            self.audit_button = gr.Button("Run the audit", size="md")
+            self.audit = gr.HTML(elem_id="lab-audit")
+
+    def connect(self) -> None:
+        context = self.context
+        self.on(self.tab.select, self.catch_up, context.preset, self.followed)
+        self.on(self.picker.input, self.open_preset, self.picker, waiting=_READING)
+        self.on(self.task_picker.input, self.pick_task, self.task_picker)
+        self.on(context.lab_group.change, self.load_group, context.lab_group)
+        self.on(self.past.expand, self.list_runs)
+        self.on(self.load_button.click, self.load_past, self.run, self.step, self.group)
+        sampling = "Loading the model and sampling a group. The first time can take minutes…"
+        self.on(self.sample_button.click, self.sample, *self.task_boxes, waiting=sampling)
+        self.on(self.panel.confirm.click, self.save, self.to_save, self.panel.name)
+        self.audit_button.click(
+            _audit,
+            [self.lab, self.seconds],
+            self.audit,
+            show_progress="hidden",
+            concurrency_limit=None,
+        )
+
+    def on(
+        self,
+        event: Callable[..., Any],
+        handler: Callable[..., Updates],
+        *inputs: Any,
+        waiting: str = "",
+    ) -> None:
+        """Handlers take the lab first, and run one at a time for each page."""
+
+        def explained(lab: Lab, *values: Any) -> Iterator[Updates]:
+            if waiting:
+                yield {self.message: text.notice(waiting)}
+            with lab.busy:
+                try:
+                    updates = handler(lab, *values) or {self.message: gr.skip()}
+                except ExplainedError as error:
+                    updates = self.results(lab, text.problems(error.problems))
+            yield updates
+
+        outputs = [
+            *(
+                self.to_save,
+                self.followed,
+                self.boxes_drawn,
+                self.sliders_drawn,
+                self.context.preset,
+            ),
+            *(self.picker, self.task_picker, *self.task_boxes, self.run),
+            *(self.message, self.ranking, self.audit, *self.panel.outputs),
+        ]
+        event(
+            explained,
+            [self.lab, *inputs],
+            outputs,
+            show_progress="hidden",
+            trigger_mode="once" if waiting else "always_last",
+            concurrency_limit=None,
+        )
+
+    def results(self, lab: Lab, message: str = "") -> Updates:
+        return {
+            self.message: message,
+            self.ranking: lab_views.ranking(lab),
+            self.sliders_drawn: uuid.uuid4(),
+            **self.panel.hidden(),
+        }
+
+    def task_shown(self, lab: Lab) -> Updates:
+        return dict(zip(self.task_boxes, lab.task_texts(), strict=True))
+
+    def catch_up(self, lab: Lab, opened: str | None, followed: str | None) -> Updates:
+        """Tasks are read only once the tab is shown, as a hub data set has to be downloaded."""
+        updates = {self.picker: gr.update(choices=list_presets(self.context.presets))}
+        if followed is None:
+            updates[self.boxes_drawn] = uuid.uuid4()
+        if opened and opened != followed:
+            updates |= {self.followed: opened, **self.open_preset(lab, opened)}
+        return updates
+
+    def open_preset(self, lab: Lab, name: str) -> Updates:
+        if name == lab.preset:
+            return {self.message: ""}
+        message = ""
+        try:
+            lab.open_preset(name)
+        except ExplainedError as error:
+            message = text.problems(error.problems)
+        labels = [text.shortened(Task(task["prompt"]).question, 60) for task in lab.tasks]
+        choices = [(f"{index + 1}. {label}", index) for index, label in enumerate(labels)]
+        updates = {self.task_picker: gr.update(choices=choices, value=None)}
+        if lab.tasks and not lab.is_own_work:
+            lab.pick_task(0)
+            updates = {
+                self.task_picker: gr.update(choices=choices, value=0),
+                **self.task_shown(lab),
+            }
+        return {**updates, **self.named(name), self.audit: "", **self.results(lab, message)}
+
+    def named(self, name: str) -> Updates:
+        return {self.picker: gr.update(choices=list_presets(self.context.presets), value=name)}
+
+    def pick_task(self, lab: Lab, index: int | None) -> Updates:
+        if index is None:
+            return {}
+        lab.pick_task(index)
+        return {**self.task_shown(lab), **self.results(lab)}
+
+    def draw_boxes(self, lab: Lab) -> None:
+        boxes = [
+            gr.Textbox(written, label=f"Completion {number}", max_lines=6, interactive=True)
+            for number, written in enumerate(lab.completion_texts(), 1)
+        ]
+        with gr.Row():
+            add = gr.Button("Add a completion", size="md")
+            score = gr.Button("Score", size="md", variant="primary")
+        self.on(add.click, self.add_completion, *boxes)
+        self.on(score.click, self.score, self.seconds, *self.task_boxes, *boxes, waiting="Scoring…")
+
+    def add_completion(self, lab: Lab, *texts: str) -> Updates:
+        lab.edit_completions(list(texts))
+        lab.completions.append({"completion": ""})
+        return {self.boxes_drawn: uuid.uuid4()}
+
+    def score(
+        self, lab: Lab, seconds: float | None, question: str, answer: str, columns: str, *texts: str
+    ) -> Updates:
+        lab.edit_completions(list(texts))
+        lab.edit_task(question, answer, columns)
+        lab.score(seconds)
+        return self.results(lab)
+
+    def sample(self, lab: Lab, question: str, answer: str, columns: str) -> Updates:
+        lab.edit_task(question, answer, columns)
+        lab.sample()
+        return {self.boxes_drawn: uuid.uuid4(), **self.results(lab)}
+
+    def list_runs(self, _: Lab) -> Updates:
+        names = run_names(self.context.runs)
+        return {self.run: gr.update(choices=names, value=next(iter(names), None))}
+
+    def load_past(self, lab: Lab, run: str | None, step: str, group: int | None) -> Updates:
+        return self.load_group(lab, past_group(self.context.runs, run, step.strip(), group or 1))
+
+    def load_group(self, lab: Lab, rows: list[dict[str, Any]] | None) -> Updates:
+        if not rows:
+            return {}
+        lab.load_group(rows)
+        loaded = f"Loaded {len(rows)} completions. Press Score to try the preset's rewards on them."
+        updates = {self.boxes_drawn: uuid.uuid4(), self.task_picker: None, **self.task_shown(lab)}
+        return {**updates, **self.results(lab, text.notice(loaded))}
+
+    def draw_sliders(self, lab: Lab) -> None:
+        if not lab.scored:
+            return
+        with gr.Row():
+            for name, weight in lab.weights.items():
+                reach = max(2, math.ceil(2 * abs(weight)))
+                slider = gr.Slider(
+                    -reach,
+                    reach,
+                    weight,
+                    step=0.05,
+                    label=f"Weight of {name}",
+                    interactive=True,
+                    min_width=200,
+                )
+                self.on(slider.change, partial(self.move_weight, name), slider)
+        self.on(gr.Button("Review and save the weights", size="md").click, self.review)
+
+    def move_weight(self, name: str, lab: Lab, weight: float | None) -> Updates:
+        if weight is None or lab.weights.get(name, weight) == weight:
+            return {}
+        lab.weights[name] = float(weight)
+        return {self.ranking: lab_views.ranking(lab), **self.panel.hidden()}
+
+    def review(self, lab: Lab) -> Updates:
+        draft = lab.with_weights()
+        return {self.to_save: draft, **self.panel.shown(draft, draft.name_to_save_as)}
+
+    def save(self, lab: Lab, draft: Draft, name: str) -> Updates:
+        try:
+            draft.save(name.strip())
+        except ExplainedError as error:
+            return self.panel.refused(draft, error)
+        lab.adopt(draft)
+        saved = text.notice(f"Saved the weights in {draft.name}.", "good")
+        updates = {self.context.preset: draft.name, self.followed: draft.name}
+        return {**updates, **self.named(draft.name), **self.results(lab, saved)}
+
+
+def _audit(lab: Lab, seconds: float | None) -> Iterator[text.Html]:
+    yield text.notice("Trying to cheat the rewards…")
+    try:
+        yield lab_views.audit(lab.audit(seconds))
+    except ExplainedError as error:
+        yield text.problems(error.problems)

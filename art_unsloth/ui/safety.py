@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 USER = "art"
 PASSWORD_VARIABLE = "ART_UNSLOTH_PASSWORD"
 
-# What the page needs. Gradio's other routes upload, serve and proxy files, and each release adds more.
+# What the page needs. Gradio's other routes upload, serve and proxy files.
 _ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
     r"|gradio_api/(info|app_id|queue/join|queue/data|cancel|reset|run/predict|heartbeat/\w+))"

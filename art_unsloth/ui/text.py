@@ -69,3 +69,9 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     head = tag("thead", tag("tr", *(tag("th", cell) for cell in header)))
     body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
     return tag("div", tag("table", head, body), classes="text-table")
+
+
+def shortened(value: object, most: int) -> str:
+    """Plain text. Keys go first, as half of one would no longer be recognised."""
+    whole = without_keys(str(value))
+    return whole if len(whole) <= most else whole[: most - 1] + "…"

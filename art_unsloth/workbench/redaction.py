@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)($|_)", re.IGNORECASE)
@@ -20,7 +21,29 @@ def hide_variable(name: str) -> None:
 
 
 def without_keys(text: str) -> str:
+    return _replace_keys(text, lambda _: HIDDEN)
+
+
+class Mask:
+    """For text that is edited on the page: its keys go out as stand-ins, and come back."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[str, str] = {}
+
+    def hide(self, text: str) -> str:
+        return _replace_keys(text, self._stand_in)
+
+    def reveal(self, text: str) -> str:
+        for key, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, key)
+        return text
+
+    def _stand_in(self, key: str) -> str:
+        return self._stand_ins.setdefault(key, f"<hidden key {len(self._stand_ins) + 1}>")
+
+
+def _replace_keys(text: str, stand_in: Callable[[str], str]) -> str:
     for name in _variables:
-        if len(key := os.environ.get(name, "").strip()) >= _SHORTEST:
-            text = text.replace(key, HIDDEN)
-    return _SHAPES.sub(HIDDEN, text)
+        if len(key := os.environ.get(name, "").strip()) >= _SHORTEST and key in text:
+            text = text.replace(key, stand_in(key))
+    return _SHAPES.sub(lambda match: stand_in(match[0]), text)

@@ -1,0 +1,67 @@
+"""The settings as a form sees them. Labels, help and bounds all come from the schema."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from art_unsloth.config.schema import SECTIONS
+from art_unsloth.workbench.yaml_edits import number
+
+_BOUNDS = {
+    **dict.fromkeys(("minimum", "ge"), "at least"),  # pydantic writes either
+    **dict.fromkeys(("exclusiveMinimum", "gt"), "above"),
+    **dict.fromkeys(("maximum", "le"), "at most"),
+    **dict.fromkeys(("exclusiveMaximum", "lt"), "below"),
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    key: str
+    label: str
+    help: str
+    kind: Literal["text", "number", "list", "switch", "choice"]
+    choices: list[str]
+    is_optional: bool
+
+    def shown(self, value: Any) -> str | bool:
+        if self.kind == "switch":
+            return value is True
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return "" if value is None else str(value)
+
+    def parsed(self, typed: str | bool | None) -> Any:
+        if not isinstance(typed, str):
+            return typed
+        if self.kind == "list":
+            return [item.strip() for item in typed.split(",") if item.strip()]
+        if not typed.strip():
+            return None
+        return number(typed.strip()) if self.kind == "number" else typed.strip()
+
+
+def field(key: str) -> Field:
+    section, name = key.split(".")
+    schema = SECTIONS[section].model_json_schema()["properties"][name]
+    options = schema.get("anyOf", [schema])
+    shape = {**schema, **options[0]}
+    declared = SECTIONS[section].model_fields[name]
+    bounds = ", ".join(
+        f"{words} {shape[bound]:g}" for bound, words in _BOUNDS.items() if bound in shape
+    )
+    kinds: dict[str, Literal["number", "list", "switch"]] = {
+        "integer": "number",
+        "number": "number",
+        "array": "list",
+        "boolean": "switch",
+    }
+    kind = "choice" if "enum" in shape else kinds.get(shape["type"], "text")
+    hint = "Separate them with commas." if kind == "list" else bounds and f"{bounds.capitalize()}."
+    return Field(
+        key,
+        declared.title or key,
+        f"{declared.description} {hint}".strip(),
+        kind,
+        shape.get("enum", []),
+        {"type": "null"} in options,
+    )
