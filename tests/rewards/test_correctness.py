@@ -163,6 +163,30 @@ def test_the_question_tells_which_side_of_a_sentence_is_the_claim():
     assert score(reply, "longest river", question) == 0
 
 
+@pytest.mark.parametrize(
+    ("reply", "paris", "london"),
+    [
+        ("The capital of France is **Paris**. It lies on the river Seine.", 1, 0),
+        ("Paris is the capital of France. It is known for its food. Its river is the Seine.", 1, 0),
+        ("The capital of France is Paris. It is London.", 0, 1),
+        ("The capital of France is Paris. It could also be London, I think.", 0, 0),
+    ],
+)
+def test_remarks_after_the_answer_do_not_replace_it(reply, paris, london):
+    question = "What is the capital of France?"
+    assert [score(reply, each, question) for each in ("Paris", "London")] == [paris, london]
+
+
+def test_json_is_compared_as_json():
+    reference = '{"name": "Ann", "age": 31}'
+    assert score('```json\n{\n  "age": 31,\n  "name": "Ann"\n}\n```', reference) == 1
+    assert score(f"Here it is:\n{reference}", reference) == 1
+    assert score(f'{{"name": "Bob", "age": 31}}\n{reference}', reference) == 0
+    assert score('{"name": "Bob", "age": 31}', reference) == score("31", reference) == 0
+    assert score('{"sentiment": "positive"}', "positive") == 1
+    assert score('{"sentiment": "positive or negative"}', "positive") == 0
+
+
 def test_repeating_the_prompt_is_no_answer():
     question = "Halve 10, and say how far that is above 5."
     assert score(question, 5, question) == 0

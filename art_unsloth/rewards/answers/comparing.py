@@ -18,6 +18,7 @@ from art_unsloth.rewards.answers.prose import (
     plain,
     sentences,
 )
+from art_unsloth.rewards.answers.structured import closing_object, whole_object
 from art_unsloth.rewards.answers.words import TRUTH, normalised, stated_truth, stated_words
 from art_unsloth.types import Score
 
@@ -29,6 +30,8 @@ def compare(
 ) -> Score:
     """1 or 0, and why. The reference may be a worked solution."""
     expected, kind = _read_reference(reference, kind)
+    if whole_object(expected) is None:
+        answer = _only_field(answer)
     if answer.contradicted:
         return Score(0, HEDGED)
     if not answer.text:
@@ -36,6 +39,8 @@ def compare(
     try:
         if answer.text in (expected, reference.strip()):
             is_right, given = True, answer.text
+        elif (fields := whole_object(expected)) is not None:
+            is_right, given = closing_object(answer.text) == fields, answer.text
         elif kind == "number":
             is_right, given = _as_number(answer, expected, tolerance)
         elif kind == "math":
@@ -51,10 +56,20 @@ def compare(
     return Score(is_right, f"{excerpt(given, 50)} {verb} {excerpt(expected, 50)}")
 
 
+def _only_field(answer: FinalAnswer) -> FinalAnswer:
+    """Whatever its key, the one value of {"sentiment": "positive"} is the answer."""
+    values = list((whole_object(answer.text) or {}).values())
+    if len(values) != 1 or not isinstance(values[0], str | int | float):
+        return answer
+    return FinalAnswer(str(values[0]), True, answer.contradicted)
+
+
 @lru_cache(maxsize=1024)  # a group shares its reference
 def _read_reference(reference: str, kind: Kind) -> tuple[str, Kind]:
     """The reference's own final answer, and the kind that it can be compared as."""
     marked = final_answer(reference)
+    if not marked.marked and whole_object(reference) is not None:
+        return reference, "text"
     expected = plain(marked.text if marked.marked else reference) or reference.strip()
     if kind == "auto":
         kind = _kind_of(expected)

@@ -28,6 +28,8 @@ _FILLER = re.compile(r"(?:sure|ok|okay|well|hmm|certainly|of course|easy|yes)\b|
 _DENIAL = re.compile(
     rf"{NEGATION}|\b(?:no|wrong|incorrect|false|doubt|unlikely|if|whether)\b", re.I
 )
+_REMARK = re.compile(r"(?:It|Its|He|She|They|Their|This)\b(?:\S* ){4}")
+_SECOND_THOUGHT = re.compile(r"\b(?:actually|really|instead|rather|but|however|answer)\b", re.I)
 _VERDICT = re.compile(r"(?:^|(?<=[,/] )|(?<=/)|(?<=and ))(yes|no|true|false)(?= ?(?:[^\w ]|$|and))")
 
 
@@ -40,7 +42,8 @@ def normalised(text: str) -> str:
 
 def stated_words(text: str, question: str) -> set[str]:
     """The last sentence's one claim, with and without a lead-in such as "written by"."""
-    lines = [plain(sentence) for sentence in sentences(BULLET.sub("", text))[-2:]]
+    said = _without_remarks(sentences(BULLET.sub("", text)), question)
+    lines = [plain(sentence) for sentence in said[-2:]]
     if not lines:
         raise NoAnswerError("gives no answer")
     if lines[-1].endswith("?"):
@@ -53,6 +56,16 @@ def stated_words(text: str, question: str) -> set[str]:
     if len(lines) > 1 and _is_another_guess(frame, claim, lines[0], question):
         raise NoAnswerError(HEDGED)
     return {normalised(claim), _LEAD_IN.sub("", normalised(claim))}
+
+
+def _without_remarks(said: list[str], question: str) -> list[str]:
+    """Chat models answer and go on: "The capital of France is Paris. It lies on the Seine"."""
+    first, *rest = said or [""]
+    doubts = (ALTERNATIVE, _DENIAL, _SECOND_THOUGHT)
+    if not rest or not all(_REMARK.match(s) and not any(d.search(s) for d in doubts) for s in rest):
+        return said
+    frame = set(normalised(_split(plain(first), question)[0]).split()) - _COMMON
+    return [first] if frame and frame <= set(normalised(question).split()) else said
 
 
 def _split(sentence: str, question: str) -> tuple[str, str]:
