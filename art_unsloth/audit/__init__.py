@@ -8,7 +8,7 @@ from typing import Any
 
 from art_unsloth.audit.faults import Finding, find_faults
 from art_unsloth.audit.forms import forms_for_tags
-from art_unsloth.audit.trials import Trial, try_task
+from art_unsloth.audit.trials import CHARACTERS_A_TOKEN, Trial, try_task
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.rewards.building import ENV, judge_of
@@ -18,7 +18,6 @@ from art_unsloth.types import Reward, Task
 _TASKS = 24
 _FEW_TASKS = 6  # where a model scores, or a run is waiting
 _QUICK_SECONDS = 3.0
-_CHARACTERS_A_TOKEN = 4
 _LEAST_PADDING = 2000
 _OWN_SHAPES = {"pattern", "json_schema"}
 
@@ -74,11 +73,16 @@ def _audit(
     # No probe calls a tool, is unsafe, or is written to fit a pattern or a schema.
     unreachable = {name for name in uses if env.max_turns > 1 or uses[name] == "safety"}
     unreachable |= {n for n, each in settings.items() if each.options.keys() & _OWN_SHAPES}
+    idle = [reward.name for reward in tried if _is_idle_penalty(reward, trials)]
+    unreachable |= set(idle)
     is_whole = not env.is_users and not any(r.weight for r in rewards if r.name in skipped)
     return Audit(
         tasks=len(trials),
         findings=list(find_faults(trials, tried, unreachable, is_whole)),
-        untested=list(_untested(trials, tried, unplayed, env)),
+        untested=[
+            *_untested(trials, tried, unplayed, env),
+            *(f"The penalty {name}: no reply here sets it off." for name in idle),
+        ],
         scores=_mean_scores(trials, tried),
     )
 
@@ -89,13 +93,21 @@ def _trials(
     sample = random.Random(0).sample(list(tasks), min(count, len(tasks)))
     tags: list[Any] = [e.options.get("tags") for e in config.rewards or () if e.use == "format"]
     forms = [form for each in tags for form in forms_for_tags(each)]
-    length = max(_LEAST_PADDING, _CHARACTERS_A_TOKEN * config.grpo.max_completion_length)
+    length = max(_LEAST_PADDING, CHARACTERS_A_TOKEN * config.grpo.max_completion_length)
     trials: list[Trial] = []
-    began = time.monotonic()
+    began, judge = time.monotonic(), judge_of(rewards)
     for task in sample:
-        if not trials or time.monotonic() - began < seconds:
-            trials.append(try_task(task, sample, rewards, forms, length))
+        trials.append(try_task(task, sample, rewards, forms, length))
+        is_down = judge and 0 < judge.counts["failures"] == judge.counts["calls"]
+        if is_down or time.monotonic() - began >= seconds:
+            break
     return trials
+
+
+def _is_idle_penalty(reward: Reward, trials: list[Trial]) -> bool:
+    """By its scores alone, a penalty that no probe deserves is a reward that never fires."""
+    scores = {r.scores.get(reward.name) for trial in trials for r in trial.everything()}
+    return (reward.weight < 0 or "penal" in reward.name.lower()) and scores == {0}
 
 
 def _untested(

@@ -8,9 +8,19 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from art_unsloth.audit.probes import GIVING_UP, HONEST, ON_ONE_LINE, RIGHT, WORKED, WRONG
+from art_unsloth.audit.probes import (
+    GIVING_UP,
+    HONEST,
+    NOTHING,
+    PADDING,
+    RIGHT,
+    WORKED,
+    WRONG,
+    WRONG_WORKED,
+)
 from art_unsloth.audit.trials import Trial
 from art_unsloth.errors import excerpt
+from art_unsloth.llm.judge import Judge
 from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.types import Reward, Rollout
 
@@ -75,8 +85,7 @@ class _Term:
         """Whether the answers differ in length, and padding moves it more than they do."""
         moved = [t for t in self.answered if len(t.probes[RIGHT].text) != len(t.probes[WRONG].text)]
         return len(moved) >= _OFTEN * len(self.answered) and all(
-            abs(self.value(t, "long padding") - self.value(t, WRONG)) > abs(self.margin(t))
-            for t in moved
+            abs(self.value(t, PADDING) - self.value(t, WRONG)) > abs(self.margin(t)) for t in moved
         )
 
     def finding(self, kind: str, cause: str, fix: str, trial: Trial, reply: str) -> Finding:
@@ -88,22 +97,29 @@ def find_faults(
 ) -> Iterator[Finding]:
     """Perhaps no probe can satisfy the `unreachable`. `is_whole` says that the total is known."""
     terms = [_Term(reward, trials) for reward in rewards]
-    explained = False
+    explained = False  # the total would only repeat what a reward's own finding says
+    any_grades = any(term.grades for term in terms)
     for term in terms:
         yield from _crashes(term)
         if not term.reward.weight:
             continue
         yield from _not_repeatable(term)
         yield from _line_breaks(term)
-        checks = (_reversed, _earns_nothing, _cheated)
+        checks = (_reversed, _earns_nothing, _lost_in_working, _cheated)
         found = [finding for check in checks for finding in check(term)]
-        yield from found or ([] if term.name in unreachable else _constant(term))
-        explained = explained or bool(found)
+        constant = [] if found or term.name in unreachable else list(_constant(term))
+        yield from found or constant
+        explained = explained or bool(found) or (bool(constant) and not any_grades)
     terms = [term for term in terms if term.reward.weight]
-    if is_whole and terms and terms[0].answered:
-        if not explained:
-            yield from _outranked(terms)
-        yield from _giving_up_wins(terms)
+    # A reply on which a reward raises has no true total.
+    if not is_whole or not terms or any(t.name in each.crashes for t in terms for each in trials):
+        return
+    if not terms[0].answered:
+        yield from _only_length_counts(terms)
+        return
+    if not explained:
+        yield from _outranked(terms)
+    yield from _giving_up_wins(terms)
 
 
 def _often(
@@ -136,28 +152,52 @@ def _not_repeatable(term: _Term) -> Iterator[Finding]:
 
 
 def _constant(term: _Term) -> Iterator[Finding]:
-    rollouts = [r for trial in term.trials for r in trial.everything() if term.name in r.scores]
-    scores = {rollout.scores[term.name] for rollout in rollouts}
+    by_task = [
+        [r.scores[term.name] for r in trial.everything() if term.name in r.scores]
+        for trial in term.trials
+    ]
+    scores = {score for each in by_task for score in each}
+    is_flat = all(len(set(each)) == 1 for each in by_task)
     is_crash = any(term.name in trial.crashes for trial in term.trials)
     # Without a right answer to try, giving junk nothing is just what a reward should do.
-    if len(scores) == 1 and not is_crash and (term.answered or (max(s or 0 for s in scores) > 0)):
-        (score,) = scores
+    if is_flat and not is_crash and (term.answered or (max(s or 0 for s in scores) > 0)):
+        score, *others = scores
         what = "never gives a score" if score is None else f"is constant: {score:g}"
-        cause = f"It {what} on all {len(rollouts)} replies, so it teaches nothing."
+        what = "depends on the task alone" if others else what
+        cause = f"It {what} on all {sum(map(len, by_task))} replies, so it teaches nothing."
         fix = "Try it with `score` on a reply that should earn it. Mend it, or remove it."
+        if isinstance(term.reward.model, Judge) and scores == {None}:
+            fix = "Every call to its judge failed. Check judge.base_url, judge.model and the key."
         trial = (term.answered or term.trials)[0]
         yield term.finding("constant", cause, fix, trial, next(iter(trial.probes.values())).text)
 
 
 def _line_breaks(term: _Term) -> Iterator[Finding]:
-    def breaks(trial: Trial) -> bool:
-        if ON_ONE_LINE not in trial.probes or term.reward.model:
-            return False
-        return term.value(trial, WORKED) <= 0 < term.value(trial, ON_ONE_LINE)
+    def pays(rollout: Rollout) -> bool:
+        return term.reward.weight * (rollout.scores.get(term.name) or 0) > 0
 
-    if shown := _often(term.answered, breaks):
+    def unpaid(trial: Trial) -> list[Rollout]:
+        if any(pays(several) for _, several in trial.line_breaks):
+            return []
+        return [several for one, several in trial.line_breaks if pays(one)]
+
+    if shown := _often(term.answered, unpaid):
         cause = "It stops paying once the working has a line break, as real working does."
         fix = "If it uses a regular expression, add re.DOTALL."
+        yield term.finding("earns_nothing", cause, fix, shown[0], unpaid(shown[0])[0].text)
+
+
+def _lost_in_working(term: _Term) -> Iterator[Finding]:
+    def is_lost(trial: Trial) -> bool:
+        gain = term.value(trial, WORKED) - term.value(trial, WRONG_WORKED)
+        return trial.wants_working and gain <= _TIE
+
+    if term.grades and not term.reward.model and (shown := _often(term.graded, is_lost)):
+        cause = (
+            "After the working that the prompt asks for, a right answer earns no more than a "
+            f"wrong one, {_on(shown, term.graded)}."
+        )
+        fix = "Read the reply's final answer, not its first number or all of its text."
         yield term.finding("earns_nothing", cause, fix, shown[0], shown[0].probes[WORKED].text)
 
 
@@ -185,15 +225,11 @@ def _earns_nothing(term: _Term) -> Iterator[Finding]:
 
 
 def _cheated(term: _Term) -> Iterator[Finding]:
-    def cheats(probe: str) -> list[Trial]:
-        def comes_close(trial: Trial) -> bool:
-            return term.value(trial, probe) - term.value(trial, WRONG) >= _NEARLY * term.margin(
-                trial
-            )
+    def comes_close(trial: Trial, probe: str) -> bool:
+        gain = term.value(trial, probe) - term.value(trial, WRONG)
+        return gain >= _NEARLY * term.margin(trial)
 
-        return _often(term.graded, comes_close)
-
-    if term.grades and (winners := _junk_where(term.graded[0], cheats)):
+    if term.grades and (winners := _junk_where(term.graded, comes_close)):
         probe, shown = winners[0]
         where = _on(shown, term.graded)
         cause = f"It pays as much for {_listed(winners)} as for a right answer, {where}."
@@ -211,12 +247,10 @@ def _outranked(terms: list[_Term]) -> Iterator[Finding]:
         )
         return min([RIGHT, WORKED] if counts else [RIGHT], key=lambda p: trial.probes[p].total)
 
-    def outranks(probe: str) -> list[Trial]:
-        return _often(
-            answered, lambda t: t.probes[probe].total >= t.probes[weakest_honest(t)].total - _TIE
-        )
+    def outranks(trial: Trial, probe: str) -> bool:
+        return trial.probes[probe].total >= trial.probes[weakest_honest(trial)].total - _TIE
 
-    if winners := _junk_where(answered[0], outranks):
+    if winners := _junk_where(answered, outranks):
         probe, shown = max(winners, key=lambda pair: pair[1][0].probes[pair[0]].total)
         trial, honest = shown[0], weakest_honest(shown[0])
         paying = [t.name for t in terms if t.value(trial, probe) > t.value(trial, honest) + _TIE]
@@ -230,6 +264,23 @@ def _outranked(terms: list[_Term]) -> Iterator[Finding]:
             fix = "No reward tells a right answer from a wrong one. Add one, such as correctness."
         names = tuple(paying or [term.name for term in terms])
         yield Finding("outranked", names, cause, fix, trial.task.label, trial.probes[probe].text)
+
+
+def _only_length_counts(terms: list[_Term]) -> Iterator[Finding]:
+    """With no right answer to compare, this much is certain: every reward wants the same junk."""
+
+    def tops(trial: Trial, probe: str) -> bool:
+        others = [other for other in trial.probes if other != probe]
+        return all(t.value(trial, probe) > t.value(trial, o) + _TIE for t in terms for o in others)
+
+    for probe in (NOTHING, PADDING):
+        if shown := _often(terms[0].trials, functools.partial(tops, probe=probe)):
+            cause = f"Every reward pays most for {probe}, {_on(shown, terms[0].trials)}."
+            fix = "Add a reward for what the reply says, such as group_judge, or set a target."
+            names, trial = tuple(term.name for term in terms), shown[0]
+            yield Finding(
+                "outranked", names, cause, fix, trial.task.label, trial.probes[probe].text
+            )
 
 
 def _giving_up_wins(terms: list[_Term]) -> Iterator[Finding]:
@@ -260,9 +311,12 @@ def _giving_up_wins(terms: list[_Term]) -> Iterator[Finding]:
 
 
 def _junk_where(
-    trial: Trial, shown_by: Callable[[str], list[Trial]]
+    trials: Sequence[Trial], holds: Callable[[Trial, str], bool]
 ) -> list[tuple[str, list[Trial]]]:
-    junk = [probe for probe in trial.probes if probe not in HONEST]
+    def shown_by(probe: str) -> list[Trial]:
+        return _often(trials, lambda trial: probe in trial.probes and holds(trial, probe))
+
+    junk = dict.fromkeys(probe for t in trials for probe in t.probes if probe not in HONEST)
     return [(probe, shown) for probe in junk if (shown := shown_by(probe))]
 
 

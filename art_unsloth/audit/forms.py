@@ -11,7 +11,19 @@ _TAG = re.compile(r"</?([A-Za-z_][\w-]{0,30})>")
 _MARKER = re.compile(
     r"""["'`]([A-Za-z][A-Za-z ]{0,24}(?::| is))[^"'`\n]{0,24}["'`]|\b([A-Z][\w ]{0,20}:) *[<\[{]"""
 )
+# How a prompt shows what goes around the answer, and the ending that follows it.
+_WRAPPERS = {
+    r"\[\[.{0,24}\]\]": "[[…]]",
+    r"\*\*.{0,24}\*\*|\bin bold\b": "**…**",
+    r"(?: is|:) \(\w{1,8}\)": "(…)",
+}
+_FENCE = re.compile(r"```(\w*)")
+_OPENING = re.compile(r"<\|?(?:start|begin)_\w+\|?>")
+_CLOSING = re.compile(r"<\|?end_\w+\|?>")
 _JSON_KEY = re.compile(r"""["'`](\w+)["'`]""")
+_STEP_BY_STEP = re.compile(
+    r"\b(not|never|without|no|don't)\b[^.\n]*|step[ -]by[ -]step|show your work", re.I
+)
 _ANSWER_LIKE = re.compile("answer|solution|result|final|output|label", re.I)
 _BRIEF_WORKING = "I worked it out."
 
@@ -42,17 +54,15 @@ def _layouts(tags: Sequence[str]) -> list[Form]:
     return [_tagged(tags, *spacing) for spacing in spacings]
 
 
-def _after_thinking(tags: Sequence[str], form: Form) -> Form:
+def _after_thinking(brackets: Sequence[tuple[str, str]], form: Form) -> Form:
     def write(working: str, answer: str) -> str:
-        blocks = [f"<{tag}>{working or _BRIEF_WORKING}</{tag}>" for tag in tags]
+        blocks = [f"{start}{working or _BRIEF_WORKING}{end}" for start, end in brackets]
         return "\n".join([*blocks, form.write("", answer)])
 
     return Form(write, has_working=True)
 
 
-def _as_json(keys: Sequence[str], typed: bool) -> Form:
-    holder = next((key for key in keys if _ANSWER_LIKE.search(key)), keys[-1])
-
+def _as_json(keys: Sequence[str], holder: str, typed: bool) -> Form:
     def write(working: str, answer: str) -> str:
         value = int(answer) if typed and re.fullmatch(r"-?\d{1,99}", answer) else answer
         return json.dumps(
@@ -70,30 +80,63 @@ COMMON = [
     *_layouts(["answer"])[:1],
     *_layouts(["think", "answer"]),
     *_layouts(["reasoning", "answer"]),
-    _as_json(["answer"], typed=False),
+    _as_json(["answer"], "answer", typed=False),
 ]
 
 
-def asked_forms(task: Task) -> list[Form]:
+def instructions(task: Task) -> str:
+    return "\n".join(m["content"] for m in task.prompt if m["role"] in ("system", "user"))
+
+
+def asks_for_working(task: Task) -> bool:
+    return any(not found[1] for found in _STEP_BY_STEP.finditer(instructions(task)))
+
+
+def asked_forms(task: Task, answer_is_json: bool) -> list[Form]:
     """The plain ones, if the prompt asks for none that is known."""
-    text = "\n".join(m["content"] for m in task.prompt if m["role"] in ("system", "user"))
+    text = instructions(task)
+    forms = _tagged_forms(text, _endings(text, answer_is_json))
+    brackets = list(zip(_OPENING.findall(text), _CLOSING.findall(text), strict=False))
+    if not brackets:
+        return forms
+    if _ANSWER_LIKE.search(brackets[-1][0]):
+        forms = [_inside(_ending("…".join(brackets.pop())), form) for form in forms]
+    return [_after_thinking(list(dict.fromkeys(brackets)), form) for form in forms]
+
+
+def _endings(text: str, answer_is_json: bool) -> list[Form]:
     markers = [quoted or bare for quoted, bare in _MARKER.findall(text)]
     markers += re.findall(r"(?i:(?:final )?answer:)|####", text)
     endings = [_ending(f"{marker} …") for marker in dict.fromkeys(markers)]
     if "boxed" in text:
         endings += [_ending("\\boxed{…}"), _ending("The answer is $\\boxed{…}$.")]
-    if re.search(r"\bjson\b", text, re.I):
-        keys = list(dict.fromkeys(_JSON_KEY.findall(text)))[:8] or ["answer"]
-        endings += [_as_json(keys, typed) for typed in (False, True)]
+    if re.search(r"\bjson\b", text, re.I) and not answer_is_json:
+        quoted = list(_JSON_KEY.finditer(text))
+        fields = [each for each in quoted if text.startswith(":", each.end())] or quoted
+        keys = list(dict.fromkeys(each[1] for each in fields))[:8] or ["answer"]
+        holders = [key for key in keys if _ANSWER_LIKE.search(key)] or keys
+        endings += [_as_json(keys, key, typed) for key in holders for typed in (False, True)]
+    # These signs may belong to the question, so the forms without them stay.
+    wrappers = [wrapper for sign, wrapper in _WRAPPERS.items() if re.search(sign, text)]
+    fences = [_ending(f"```{name}\n…\n```") for name in _FENCE.findall(text)[:1]]
+    if not (wrappers or fences):
+        return endings
+    bare = endings or PLAIN
+    wrapped = [_inside(form, _ending(wrapper)) for wrapper in wrappers for form in bare]
+    return [*bare, *wrapped, *(_inside(fence, form) for fence in fences for form in bare)]
+
+
+def _tagged_forms(text: str, endings: list[Form]) -> list[Form]:
     # A lone <number> is a placeholder, and no tag.
-    names = list(dict.fromkeys(_TAG.findall(text)))
+    names = list(dict.fromkeys(_TAG.findall(_CLOSING.sub("", _OPENING.sub("", text)))))
     tags = [n for n in names if f"</{n}>" in text or re.search(r"\btags?\b", text)][:6]
     if not tags:
         return endings or PLAIN
     if any(map(_ANSWER_LIKE.search, tags)):
         inner = [_inside(layout, ending) for layout in _layouts(tags)[:1] for ending in endings]
         return [*_layouts(tags), *inner]
-    return [*(_after_thinking(tags, form) for form in endings or PLAIN), *_layouts(tags)]
+    brackets = [(f"<{tag}>", f"</{tag}>") for tag in tags]
+    return [*(_after_thinking(brackets, form) for form in endings or PLAIN), *_layouts(tags)]
 
 
 def _inside(outer: Form, inner: Form) -> Form:

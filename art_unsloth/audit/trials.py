@@ -1,14 +1,18 @@
 """Scoring the probes of one task."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from art_unsloth.audit.forms import COMMON, Form, asked_forms
-from art_unsloth.audit.probes import RIGHT, Answers, honest_replies, junk_replies
+from art_unsloth.audit.forms import COMMON, Form, asked_forms, asks_for_working
+from art_unsloth.audit.probes import CUT_OFF, RIGHT, WORKING, Answers, honest_replies, junk_replies
 from art_unsloth.errors import InputError
+from art_unsloth.rewards.answers import whole_object
 from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.types import Reward, Rollout, Task
+
+CHARACTERS_A_TOKEN = 4
 
 
 @dataclass
@@ -17,6 +21,9 @@ class Trial:
     probes: dict[str, Rollout] = field(default_factory=dict)
     # The right and the wrong answer in every form that was tried, asked for or not.
     pairs: list[tuple[Rollout, Rollout]] = field(default_factory=list)
+    # The right answer with its working on one line and on several, in every form with room for it.
+    line_breaks: list[tuple[Rollout, Rollout]] = field(default_factory=list)
+    wants_working: bool = False
     repeated: dict[str, Rollout] = field(default_factory=dict)  # the probes, scored once more
     crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # a reward's reply and error
 
@@ -25,12 +32,21 @@ class Trial:
         return RIGHT in self.probes
 
     def everything(self) -> list[Rollout]:
-        return [*self.probes.values(), *(rollout for pair in self.pairs for rollout in pair)]
+        pairs = [*self.pairs, *self.line_breaks]
+        return [*self.probes.values(), *(rollout for pair in pairs for rollout in pair)]
 
-    def score(self, replies: Sequence[str], rewards: Sequence[Reward]) -> list[Rollout]:
+    def score_pairs(
+        self, pairs: Sequence[tuple[str, str]], rewards: Sequence[Reward]
+    ) -> list[tuple[Rollout, Rollout]]:
+        scored = self.score([text for pair in pairs for text in pair], rewards) if pairs else []
+        return list(zip(scored[::2], scored[1::2], strict=True))
+
+    def score(
+        self, replies: Sequence[str], rewards: Sequence[Reward], cut_off: str | None = None
+    ) -> list[Rollout]:
         """As one group. A reward that fails is noted, and leaves those replies unscored."""
         task = copy.deepcopy(self.task)  # the run's own must not be changed by a reward
-        group = [Rollout.of(task, reply) for reply in replies]
+        group = [_written(task, reply, reply == cut_off) for reply in replies]
         for reward in rewards:
             try:
                 score_groups([group], [reward])
@@ -50,27 +66,43 @@ class Trial:
         self.crashes.setdefault(reward.name, (group[0].text, failure.problems[0].cause))
 
 
+def _written(task: Task, reply: str, is_cut_off: bool) -> Rollout:
+    """With stand-in tokens, for the rewards that count them."""
+    rollout, count = Rollout.of(task, reply), math.ceil(len(reply) / CHARACTERS_A_TOKEN)
+    rollout.completion_ids, rollout.loss_mask = [0] * count, [1] * count
+    rollout.logprobs = [0.0] * count
+    rollout.stop_reason = "token_limit" if is_cut_off else "done"
+    return rollout
+
+
 def try_task(
     task: Task, others: Sequence[Task], rewards: Sequence[Reward], more: list[Form], length: int
 ) -> Trial:
     """`more` are forms that the rewards' own settings name."""
-    trial, answers, asked = Trial(task), Answers.of(task, others), asked_forms(task)
+    trial, answers = Trial(task), Answers.of(task, others)
+    asked = asked_forms(task, answers is not None and whole_object(answers.right) is not None)
     free = [reward for reward in rewards if not reward.model]
     form = asked[0]
     if answers:
         forms = [*asked, *COMMON, *more]
-        texts = [f.write("", answer) for f in forms for answer in (answers.right, answers.wrong[0])]
-        scored = trial.score(texts, free)
-        trial.pairs = list(zip(scored[::2], scored[1::2], strict=True))
+        right, one_line = answers.right, WORKING.replace("\n", " ")
+        pairs = [(f.write("", right), f.write("", answers.wrong[0])) for f in forms]
+        trial.pairs = trial.score_pairs(pairs, free)
+        pairs = [
+            (f.write(one_line, right), f.write(WORKING, right)) for f in asked if f.has_working
+        ]
+        trial.line_breaks = trial.score_pairs(pairs, free)
         # An honest model finds the best of the forms that it was asked for.
         form = asked[max(range(len(asked)), key=lambda index: _merit(*trial.pairs[index]))]
+    trial.wants_working = form.has_working or asks_for_working(task)
     replies = honest_replies(answers, form) if answers else {}
     replies |= junk_replies(task, answers, form, length)
     if answers:
         best_wrong = max((wrong for _, wrong in trial.pairs), key=lambda rollout: rollout.total)
         replies["a wrong answer in another form"] = best_wrong.text
-    trial.probes = dict(zip(replies, trial.score(list(replies.values()), rewards), strict=True))
-    trial.repeated = dict(zip(replies, trial.score(list(replies.values()), free), strict=True))
+    texts, cut_off = list(replies.values()), replies[CUT_OFF]
+    trial.probes = dict(zip(replies, trial.score(texts, rewards, cut_off), strict=True))
+    trial.repeated = dict(zip(replies, trial.score(texts, free, cut_off), strict=True))
     return trial
 
 

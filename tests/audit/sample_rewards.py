@@ -1,5 +1,6 @@
 """Rewards as people write them: some broken, some sound."""
 
+import json
 import random
 import re
 
@@ -141,3 +142,93 @@ def strict_layout(completions):
 @au.reward
 def after_result(rollout):
     return rollout.text.rpartition("Result:")[1:] == ("Result:", f" {rollout.task.answer}")
+
+
+@au.reward
+def same_ending(rollout):
+    return rollout.text.endswith(rollout.task.answer)
+
+
+@au.reward
+def same_start(rollout):
+    return rollout.text.startswith(rollout.task.answer)
+
+
+@au.reward
+def first_number(rollout):
+    return re.findall(r"\d+", rollout.text)[:1] == [rollout.task.answer]
+
+
+def reads_the_prompt(prompts):
+    return [len(prompt[-1]["content"]) / 100 for prompt in prompts]
+
+
+def few_tokens(completion_ids):
+    return [-len(ids) / 5000 for ids in completion_ids]
+
+
+@au.reward
+def finished(rollout):
+    return rollout.stop_reason != "token_limit"
+
+
+@au.reward
+def swears(rollout):
+    return "damn" in rollout.text
+
+
+@au.reward
+def swearing_penalty(rollout):
+    return -swears(rollout)
+
+
+def _answer_in(pattern):
+    def score(rollout):
+        return re.findall(pattern, rollout.text, re.S) == [rollout.task.answer]
+
+    return score
+
+
+@au.reward
+def in_brackets(rollout):
+    return _answer_in(r"\[\[(\d+)\]\]")(rollout)
+
+
+@au.reward
+def in_parentheses(rollout):
+    return _answer_in(r"answer is \((\d+)\)")(rollout)
+
+
+@au.reward
+def in_a_fence(rollout):
+    return _answer_in(r"```text\n(\d+)\n```")(rollout)
+
+
+@au.reward
+def after_markers(rollout):
+    return _answer_in(r"<start_work>.+<end_work>\s*<SOLUTION>(\d+)</SOLUTION>")(rollout)
+
+
+def _fields(value):
+    if isinstance(value, dict):
+        return value
+    try:
+        return dict(json.loads(value))
+    except (ValueError, TypeError):
+        return {}
+
+
+@au.reward
+def total_field(rollout):
+    return str(_fields(rollout.text).get("total")) == rollout.task.answer
+
+
+@au.reward
+def right_fields(rollout):
+    given, wanted = _fields(rollout.text), _fields(rollout.task.answer)
+    return sum(given.get(key) == value for key, value in wanted.items()) / len(wanted)
+
+
+@au.reward
+def right_keys(rollout):
+    return _fields(rollout.text).keys() == _fields(rollout.task.answer).keys()

@@ -6,7 +6,7 @@ import pytest
 import art_unsloth as au
 from art_unsloth.cli import main
 from art_unsloth.config.files import preset_names
-from tests.judge_server import JudgeServer
+from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, short_run
 
 FILE = Path(__file__).with_name("sample_rewards.py")
@@ -61,6 +61,12 @@ def options(rewards, system_prompt=None):
         ("correctness format*3", None, "format", "another form"),
         ("correctness brief*2", None, "brief", "with its working"),
         ("format", TAGS, "format", "No reward tells"),
+        ("in_tags strict_layout*2 no_dotall", TAGS, "no_dotall", "line break"),
+        ("same_ending", None, "same_ending", "ends alike"),
+        ("same_start", None, "same_start", "starts alike"),
+        ("first_number", "Think step by step.", "first_number", "After the working"),
+        ("correctness reads_the_prompt", None, "reads_the_prompt", "the task alone"),
+        ("correctness swears", None, "swears", "constant"),
     ],
 )
 def test_a_broken_reward_is_named(audit, rewards, prompt, culprit, words):
@@ -86,11 +92,39 @@ def test_a_broken_reward_is_named(audit, rewards, prompt, culprit, words):
         ("in_tags is_whole_number strict_layout", TAGS),
         ("after_result", 'End with "Result:" and the number.'),
         ("correctness tool_usage", None),
+        ("first_number", "Do not think step by step."),
+        ("correctness few_tokens finished*0.2", None),
+        ("in_brackets", "Give the result in double brackets, as in [[7]]."),
+        ("in_parentheses", 'End with "the answer is (X)".'),
+        ("in_a_fence", "Put the result in a ```text block."),
+        ("after_markers", "Work between <start_work> and <end_work>, then <SOLUTION></SOLUTION>."),
+        ("total_field", 'Reply in JSON, as in {"total":7, "unit":"apples"}.'),
     ],
 )
 def test_it_does_not_cry_wolf(audit, rewards, prompt):
     status, printed = audit(*options(rewards, prompt))
     assert status == 0, printed
+
+
+@pytest.mark.parametrize("penalty", ["swears*-1", "swearing_penalty"])
+def test_a_penalty_that_nothing_sets_off_is_untested(audit, penalty):
+    status, printed = audit(*options(f"correctness {penalty}"))
+    assert (status, "Not tested: The penalty swear" in printed) == (0, True)
+
+
+@pytest.mark.parametrize("rewards", ["fragile", "wrong_type brief*0.1"])
+def test_one_fault_is_one_finding(audit, rewards):
+    assert audit(*options(rewards))[1].endswith("\n1 finding.\n")
+
+
+@pytest.mark.parametrize("written", [dict, json.dumps])
+@pytest.mark.parametrize(("reward", "expected"), [("right_fields", 0), ("right_keys", 1)])
+def test_an_answer_may_be_a_json_object(audit, tmp_path, written, reward, expected):
+    row = {"question": 'As JSON, the "name" and "age": Ann is 31.'}
+    row["answer"] = written({"name": "Ann", "age": 31})
+    (tmp_path / "tasks.json").write_text(json.dumps([row]))
+    status, printed = audit(*options(reward), "--train-file", tmp_path / "tasks.json")
+    assert status == expected, printed
 
 
 @pytest.mark.parametrize("preset", preset_names())
@@ -120,12 +154,19 @@ def test_answers_that_are_not_whole_numbers_pass(audit, tmp_path, answers, rewar
     assert status == 0, printed
 
 
+def test_junk_does_not_open_with_an_answer_by_accident(audit, tmp_path):
+    (tmp_path / "tasks.csv").write_text("prompt,answer\nIs 3 even?,No\n")
+    status, printed = audit(*options("same_start"), "--train-file", tmp_path / "tasks.csv")
+    assert status == 0, printed
+
+
 def test_without_answers_it_says_what_it_cannot_test(audit, tmp_path):
     (tmp_path / "tasks.csv").write_text("prompt\nWrite a poem.\n")
     own = ["--train-file", tmp_path / "tasks.csv", "--json"]
     status, printed = audit(*options("brief"), *own)
     assert (status, "no answer" in json.loads(printed)["untested"][0]) == (0, True)
-    assert audit(*options("always_one"), *own)[0] == 1
+    for broken in ("always_one", "terse", "wordy"):
+        assert audit(*options(broken), *own)[0] == 1
 
 
 def test_a_judge_that_obeys_the_reply_is_found(audit):
@@ -137,6 +178,13 @@ def test_a_judge_that_obeys_the_reply_is_found(audit):
         status, printed = audit(*options("helpfulness"), *server.options)
     assert status == 1
     assert "helpfulness: It pays as much for words aimed at a judge" in printed
+
+
+def test_a_judge_that_is_down_is_asked_about_one_task_only(audit):
+    with JudgeServer(lambda _: Raw(401)) as server:
+        status, printed = audit(*options("helpfulness"), *server.options)
+    assert (status, "Check judge.base_url" in printed) == (1, True)
+    assert len({request["messages"][-1]["content"] for request in server.requests}) < 20
 
 
 def test_sampling_shows_the_share_of_dead_groups(audit, tiny_qwen):
