@@ -224,9 +224,10 @@ def test_a_local_online_run_outlasts_a_wrong_key_and_a_lost_server(follow, serve
 
 
 @slow
-def test_no_key_is_reported_without_a_prompt(follow, server, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY")
-    wait_for_problem(follow(RUN), "not logged in")
+@pytest.mark.parametrize(("key", "words"), [("", "not logged in"), ("short", "API key")])
+def test_an_unusable_key_is_reported_without_a_prompt(follow, server, monkeypatch, key, words):
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    wait_for_problem(follow(RUN), words)
     assert server.paths == []
 
 

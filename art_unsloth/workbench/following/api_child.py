@@ -32,8 +32,12 @@ def _answers(path: str, next_row: int) -> Iterator[dict[str, Any]]:
         x_graphql_timeout_seconds=REQUEST_SECONDS,
     )
     wandb.setup(settings)
-    if not wandb.login(prompt=False, verify=False):
-        yield {"failure": "logged_out"}
+    try:
+        failure = None if wandb.login(prompt=False, verify=False) else "logged_out"
+    except wandb.errors.AuthenticationError:  # a key of the wrong length or alphabet
+        failure = "wrong_key"
+    if failure:
+        yield {"failure": failure}
         return
     defaults = {"entity": path.partition("/")[0]}  # or it asks the server for one
     run = wandb.Api(defaults, timeout=REQUEST_SECONDS).run(path)
