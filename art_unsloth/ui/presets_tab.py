@@ -61,7 +61,7 @@ class _PresetsTab:
     def lay_out_form(self) -> None:
         form = self.form
         with _section("Model", "The model to improve. Its own weights stay frozen."):
-            form.add("model", "name backend load_in_4bit adapter")
+            form.add("model", "name adapter backend load_in_4bit")
         with _section("Data", "The tasks that it practises on."):
             form.add("data", "train eval prompt_column answer_column subset max_samples")
             form.add("data", "system_prompt")
@@ -82,7 +82,8 @@ class _PresetsTab:
             form.add("model", "max_seq_length")
             form.add("grpo", "max_steps save_steps")
         with _section("LoRA", "The small adapter that is trained in place of the whole model."):
-            form.add("lora", "r lora_alpha lora_dropout target_modules")
+            form.add("lora", "r lora_alpha lora_dropout")
+            form.add("lora", "target_modules")
         with _section("Evaluation", "Held-out tasks show whether it really got better."):
             form.add("eval", "size every")
         with _section("Weights & Biases", "Optional. Metrics always go to the run folder too."):
@@ -184,7 +185,8 @@ class _PresetsTab:
         return {self.picker: gr.update(choices=list_presets(self.context.presets))}
 
     def edit_yaml(self, draft: Draft, typed: str) -> Updates:
-        if (revealed := draft.mask.reveal(typed)) == draft.text:
+        revealed = draft.mask.reveal(typed).rstrip("\n") + "\n"  # gr.Code drops the last one
+        if revealed == draft.text:
             return {}
         draft.set_text(revealed)
         rows = {self.reward_rows: uuid.uuid4()} if draft.config else {}

@@ -15,7 +15,7 @@ class SavePanel:
     """Hidden until `shown`. Its owner connects `confirm` and `name`."""
 
     def __init__(self) -> None:
-        with gr.Column(visible=False, variant="panel") as self.frame:
+        with gr.Column(visible=False, elem_classes="card save-panel") as self.frame:
             self.review = gr.HTML()
             with gr.Row(elem_classes="toolbar"):
                 self.name = gr.Textbox(label="Save as", max_lines=1, scale=3)

@@ -40,6 +40,7 @@ def build_application(presets: Path, runs: Path) -> ASGIApp:
         "/",
         theme=app.THEME,
         css_paths=sorted(Path(__file__).parent.glob("*.css")),
+        head_paths=Path(__file__).with_name("head.html"),
         footer_links=[],
         run_history=False,
         show_error=False,  # an exception's text may hold a key
