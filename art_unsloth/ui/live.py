@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from art_unsloth.ui.context import Context
 from art_unsloth.ui.text import Html, escape, join
 
 # One listener on the panel, as its buttons come and go with every refresh.
@@ -14,8 +15,21 @@ element.addEventListener('click', (event) => {
     if (target) trigger('select', {index: 0, value: target.dataset.pick});
 });
 """
+# The event comes just before the tab is shown or hidden.
+_TICK_IF_SHOWN = """async () => {
+    await new Promise((resolve) => setTimeout(resolve, 100));
+    return {__type__: 'update', active: Boolean(document.getElementById('%s-tab')?.offsetParent)};
+}"""
 
 Updates = dict[Any, dict[str, Any]]
+
+
+def ticks(context: Context, tab: str, seconds: float) -> list[Any]:
+    """Triggers that repeat only while `tab` is open, so that the others cost a run no CPU."""
+    timer = gr.Timer(seconds, active=False)
+    context.tabs.change(None, None, timer, js=_TICK_IF_SHOWN % tab)
+    assert isinstance(timer.parent, gr.Tab)
+    return [timer.parent.select, timer.tick]
 
 
 def keep_fresh(

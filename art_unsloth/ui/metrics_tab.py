@@ -7,7 +7,7 @@ import gradio as gr
 from art_unsloth.errors import InputError
 from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.live import Updates, keep_fresh
+from art_unsloth.ui.live import Updates, keep_fresh, ticks
 from art_unsloth.ui.plots import COLOURS, colour, plot
 from art_unsloth.ui.text import Html, join, tag
 from art_unsloth.workbench.charts import make_charts
@@ -83,7 +83,7 @@ def build(context: Context) -> None:
         view,
         [picked, smoothing],
         [picked, legend, plots],
-        [context.page.load, gr.Timer(_REFRESH_SECONDS).tick, picked.change, smoothing.change],
+        [*ticks(context, "metrics", _REFRESH_SECONDS), picked.change, smoothing.change],
     )
 
 

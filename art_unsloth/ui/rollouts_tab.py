@@ -11,7 +11,7 @@ import gradio as gr
 from art_unsloth.errors import InputError
 from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.live import Updates, keep_fresh, picking_panel
+from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, ticks
 from art_unsloth.ui.rollout_views import group_view
 from art_unsloth.ui.text import Html, join
 from art_unsloth.workbench.rollouts import (
@@ -25,6 +25,7 @@ from art_unsloth.workbench.rollouts import (
 from art_unsloth.workbench.run_list import run_names, run_path
 
 _REFRESH_SECONDS = 2
+_NO_RUN = (Html(), text.empty("Pick a run above, or start one in the Runs tab."))
 _NO_ROLLOUTS = "No rollouts so far. They come with GRPO's first step; supervised training has none."
 
 
@@ -73,20 +74,17 @@ def build(context: Context) -> None:
         return [{**row, "sent": time.time()} for row in group], gr.Tabs(selected="lab"), ""
 
     quiet: dict[str, Any] = {"show_progress": "hidden"}
-    choice = [picked, step, wanted]
+    choice: list[Any] = [picked, step, wanted]
     earlier.click(partial(on_move, direction=-1), choice, [step, message], **quiet)
     later.click(partial(on_move, direction=1), choice, [step, message], **quiet)
     groups.select(on_send, None, [context.lab_group, context.tabs, message], **quiet)
     context.run.change(lambda name: name, context.run, picked, **quiet)
     picked.change(lambda: ("", ""), None, [step, message], **quiet)
     gr.on([wanted.change, step.input], lambda: "", None, message, **quiet)
-    triggers = [context.page.load, gr.Timer(_REFRESH_SECONDS).tick]
+    triggers = ticks(context, "rollouts", _REFRESH_SECONDS)
     keep_fresh(
         view, choice, [picked, position, groups], [*triggers, *(each.change for each in choice)]
     )
-
-
-_NO_RUN = (Html(), text.empty("Pick a run above, or start one in the Runs tab."))
 
 
 def draw_step(folder: Path, typed: str | None, show: Filter) -> tuple[Html, Html]:

@@ -36,8 +36,12 @@ def run_table(runs: list[Run], picked: Run | None) -> Html:
     return tag("div", tag("table", head, tag("tbody", *map(row, runs))), classes="text-table")
 
 
+def run_title(run: Run) -> Html:
+    return tag("div", tag("h2", run.name), _status(run), classes="run-title")
+
+
 def run_details(run: Run) -> Html:
-    parts: list[Html] = [tag("div", tag("h2", run.name), _status(run), classes="run-title")]
+    parts: list[Html] = []
     if run.cause:
         parts.append(text.notice(run.cause, "bad"))
     if run.is_alive and not run.step:

@@ -10,8 +10,8 @@ from art_unsloth.errors import InputError
 from art_unsloth.training.job import Kind
 from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.live import Updates, keep_fresh, picking_panel
-from art_unsloth.ui.run_views import run_details, run_log, run_table
+from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, ticks
+from art_unsloth.ui.run_views import run_details, run_log, run_table, run_title
 from art_unsloth.workbench.launching import GpuInUseError, resume_run, start_run, stop_run
 from art_unsloth.workbench.presets import list_presets, preset_path
 from art_unsloth.workbench.run_list import list_runs, run_path
@@ -31,8 +31,8 @@ def build(context: Context) -> None:
     start_anyway = gr.Button("Start anyway", variant="stop", visible=False, elem_classes="narrow")
     table = picking_panel("run-table")
     with gr.Column(visible=False) as panel, gr.Row():
-        with gr.Column():
-            details = gr.HTML(elem_id="run-details")
+        with gr.Column(elem_id="run-details"):
+            title = gr.HTML()
             with gr.Row(elem_classes="controls"):
                 stop = gr.Button("Stop", variant="stop", min_width=90)
                 resume = gr.Button("Resume", min_width=90)
@@ -47,6 +47,7 @@ def build(context: Context) -> None:
             resume_anyway = gr.Button("Resume anyway", variant="stop", visible=False)
             with gr.Row():
                 see_metrics, see_rollouts = gr.Button("See metrics"), gr.Button("See rollouts")
+            details = gr.HTML()
         log = gr.HTML(elem_id="run-log", scale=1)
 
     def view(name: str | None) -> Updates:
@@ -58,6 +59,7 @@ def build(context: Context) -> None:
             panel: {"visible": run is not None},
         }
         if run:
+            updates[title] = {"value": run_title(run)}
             updates[details] = {"value": run_details(run)}
             updates[log] = {"value": run_log(run)}
             updates[stop] = {"interactive": run.is_alive}
@@ -106,8 +108,10 @@ def build(context: Context) -> None:
     see_rollouts.click(lambda: gr.Tabs(selected="rollouts"), None, context.tabs, **quiet)
     context.preset.change(lambda name: name or gr.skip(), context.preset, preset, **quiet)
     context.page.load(newest, None, context.run, **quiet)
-    triggers = [context.page.load, gr.Timer(_REFRESH_SECONDS).tick, context.run.change]
-    keep_fresh(view, [context.run], [preset, table, panel, details, log, stop, resume], triggers)
+    triggers = [*ticks(context, "runs", _REFRESH_SECONDS), context.run.change]
+    keep_fresh(
+        view, [context.run], [preset, table, panel, title, details, log, stop, resume], triggers
+    )
 
 
 def _attempt(action: Callable[[], str | None]) -> tuple[Any, ...]:

@@ -120,7 +120,7 @@ def test_markup_stays_text_in_every_tab(page, dashboard, requested):
 def test_a_new_step_shows_in_five_seconds_and_a_bad_address_leaves_the_plots(page, dashboard):
     folder = write_run(dashboard.runs / "growing")
     pick_run(page, dashboard, "growing")
-    open_tab(page, "Metrics")
+    press(page, "See metrics")
     expect(page.locator("#metric-sources")).to_contain_text("growing")
     dots = page.locator(".plot").first.locator("circle")
     expect(dots).to_have_count(3)
@@ -130,6 +130,20 @@ def test_a_new_step_shows_in_five_seconds_and_a_bad_address_leaves_the_plots(pag
     press(page, "Follow")
     expect(page.locator("#metrics-tab")).to_contain_text("entity/project/run-id")
     expect(dots).to_have_count(4)
+
+
+def test_a_tab_refreshes_only_while_it_is_open(page, dashboard, requested):
+    folder = write_run(dashboard.runs / "idle")
+    pick_run(page, dashboard, "idle")
+    folder.record(status="failed", error="The disk is full.")
+    expect(page.locator("#run-details")).to_contain_text("The disk is full.")
+    open_tab(page, "Presets")
+    for _ in range(5):  # refreshes that were under way may come first
+        requested.clear()
+        page.wait_for_timeout(3000)
+        if not any("queue/join" in url for url in requested):
+            return
+    pytest.fail("The page never fell quiet.")
 
 
 def test_rollouts_are_filtered_searched_and_sent_to_the_lab(page, dashboard):
