@@ -1,5 +1,6 @@
 """The command that opens the dashboard."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -17,6 +18,9 @@ _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 def dashboard(host: str, port: int, presets: Path, runs: Path) -> None:
     """Edit presets, test rewards and follow runs in a browser."""
     switch_off_telemetry()
-    from art_unsloth.ui.server import serve  # Gradio takes seconds to import
+    gc.disable()  # Gradio takes seconds to import, and a third of them go to the collector
+    from art_unsloth.ui.server import serve
 
+    gc.freeze()
+    gc.enable()
     serve(host, port, presets, runs)

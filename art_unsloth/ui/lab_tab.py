@@ -165,7 +165,7 @@ class _LabTab:
 
     def catch_up(self, lab: Lab, opened: str | None, followed: str | None) -> Updates:
         """Tasks are read only once the tab is shown, as a hub data set has to be downloaded."""
-        updates = {self.picker: gr.update(choices=list_presets(self.context.presets))}
+        updates: Updates = {self.picker: gr.update(choices=list_presets(self.context.presets))}
         if followed is None:
             updates[self.boxes_drawn] = uuid.uuid4()
         if opened and opened != followed:

@@ -1,5 +1,6 @@
 """Serving the page. Gradio's own `launch` is left out, and with it share links and analytics."""
 
+import logging
 import os
 import socket
 from pathlib import Path
@@ -28,7 +29,10 @@ def serve(host: str, port: int, presets: Path, runs: Path) -> None:
         say("The connection is not encrypted, and whoever logs in can run code here.", "yellow")
     # An open page holds a stream for good, which would keep Ctrl-C waiting.
     config = uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+    # Cutting those streams is no error, though each would be logged with a traceback.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
+    server.run([listener])
 
 
 def build_application(presets: Path, runs: Path) -> ASGIApp:

@@ -6,6 +6,14 @@ from typing import Any, Literal
 from art_unsloth.config.schema import SECTIONS
 from art_unsloth.workbench.yaml_edits import number
 
+Kind = Literal["text", "number", "list", "switch", "choice"]
+
+_KINDS: dict[str, Kind] = {
+    "integer": "number",
+    "number": "number",
+    "array": "list",
+    "boolean": "switch",
+}
 _BOUNDS = {
     **dict.fromkeys(("minimum", "ge"), "at least"),  # pydantic writes either
     **dict.fromkeys(("exclusiveMinimum", "gt"), "above"),
@@ -19,7 +27,7 @@ class Field:
     key: str
     label: str
     help: str
-    kind: Literal["text", "number", "list", "switch", "choice"]
+    kind: Kind
     choices: list[str]
     is_optional: bool
 
@@ -49,13 +57,7 @@ def field(key: str) -> Field:
     bounds = ", ".join(
         f"{words} {shape[bound]:g}" for bound, words in _BOUNDS.items() if bound in shape
     )
-    kinds: dict[str, Literal["number", "list", "switch"]] = {
-        "integer": "number",
-        "number": "number",
-        "array": "list",
-        "boolean": "switch",
-    }
-    kind = "choice" if "enum" in shape else kinds.get(shape["type"], "text")
+    kind: Kind = "choice" if "enum" in shape else _KINDS.get(shape["type"], "text")
     hint = "Separate them with commas." if kind == "list" else bounds and f"{bounds.capitalize()}."
     return Field(
         key,
