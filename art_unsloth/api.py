@@ -27,13 +27,14 @@ def train(
     transcripts: Iterable[Any] | None = None,
     output_dir: str | Path | None = None,
     resume: str | Path | None = None,
+    force: bool = False,
 ) -> RunResult:
     """Train with GRPO, after a warm start on `transcripts`. Objects replace their settings.
 
     Raises InputError if the input is at fault, and RunError if the run fails for a known reason.
     """
     given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
-    return _run("grpo", config, given, output_dir, resume)
+    return _run("grpo", config, given, output_dir, resume, force)
 
 
 def sft(
@@ -43,9 +44,12 @@ def sft(
     tools: Tools | None = None,
     output_dir: str | Path | None = None,
     resume: str | Path | None = None,
+    force: bool = False,
 ) -> RunResult:
     """Train on written conversations, with loss on the assistant's tokens only."""
-    return _run("sft", config, Given(tools=tools, transcripts=transcripts), output_dir, resume)
+    return _run(
+        "sft", config, Given(tools=tools, transcripts=transcripts), output_dir, resume, force
+    )
 
 
 def check(
@@ -57,10 +61,11 @@ def check(
     env: Any = None,
     tools: Tools | None = None,
     transcripts: Iterable[Any] | None = None,
+    vram: float | None = None,
 ) -> Report:
     """Find what would stop `train`, without loading any weights."""
     given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
-    return check_job(load_config(config), given)
+    return check_job(load_config(config), given, vram=vram, fit=True)
 
 
 def _run(
@@ -69,6 +74,7 @@ def _run(
     given: Given,
     output_dir: str | Path | None,
     resume: str | Path | None,
+    force: bool,
 ) -> RunResult:
     if resume is not None and output_dir is not None:
         raise InputError("A resumed run stays in its own folder.", "Leave output_dir out.")
@@ -79,4 +85,5 @@ def _run(
         output_dir=None if output_dir is None else Path(output_dir),
         resume=folder,
         kind=kind,
+        force=force,
     )

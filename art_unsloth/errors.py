@@ -40,6 +40,10 @@ class InputError(ExplainedError):
         return error
 
 
+class UnreachableError(InputError):
+    """The hub does not give it to this machine, and might to another."""
+
+
 class RunError(ExplainedError):
     """The input was sound, and the run failed all the same."""
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.errors import InputError, describe
+from art_unsloth.errors import InputError, UnreachableError, describe
 
 
 def find_model_file(model: str, file: str) -> Path | None:
@@ -14,6 +14,13 @@ def find_model_file(model: str, file: str) -> Path | None:
     if Path(model).is_absolute():
         raise InputError(f"There is no folder {model}.", "Correct the path.", "model.name")
     return _download(model, file)
+
+
+def is_at_hand(model: str) -> bool:
+    """Whether its config.json can be read with no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return Path(model).is_dir() or isinstance(try_to_load_from_cache(model, "config.json"), str)
 
 
 def read_model_json(model: str, file: str) -> dict[str, Any]:
@@ -36,7 +43,7 @@ def _download(model: str, file: str) -> Path | None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(model, file))
     except errors.GatedRepoError as error:
-        raise InputError(
+        raise UnreachableError(
             f"{model} is gated, and you have no access yet.",
             f"Accept its licence at https://huggingface.co/{model}, then run `hf auth login`.",
             "model.name",
@@ -54,7 +61,7 @@ def _download(model: str, file: str) -> Path | None:
         if is_offline and isinstance(try_to_load_from_cache(model, "config.json"), str):
             return None  # the copy in the cache is all there is
         reason = describe(error.__cause__ or error).strip().splitlines()[0]
-        raise InputError(
+        raise UnreachableError(
             f"Cannot download {model} from the hub: {reason}",
             "Check the connection and your access (`hf auth login`), or name a local folder.",
             "model.name",

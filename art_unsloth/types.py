@@ -181,6 +181,10 @@ class Transcript:
         self.loss_mask += [1] * len(sample.token_ids)
         self.logprobs += sample.logprobs
 
+    def beginning(self, count: int) -> "Transcript":
+        parts = (self.completion_ids[:count], self.loss_mask[:count], self.logprobs[:count])
+        return Transcript(self.prompt_ids, *parts)
+
     def add_observed(self, token_ids: list[int]) -> None:
         self.completion_ids += token_ids
         self.loss_mask += [0] * len(token_ids)

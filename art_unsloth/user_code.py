@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 import traceback
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -87,11 +88,24 @@ def settle(result: Any) -> Any:
     """What a call returned, awaited if the function was async."""
     if not inspect.isawaitable(result):
         return result
-    future = asyncio.run_coroutine_threadsafe(_together([result]), _event_loop())
+    future = begin(result)
     try:
-        return future.result()[0]
+        return future.result()
     finally:
         future.cancel()  # after Ctrl-C, nobody waits for it
+
+
+def begin(result: Any) -> Future[Any]:
+    """Like `settle`, without waiting."""
+
+    async def awaited() -> Any:
+        return (await _together([result]))[0]
+
+    if inspect.isawaitable(result):
+        return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
+    done: Future[Any] = Future()
+    done.set_result(result)
+    return done
 
 
 async def _together(results: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""How much a preset learns, on several seeds: `python benchmarks/learning.py smol-demo`.
+"""How much a preset learns, on several seeds: `python -m benchmarks.learning smol-demo`.
 
 Each seed is the real command in a process of its own. With --stock, the adapter is then loaded by
 stock PEFT and sampled by Transformers' `generate`, so that none of this package's model code
@@ -15,11 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT))
-
-import art_unsloth as au  # noqa: E402
-from art_unsloth.rewards.scoring import score_groups  # noqa: E402
+import art_unsloth as au
+from art_unsloth.rewards.scoring import score_groups
+from benchmarks.sides import ROOT
 
 
 def train(preset, seed, folder):

@@ -8,6 +8,8 @@ from art_unsloth.privacy import switch_off_telemetry
 from tests.tiny_models import save_tiny_model
 
 switch_off_telemetry()
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers whose threads share cores slow each other tenfold
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -46,3 +48,11 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[-1]}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and all of Unsloth's share one slow import."""
+    for item in items:
+        is_unsloths = item.path.parent.name == "unsloth_backend"
+        item.add_marker(pytest.mark.xdist_group("unsloth" if is_unsloths else item.path.stem))

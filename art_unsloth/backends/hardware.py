@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sysconfig
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -91,10 +92,24 @@ def cpu_has_fast_bfloat16() -> bool:
     return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
+def cache_folder() -> Path:
+    """For code that is generated for this machine."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "art-unsloth"
+
+
+def ram_gib() -> float:
+    """The machine's, or a container's lower limit."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits) / GIB
+
+
 def describe_hardware() -> dict[str, Any]:
     return {
         "system": platform.platform(),
         "cpu_cores": os.cpu_count(),
-        "ram_gib": round(psutil.virtual_memory().total / GIB, 1),
+        "ram_gib": round(ram_gib(), 1),
         "gpus": [asdict(card) for card in nvidia_cards()],
     }

@@ -1,7 +1,9 @@
 """What the two backends have in common, and the one way to get either."""
 
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -45,7 +47,8 @@ def load_backend(
             from art_unsloth.backends.unsloth.backend import UnslothBackend
 
             return UnslothBackend(config, chat, context_length, scratch)
-        from art_unsloth.backends.portable.backend import PortableBackend
+        with _hidden("vllm", "wandb"):
+            from art_unsloth.backends.portable.backend import PortableBackend
 
         return PortableBackend(config, chat, scratch)
     except SafetensorError as error:
@@ -57,6 +60,18 @@ def load_backend(
             "Check the connection, the free disk space and your access (`hf auth login`).",
             "model.name",
         ) from error
+
+
+@contextmanager
+def _hidden(*packages: str) -> Iterator[None]:
+    """TRL imports these if it finds them. That takes seconds, and fails if vLLM is broken."""
+    unloaded: dict[str, Any] = {name: None for name in packages if name not in sys.modules}
+    sys.modules.update(unloaded)
+    try:
+        yield
+    finally:
+        for name in unloaded:
+            del sys.modules[name]
 
 
 def _hush_libraries() -> None:

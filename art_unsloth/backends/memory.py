@@ -1,8 +1,10 @@
 """Measuring the memory that a run holds."""
 
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -22,8 +24,8 @@ def used_gib(device: torch.device) -> float:
 
 class PeakMemory:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._peak = 0.0
+        self._device, self._peak = device, 0.0
+        self.kind = "VRAM" if device.type == "cuda" else "RAM"
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -41,7 +43,12 @@ class PeakMemory:
             done.set()
             thread.join()
 
-    def take_gib(self) -> float:
-        """The peak since the last call."""
-        peak, self._peak = max(self._peak, used_gib(self._device)), 0.0
-        return peak
+    @property
+    def gib(self) -> float:
+        """The most so far."""
+        self._peak = max(self._peak, used_gib(self._device))
+        if self.kind == "RAM":
+            with suppress(OSError):  # Linux keeps the exact figure
+                if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+                    return max(self._peak, int(found[1]) / 2**20)
+        return self._peak

@@ -166,6 +166,10 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         size = self.grpo.per_device_train_batch_size
         return [list(transcripts[i : i + size]) for i in range(0, len(transcripts), size)]
 
+    def will_measure_gap(self, rollouts: list[Rollout]) -> bool:
+        """Whether the update on these will log `sampler_gap`."""
+        return False
+
     def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
         """The completions' log-probs, in the layout that the loss takes them in."""
         raise NotImplementedError
@@ -181,9 +185,10 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         self._step += 1
         torch.manual_seed(derive_seed(self.grpo.seed, "dropout", step))
         model.train()
-        # A zero gradient, not none: AdamW's momentum must move on when every group is dead.
-        total = 0 * torch.stack([p.flatten()[0] for p in adapter.parameters(model).values()]).sum()
-        self.accelerator.backward(total)
+        total = torch.zeros((), device=self.args.device)
+        if not self._passes:  # a zero gradient, not none: AdamW's momentum must still move on
+            corners = [weight.flatten()[0] for weight in adapter.parameters(model).values()]
+            self.accelerator.backward(0 * torch.stack(corners).sum())
         for inputs in self._passes:
             # grpo and dr_grpo average over the pass and then divide by this. Scaling the loss
             # instead would not do: Unsloth's backward ignores its incoming gradient.
@@ -204,18 +209,16 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(
             self.beta
         )
+        wanted.append("sampler_gap")
         metrics = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
         metrics |= {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
         measured.clear()
         self._after_step(self.state.global_step, metrics)
 
     def _prepare_passes(self, rollouts: list[Rollout]) -> None:
-        if self.grpo.mask_truncated_completions:
-            rollouts = [rollout for rollout in rollouts if rollout.stop_reason != "token_limit"]
-        tokens = torch.tensor(sum(sum(r.loss_mask) for r in rollouts), device=self.args.device)
-        # Without a KL term, no advantage means no gradient. Their tokens still count above.
-        teaching = [r for r in rollouts if any(r.loss_mask) and (r.advantage or self.beta)]
-        self._passes = [self._tensors(part) for part in self.split(teaching)]
+        counted = sum(sum(rollout.loss_mask) for rollout in self._unmasked(rollouts))
+        tokens = torch.tensor(counted, device=self.args.device)
+        self._passes = [self._tensors(part) for part in self.split(self._teaching(rollouts))]
         for inputs in self._passes:
             advantages = [rollout.advantage for rollout in inputs["transcripts"]]
             inputs["advantages"] = torch.tensor(advantages, device=self.args.device)
@@ -226,6 +229,16 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
             with adapter.swapped(self.model, self._reference):
                 for inputs in self._passes:
                     inputs["ref_per_token_logps"] = self._frozen_logprobs(inputs)
+
+    def _unmasked(self, rollouts: list[Rollout]) -> list[Rollout]:
+        masking = self.grpo.mask_truncated_completions
+        return [r for r in rollouts if not (masking and r.stop_reason == "token_limit")]
+
+    def _teaching(self, rollouts: list[Rollout]) -> list[Rollout]:
+        """Without KL, no advantage means no gradient. The others still count in the divisor."""
+        return [
+            r for r in self._unmasked(rollouts) if any(r.loss_mask) and (r.advantage or self.beta)
+        ]
 
     def _tensors(self, transcripts: Sequence[Transcript]) -> Inputs:
         def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:

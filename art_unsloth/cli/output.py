@@ -39,11 +39,27 @@ def describe_report(report: Report) -> str:
         lines.append(f"Warm start: {facts['transcripts']} transcripts, {facts['sft_steps']} steps")
     if facts.get("rewards"):
         lines.append("Rewards: " + ", ".join(f"{n} x {w:g}" for n, w in facts["rewards"].items()))
+    if "memory" in facts:
+        lines += _describe_plan(facts["memory"])
+    if "fit" in facts and facts["memory"]["verdict"] == "tight":  # or else the problem says it
+        lines.append(f"To fit: {facts['fit']['advice']}")
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Problem: {problem}" for problem in report.problems]
     count = len(report.problems)
     lines.append(f"{count} problem{'s' * (count > 1)} found." if count else "No problems found.")
     return "\n".join(lines)
+
+
+def _describe_plan(plan: dict[str, Any]) -> list[str]:
+    when = {"always": "", "sampling": "while sampling", "update": "during the update"}
+    return [
+        f"Trainable parameters: {plan['trainable_parameters']:,}",
+        f"Memory on the {plan['backend']} backend: {plan['verdict']}; {plan['headline']}.",
+        *(
+            f"  {i['name']:22}{i['gib']:6.2f} GiB  {when[i['phase']]}".rstrip()
+            for i in plan["items"]
+        ),
+    ]
 
 
 def describe_result(result: RunResult) -> str:
@@ -52,6 +68,9 @@ def describe_result(result: RunResult) -> str:
     if "warm_start" in summary:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
     lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    if memory := summary.get("memory"):
+        planned = f", planned {memory['planned_gib']}" if memory["planned_gib"] else ""
+        lines.append(f"Peak {memory['kind']}: {memory['measured_gib']} GiB{planned}.")
     if summary.get("alarms"):
         lines.append(f"Alarms, explained in alarms.jsonl: {', '.join(summary['alarms'])}")
     lines.append(f"Adapter: {result.adapter}")

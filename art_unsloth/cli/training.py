@@ -17,6 +17,9 @@ from art_unsloth.training.job import Kind, Report
 from art_unsloth.training.run import run_training
 from art_unsloth.training.transcripts import read_conversations
 
+_force_option = click.option(
+    "--force", is_flag=True, help="Start even if the plan says it cannot fit."
+)
 _resume_option = click.option(
     "--resume", type=Path, metavar="RUN", help="Continue the run in this folder."
 )
@@ -25,20 +28,22 @@ _resume_option = click.option(
 @click.command()
 @shared_options
 @_resume_option
-def train(shared: SharedOptions, resume: Path | None) -> None:
+@_force_option
+def train(shared: SharedOptions, resume: Path | None, force: bool) -> None:
     """Train with GRPO. This is the default command."""
-    _run("grpo", shared, resume)
+    _run("grpo", shared, resume, force)
 
 
 @click.command()
 @shared_options
 @_resume_option
-def sft(shared: SharedOptions, resume: Path | None) -> None:
+@_force_option
+def sft(shared: SharedOptions, resume: Path | None, force: bool) -> None:
     """Train on written conversations, as a warm start."""
-    _run("sft", shared, resume)
+    _run("sft", shared, resume, force)
 
 
-def _run(kind: Kind, shared: SharedOptions, resume: Path | None) -> None:
+def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) -> None:
     folder = None if resume is None else RunFolder.existing(resume)
     if folder and shared.output_dir and shared.output_dir.resolve() != folder.path:
         raise InputError("A resumed run stays in its own folder.", "Leave --output-dir out.")
@@ -47,7 +52,7 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None) -> None:
             shared.assemble(folder.config, folder.kind) if folder else shared.assemble(kind=kind)
         )
         result = run_training(
-            config, output_dir=shared.output_dir, resume=folder, found=found, kind=kind
+            config, output_dir=shared.output_dir, resume=folder, found=found, kind=kind, force=force
         )
     click.echo(describe_result(result))
 
@@ -55,14 +60,16 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None) -> None:
 @click.command()
 @shared_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def check(shared: SharedOptions, as_json: bool) -> None:
-    """Find every problem and its fix, with no weights loaded."""
+@click.option("--vram", type=float, metavar="GIB", help="Plan for a card with this much memory.")
+@click.option("--fit", is_flag=True, help="Propose the smallest changes that fit.")
+def check(shared: SharedOptions, as_json: bool, vram: float | None, fit: bool) -> None:
+    """Find every problem and its fix, and plan the memory, with no weights loaded."""
     try:
         with chatter_to_stderr():
             config, found = shared.assemble()
             with collecting(found):
                 RunFolder.fresh(shared.output_dir, config.name)
-            report = check_job(config, found=found)
+            report = check_job(config, found=found, vram=vram, fit=fit)
     except InputError as unreadable:
         if as_json:
             click.echo(to_json(Report(unreadable.problems).as_dict(), indent=2))

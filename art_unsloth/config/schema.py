@@ -103,6 +103,10 @@ class GrpoSettings(Section):
     """Divide advantages by the standard deviation of the group, of the step, or by nothing."""
     mask_truncated_completions: bool = False
     """Leave rollouts that hit max_completion_length out of the loss."""
+    refill_rounds: Int = Field(default=0, ge=0, le=100)
+    """Play fresh tasks in place of a step's dead groups, up to this many times."""
+    curriculum: bool = False
+    """Return to tasks that the model sometimes solves, and mostly pass over dead ones."""
     num_iterations: Int = Field(default=1, ge=1)
     """Optimizer steps on each batch of rollouts."""
     epsilon: Float = Field(default=0.2, gt=0, lt=1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from art_unsloth.data.cell_text import json_value
 from art_unsloth.data.rows import Row
-from art_unsloth.errors import InputError, describe, suggest
+from art_unsloth.errors import InputError, UnreachableError, describe, suggest
 
 
 def hub_rows(name: str, subset: str | None, split: str, split_key: str) -> Iterator[Row]:
@@ -36,16 +36,16 @@ def _explain(
             "Name one task file, or a folder with files such as train.jsonl and test.jsonl.",
         )
     if "gated" in said.lower():
-        return InputError(
+        return UnreachableError(
             f"The data set {name} is gated.",
             f"Ask for access at https://huggingface.co/datasets/{name}, then run `hf auth login`.",
         )
     if isinstance(error, ConnectionError | TimeoutError):
-        return InputError(
+        return UnreachableError(
             f"{name} is not a file here, and the hub cannot be reached ({_first_line(error)}).",
             "Check the name, the network and HF_HUB_OFFLINE, or name a downloaded file.",
         )
-    return InputError(
+    return UnreachableError(
         f"{name} is not a file here, nor a data set that the hub gives ({_first_line(error)}).",
         "Check the spelling. For a private data set, run `hf auth login`.",
     )

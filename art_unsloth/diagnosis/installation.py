@@ -103,7 +103,7 @@ class Packages:
             if name not in self.installed:
                 if name in GPU_PACKAGES and not has_card:
                     yield Finding(name, "note", "Not installed; only a GPU needs it.")
-                elif name not in ("pytest", "hypothesis", "gguf", "playwright"):
+                elif name not in ("pytest", "pytest-xdist", "hypothesis", "gguf", "playwright"):
                     yield Finding(name, "problem", "Not installed.", self.install(name))
                 continue
             version = self.installed[name].version

@@ -139,5 +139,5 @@ class _Trial:
         return f"{len(saved)} tensors came back unchanged"
 
     def peak_memory(self) -> str:
-        kind = "VRAM" if self._model.device.type == "cuda" else "RAM"
-        return f"{self._memory.take_gib():.2f} GiB of {kind} since loading"
+        planned = f", and {self._job.plan.peak_gib:.2f} was planned" if self._job.plan else ""
+        return f"{self._memory.gib:.2f} GiB of {self._memory.kind}{planned}"

@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Awaitable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -12,10 +13,10 @@ from art_unsloth.errors import ExplainedError, InputError, excerpt
 from art_unsloth.types import Reward, Rollout, Score
 from art_unsloth.user_code import (
     KEEP_ON_MAIN_THREAD,
+    begin,
     describe_failure,
     gathered,
     is_thread_bound,
-    settle,
 )
 
 Group = Sequence[Rollout]
@@ -30,12 +31,19 @@ def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
     playable: list[Group] = [
         kept for group in groups if (kept := [r for r in group if not r.error])
     ]
+    # Async rewards are started first, for all the groups at once, and wait while the others work.
+    begun: dict[str, Future[Any]] = {}
+    try:
+        for reward in sorted(rewards, key=lambda each: not (each.is_async or each.model)):
+            begun[reward.name] = begin(gathered([_call(reward, group) for group in playable]))
+        finished = {name: future.result() for name, future in begun.items()}
+    finally:
+        for future in begun.values():
+            future.cancel()
     for reward in rewards:
         for rollout in itertools.chain(*groups):
             rollout.scores[reward.name] = None
-        # An async reward waits for all the groups at once.
-        results = settle(gathered([_call(reward, group) for group in playable]))
-        for group, result in zip(playable, results, strict=True):
+        for group, result in zip(playable, finished[reward.name], strict=True):
             for rollout, score in zip(group, _scores(result, reward, group), strict=True):
                 is_scored = score is not None and not math.isnan(score)
                 rollout.scores[reward.name] = float(score or 0) if is_scored else None

@@ -1,5 +1,7 @@
 """The episode loop. The ids that were sampled are kept as they are, and never encoded again."""
 
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -43,8 +45,12 @@ def play(
     sampling: Sampling,
     seed: int,
     step: int = 0,
+    seconds: defaultdict[str, float] | None = None,
 ) -> list[list[Rollout]]:
-    """A scored group of rollouts for each task. Call it inside a session of the sampler."""
+    """A scored group of rollouts for each task. Call it inside a session of the sampler.
+
+    The time that the rewards take is added to `seconds`.
+    """
     with ExitStack() as cleanup:
         each_task = (task for task in tasks for _ in range(group_size))
         episodes = [_Episode(i, task, rules, step, cleanup) for i, task in enumerate(each_task)]
@@ -64,7 +70,10 @@ def play(
                 episode.observe(Step(answers) if answers else next(steps))
         rollouts = [episode.rollout for episode in episodes]
         groups = [rollouts[i : i + group_size] for i in range(0, len(rollouts), group_size)]
+        began = time.perf_counter()
         score_groups(groups, rules.rewards)
+        if seconds is not None:
+            seconds["rewards"] += time.perf_counter() - began
     for rollout in rollouts:
         rollout.env = None
     return groups

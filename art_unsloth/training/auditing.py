@@ -26,7 +26,7 @@ def audit_job(config: Config, given: Given = NOTHING_GIVEN, sample: int = 0) -> 
     if sample and not any(finding.kind == "fails" for finding in audit.findings):
         job = check_job(config, given).require_job()
         with closing_models(job.rules.rewards):
-            groups = sample_groups(job, Schedule(job.tasks, config.grpo.seed).take(0, sample))
+            groups = sample_groups(job, Schedule(job.tasks, config.grpo.seed).take(sample))
         audit.sampled = {"groups": len(groups), **rollout_metrics(groups, job.metric)}
         if job.lessons:
             audit.untested.append("The warm start: these rollouts come from the model before it.")

@@ -1,18 +1,26 @@
 """Everything that can be settled before any weights load: a Job, or all that stands in its way."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.choice import Choice, choose_backend
+from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
-from art_unsloth.errors import InputError, Problem, collecting, suggest
+from art_unsloth.errors import InputError, Problem, UnreachableError, collecting, suggest
+from art_unsloth.memory_plan.estimates import plan_memory
+from art_unsloth.memory_plan.plan import Load, Plan
+from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
+from art_unsloth.model_files import find_model_file, is_at_hand
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import context_limit, fit_context, opening_of
 from art_unsloth.training.job import Job, Kind, Report
+from art_unsloth.training.planning import estimated_prompt_tokens, plan_target, report_plan
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Reward, Task
 
@@ -22,16 +30,39 @@ def check_job(
     given: Given = NOTHING_GIVEN,
     found: Sequence[Problem] = (),
     kind: Kind = "grpo",
+    *,
+    vram: float | None = None,
+    fit: bool = False,
+    force: bool = False,
 ) -> Report:
-    """`found` are the problems that the settings themselves had."""
-    return _Check(config.model_copy(deep=True), given, found).run(kind)
+    """`found` are the problems that the settings themselves had.
+
+    With `vram` the job is meant for another machine, so there is a plan and no Job.
+    """
+    if vram is not None and not 0 < vram < math.inf:
+        raise InputError(f"--vram cannot be {vram}.", "Give the card's memory in GiB, such as 8.")
+    check = _Check(config.model_copy(deep=True), given, found, vram, force)
+    check.run(kind)
+    check.check_memory(kind, fit)
+    if check.report.ok and not vram:
+        check.report.job = check.job(kind)
+    return check.report
 
 
 class _Check:
     """Each part is checked if what it depends on could be, and is None or empty if it failed."""
 
-    def __init__(self, config: Config, given: Given, found: Sequence[Problem]) -> None:
-        self.config, self.given = config, given
+    def __init__(
+        self,
+        config: Config,
+        given: Given,
+        found: Sequence[Problem],
+        vram: float | None,
+        force: bool,
+    ) -> None:
+        self.config, self.given, self.vram = config, given, vram
+        self.force = force
+        self.plan: Plan | None = None
         self.report = Report(list(found))
         self.problems, self.notes = self.report.problems, self.report.notes
         self.facts = self.report.facts
@@ -47,10 +78,10 @@ class _Check:
         self.rewards: list[Reward] = []
         self.metric, self.context_length = "logprob", 0
 
-    def run(self, kind: Kind) -> Report:
+    def run(self, kind: Kind) -> None:
         config, given = self.config, self.given
         self.check_model()
-        with collecting(self.problems):
+        with self.part():
             self.env = workload.choose_env(config, given)
         has_tasks = kind == "grpo" or not transcripts.brings_no_tasks(config, given)
         if has_tasks:
@@ -58,12 +89,19 @@ class _Check:
             self.check_rewards()
             self.check_sides()
         if kind == "sft" or config.sft.data or given.transcripts is not None:
-            with collecting(self.problems, "sft.data" if has_tasks else "data.train"):
+            with self.part("sft.data" if has_tasks else "data.train"):
                 self.check_transcripts(has_tasks)
         self.problems[:] = dict.fromkeys(self.problems)  # two parts may meet the same fault
-        if self.report.ok:
-            self.report.job = self.job(kind)
-        return self.report
+
+    @contextmanager
+    def part(self, key: str | None = None) -> Iterator[None]:
+        with collecting(self.problems, key):
+            try:
+                yield
+            except UnreachableError as error:
+                if not self.vram:
+                    raise
+                self.notes.append(error.problems[0].cause)
 
     def job(self, kind: Kind) -> Job:
         assert self.choice and self.architecture and self.chat and self.env
@@ -81,28 +119,71 @@ class _Check:
             longest,
             self.start,
             self.lessons,
+            self.plan,
         )
 
     def check_model(self) -> None:
         config = self.config
-        with collecting(self.problems):
-            self.choice = choose_backend(config.model)
-            self.facts |= {"backend": self.choice.backend, "backend_reason": self.choice.reason}
+        if self.vram:
+            if not nvidia_cards():
+                self.notes.append(
+                    f"There is no card here. The plan is for one of {self.vram:g} GiB."
+                )
+        else:
+            with self.part():
+                self.choice = choose_backend(config.model)
+                self.facts |= {"backend": self.choice.backend, "backend_reason": self.choice.reason}
         if config.model.adapter:
-            with collecting(self.problems):
+            with self.part():
                 self.adopt(StartAdapter.load(config.model.adapter, config.lora))
         if not self.at_fault & {"model", "model.name"}:
             self.facts["model"] = config.model.name
-            with collecting(self.problems, "model.name"):
-                self.architecture = Architecture.load(config.model.name)
-                self.chat = ChatFormat.load(config.model.name)
+            if self.is_planned_unseen():
+                self.notes.append("The model is not downloaded, so prompt lengths are estimated.")
+                self.architecture = Architecture(config.model.name, {"model_type": "llama"})
+            else:
+                self.load_model_files()
         if self.architecture:
             if self.architecture.lacks_weights:
                 self.notes.append(f"{config.model.name} holds no weights, which `train` needs.")
-            with collecting(self.problems):
+            with self.part():
                 _check_target_modules(config, self.architecture)
-            with collecting(self.problems):
+            with self.part():
                 context_limit(config, self.architecture)
+
+    def is_planned_unseen(self) -> bool:
+        """A known model is not fetched for another machine, nor if it could never fit this one."""
+        config = self.config
+        if not (shape := KNOWN_SHAPES.get(config.model.name)) or is_at_hand(config.model.name):
+            return False
+        if self.vram or self.force:
+            return bool(self.vram)
+        target = plan_target(config, self.choice, None)
+        load = target and Load(shape, target, prompt_tokens=1, has_grpo=False)
+        return bool(load and plan_memory(config, load).verdict == "does not fit")
+
+    def load_model_files(self) -> None:
+        name = self.config.model.name
+        with self.part("model.name"):
+            self.architecture = Architecture.load(name)
+            if not self.vram or find_model_file(name, "tokenizer_config.json"):
+                self.chat = ChatFormat.load(name)
+
+    def check_memory(self, kind: Kind, fit: bool) -> None:
+        config = self.config
+        shape = self.architecture and Shape.of(self.architecture.config)
+        shape = shape or KNOWN_SHAPES.get(config.model.name)
+        target = plan_target(config, self.choice, self.vram)
+        if not (shape and target):
+            if self.architecture and (self.choice or self.vram):
+                self.notes.append("There is no memory plan for this kind of model or device.")
+            return
+        prompt = self.context_length - config.grpo.max_completion_length
+        prompt = prompt if prompt > 0 else estimated_prompt_tokens(self.tasks, self.env)
+        transcript = self.lessons.context_length if self.lessons else 0
+        load = Load(shape, target, prompt, transcript, has_grpo=kind == "grpo")
+        self.plan = plan = plan_memory(config, load)
+        report_plan(plan, config, load, self.report, fit, self.force)
 
     def adopt(self, start: StartAdapter) -> None:
         self.start, asked = start, self.config.lora.model_dump()
@@ -116,9 +197,9 @@ class _Check:
     def check_tasks(self) -> None:
         config, given = self.config, self.given
         if not self.at_fault & {"data", "data.train"}:
-            with collecting(self.problems, "data.train"):
+            with self.part("data.train"):
                 self.tasks = workload.read_training_tasks(config, given)
-        with collecting(self.problems, "data.eval"):
+        with self.part("data.eval"):
             self.evaluation = workload.read_evaluation_tasks(config, given)
             if self.tasks and self.evaluation:
                 workload.require_like_tasks(config, given, self.evaluation)
@@ -128,21 +209,21 @@ class _Check:
     def check_rewards(self) -> None:
         config = self.config
         everything = self.tasks + (self.evaluation or []) if self.tasks and self.env else None
-        with collecting(self.problems):
+        with self.part():
             self.rewards = workload.choose_rewards(config, everything, self.given, self.env)
             self.facts["rewards"] = {reward.name: reward.weight for reward in self.rewards}
         if self.rewards and self.env and not any(k.startswith("rewards") for k in self.at_fault):
             if not any(reward.weight for reward in self.rewards):
                 fix = "Give one reward a weight."
                 self.problems.append(Problem("Every weight is 0.", fix, "rewards"))
-            with collecting(self.problems):
+            with self.part():
                 self.metric = workload.choose_metric(config, self.rewards)
 
     def check_sides(self) -> None:
         if not (self.tasks and self.env):
             return
         config, notes = self.config, self.notes
-        with collecting(self.problems, "data.train"):
+        with self.part("data.train"):
             key = workload.task_key(self.tasks, self.env)
             tasks, held = workload.separate(self.tasks, self.evaluation, key, config, notes)
             if self.rewards:

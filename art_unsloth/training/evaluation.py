@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from art_unsloth.memory_plan.estimates import EVALUATED_AT_ONCE
 from art_unsloth.rewards.scoring import add_up, mean_of_scored, score_groups
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs.folder import rollout_row
@@ -15,7 +16,6 @@ from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.training.workload import TOTAL
 from art_unsloth.types import Reward, Rollout, Sampler, Sampling, derive_seed
 
-_TASKS_AT_ONCE = 64
 # Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
@@ -30,9 +30,9 @@ def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) 
     sampling = Sampling(temperature, grpo.top_p, grpo.top_k)
     rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
     rollouts: list[Rollout] = []
-    for start in range(0, len(job.eval_tasks), _TASKS_AT_ONCE):
+    for start in range(0, len(job.eval_tasks), EVALUATED_AT_ONCE):
         tasks, seed = (
-            job.eval_tasks[start : start + _TASKS_AT_ONCE],
+            job.eval_tasks[start : start + EVALUATED_AT_ONCE],
             derive_seed(grpo.seed, "eval", start),
         )
         with sampler.session():

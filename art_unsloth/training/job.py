@@ -8,6 +8,7 @@ from art_unsloth.backends.choice import Choice
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, Problem
+from art_unsloth.memory_plan.plan import Plan
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.training.context import opening_ids
 from art_unsloth.training.transcripts import Lessons
@@ -29,6 +30,7 @@ class Job:
     context_length: int  # for the model: the longest episode or transcript
     start: StartAdapter | None = None
     lessons: Lessons | None = None
+    plan: Plan | None = None
 
     @property
     def steps(self) -> int:

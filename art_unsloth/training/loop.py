@@ -3,8 +3,9 @@
 import functools
 import logging
 import time
+from collections import defaultdict
 
-from art_unsloth.rewards.scoring import assign_advantages
+from art_unsloth.rewards.scoring import assign_advantages, is_dead
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.evaluation import evaluate
 from art_unsloth.training.guard import guard_sampler, sample_probes, sampler_gap
@@ -17,22 +18,23 @@ from art_unsloth.types import Rollout, Sampling, Transcript, derive_seed
 logger = logging.getLogger(__name__)
 
 _SHOW_SAMPLES_EVERY = 10
-_GAP_WITNESSES = 2
+_WITNESS_TOKENS = 64
 
 
 class GrpoLoop:
     def __init__(self, place: Workplace) -> None:
         self._place, self._job, self._sampler = place, place.job, place.backend.sampler
         self._grpo = self._job.config.grpo
-        self._schedule = Schedule(self._job.tasks, self._grpo.seed)
+        self._schedule = Schedule(self._job.tasks, self._grpo.seed, self._grpo.curriculum)
         self._trainer = place.backend.make_trainer(self._job.config)
-        self._stage = Stage(place, self._trainer, self._grpo.max_steps)
+        self._stage = Stage(place, self._trainer, self._grpo.max_steps, self._schedule)
         self._watch = Watch(place)
         self._probe_prompt = self._job.probe_prompt()
         self._groups: list[list[Rollout]] = []
         self._measured: dict[str, float] = {}
-        self._step_began = 0.0
-        self._has_warned = False
+        self._witnesses: list[Transcript] = []
+        self._step_began = self._update_began = 0.0
+        self._has_warned = self._is_unlogged = False
 
     def run(self) -> None:
         stage = self._stage
@@ -46,37 +48,66 @@ class GrpoLoop:
                 self._trainer.run(self._play, self._after_step, stage.checkpoint)
 
     def _play(self, steps_taken: int) -> list[Rollout]:
-        grpo, sampler = self._grpo, self._sampler
+        grpo, seconds = self._grpo, defaultdict[str, float](float)
         self._step_began = time.perf_counter()
-        batch = steps_taken // grpo.num_iterations
-        tasks = self._schedule.take(batch * grpo.groups_per_step, grpo.groups_per_step)
-        sampling = Sampling(grpo.temperature, grpo.top_p, grpo.top_k)
-        seed = derive_seed(grpo.seed, "train", batch)
-        with self._stage.between_steps(), sampler.session():
-            groups = play(
-                tasks, grpo.num_generations, self._job.rules, sampler, sampling, seed, steps_taken
-            )
-            played = time.perf_counter()
-            witnesses: list[Transcript] = [*groups[0][:_GAP_WITNESSES]]
-            if sampling.truncates:
-                witnesses = sample_probes(sampler, self._probe_prompt, grpo.temperature)
-        assign_advantages(groups, grpo.scale_rewards)
-        self._groups = groups
-        self._measured = rollout_metrics(groups, self._job.metric)
-        self._measured["time/sampling"] = played - self._step_began
-        self._measured["sampler_gap"] = sampler_gap(self._trainer, witnesses)
-        rollouts = [rollout for group in groups for rollout in group]
+        with self._stage.between_steps(), self._sampler.session():
+            self._groups = groups = self._play_until_alive(steps_taken, seconds)
+            self._witnesses = []
+            if grpo.top_p < 1 or grpo.top_k:
+                self._witnesses = sample_probes(self._sampler, self._probe_prompt, grpo.temperature)
+        self._update_began, self._is_unlogged = time.perf_counter(), True
+        # Dead groups only fill the places that are left, so that the batch keeps its size.
+        batch = (
+            sorted(groups, key=is_dead)[: grpo.groups_per_step] if grpo.refill_rounds else groups
+        )
+        assign_advantages(batch, grpo.scale_rewards)
+        sampling = self._update_began - self._step_began - seconds["rewards"]
+        self._measured = rollout_metrics(groups, self._job.metric) | {
+            "groups": len(groups),
+            "time/sampling": sampling,
+            "time/rewards": seconds["rewards"],
+            "tokens_per_second": sum(sum(r.loss_mask) for g in groups for r in g) / sampling,
+        }
+        rollouts = [rollout for group in batch for rollout in group]
+        self._measured |= self._gap_before_update(rollouts)
         failed = next((rollout for rollout in rollouts if rollout.error), None)
         if failed and not self._has_warned:
             self._has_warned = True
             logger.warning("An episode on %s goes unscored: %s", failed.task.label, failed.error)
         return rollouts
 
+    def _play_until_alive(self, step: int, seconds: defaultdict[str, float]) -> list[list[Rollout]]:
+        grpo, groups = self._grpo, list[list[Rollout]]()
+        sampling = Sampling(grpo.temperature, grpo.top_p, grpo.top_k)
+        for attempt in range(1 + grpo.refill_rounds):
+            if not (missing := grpo.groups_per_step - sum(not is_dead(group) for group in groups)):
+                break
+            tasks, seed = (
+                self._schedule.take(missing),
+                derive_seed(grpo.seed, "train", step, attempt),
+            )
+            size, rules = grpo.num_generations, self._job.rules
+            groups += play(tasks, size, rules, self._sampler, sampling, seed, step, seconds)
+        return groups
+
+    def _gap_before_update(self, rollouts: list[Rollout]) -> dict[str, float]:
+        """A pass of its own, unless the update's log-probs will show the gap for nothing."""
+        if not self._witnesses and self._trainer.will_measure_gap(rollouts):
+            return {}
+        witnesses = self._witnesses or [rollouts[0].beginning(_WITNESS_TOKENS)]
+        return {"sampler_gap": sampler_gap(self._trainer, witnesses)}
+
     def _after_step(self, step: int, update: dict[str, float]) -> None:
-        stage, seconds = self._stage, time.perf_counter() - self._step_began
-        if (step - 1) % self._grpo.num_iterations == 0:
+        stage, now = self._stage, time.perf_counter()
+        if self._is_unlogged:
             self._place.folder.log_rollouts(step, self._groups)
-        metrics = {**self._measured, **update, **self._watch.judge_metrics(), "step_time": seconds}
+            self._schedule.commit([is_dead(group) for group in self._groups])
+        else:  # a further update on the same rollouts
+            self._measured |= {"time/sampling": 0.0, "time/rewards": 0.0}
+        self._is_unlogged = False
+        self._measured.setdefault("sampler_gap", update.get("sampler_gap", 0.0))
+        times = {"time/update": now - self._update_began, "step_time": now - self._step_began}
+        metrics = {**update, **self._measured, **self._watch.judge_metrics(), **times}
         stage.record(step, metrics)
         if step == 1 or stage.is_due(_SHOW_SAMPLES_EVERY):
             stage.display.sample(self._groups[0][0])
@@ -86,7 +117,7 @@ class GrpoLoop:
             stage.save()
         if stage.is_due(self._job.config.eval.every):
             self._evaluate()
-        self._step_began = time.perf_counter()
+        self._step_began = self._update_began = time.perf_counter()
 
     def _evaluate(self) -> None:
         if self._job.eval_tasks:

@@ -58,11 +58,12 @@ def run_training(
     resume: RunFolder | None = None,
     found: Sequence[Problem] = (),
     kind: Kind = "grpo",
+    force: bool = False,
 ) -> RunResult:
     """`found` are the problems that the settings themselves had."""
     show_log_messages()
     folder = resume or RunFolder.fresh(output_dir, config.name)
-    report = check_job(config, given, found, resume.kind if resume else kind)
+    report = check_job(config, given, found, resume.kind if resume else kind, force=force)
     job = report.require_job()
     for note in report.notes:
         logger.warning(note)
@@ -137,6 +138,7 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
         started=known.get("started") or _now(),
         ended=None,
         backend=job.choice.backend,
+        memory_plan=job.plan and job.plan.as_dict(),
         hardware=describe_hardware(),
         packages=_versions(),
         tasks_sha256=fingerprint(job),
@@ -171,12 +173,20 @@ def _train(job: Job, folder: RunFolder, stored: Config, stop: StopRequests) -> d
                 )
             logger.info("Loaded on %s, in %s.", backend.model.device, backend.model.dtype)
             folder.record(device=str(backend.model.device), dtype=str(backend.model.dtype))
+            from art_unsloth.backends.memory import PeakMemory
             from art_unsloth.training.stages import Workplace, run_stages
 
-            comparisons = run_stages(Workplace(job, backend, folder, wandb, stop))
+            memory = PeakMemory(backend.model.device)
+            with memory.watching():
+                comparisons = run_stages(Workplace(job, backend, folder, wandb, stop, memory))
         summary = {
             **comparisons,
             "kind": job.kind,
+            "memory": {
+                "kind": memory.kind,
+                "planned_gib": job.plan and round(job.plan.peak_gib, 2),
+                "measured_gib": round(memory.gib, 2),
+            },
             "alarms": [row["name"] for row in read_rows(folder.alarms)],
             "model": config.model.name,
             "steps": job.steps,

@@ -1,25 +1,81 @@
-"""Which tasks a step plays. It depends on the seed alone, so a resumed run needs no state."""
+"""Which tasks a step plays."""
 
+import json
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 from art_unsloth.types import Task, derive_seed
 
+_STATE_FILE = "schedule.json"
+_SHARE_REPLAYED = 0.5
+_CHANCE_OF_PASSING_OVER = 0.8  # never 1: a task that was too hard may come within reach
+# Until this many tasks wait their turn, none is replayed: a few would be learned by heart.
+_LEAST_WAITING = 8
+
 
 class Schedule:
-    """An endless queue: every task once, in a new order each time round."""
+    """An endless queue: every task once, in a new order each time round.
 
-    def __init__(self, tasks: Sequence[Task], seed: int) -> None:
-        self._tasks, self._seed = tasks, seed
+    What `take` hands out counts only from `commit`, so a step that is broken off leaves no trace.
+    """
+
+    def __init__(self, tasks: Sequence[Task], seed: int, curriculum: bool = False) -> None:
+        self._tasks, self._seed, self._curriculum = tasks, seed, curriculum
         self._epoch = -1
         self._order: list[int] = []
+        self._position = self._committed = self._commits = 0
+        self._promising: dict[int, None] = {}  # by how long they have waited
+        self._dead: set[int] = set()
+        self._taken: list[int] = []
 
-    def take(self, start: int, count: int) -> list[Task]:
-        return [self._at(position) for position in range(start, start + count)]
+    def take(self, count: int) -> list[Task]:
+        for _ in range(count):
+            self._taken.append(self._next())
+        return [self._tasks[index] for index in self._taken[len(self._taken) - count :]]
 
-    def _at(self, position: int) -> Task:
-        epoch, index = divmod(position, len(self._tasks))
+    def commit(self, were_dead: Sequence[bool]) -> None:
+        """For each task that was taken since the last commit, in order."""
+        for index, was_dead in zip(self._taken, were_dead, strict=True) if self._curriculum else ():
+            self._promising.pop(index, None)
+            if was_dead:
+                self._dead.add(index)
+            else:
+                self._dead.discard(index)
+                self._promising[index] = None
+        self._taken, self._committed, self._commits = [], self._position, self._commits + 1
+
+    def save(self, checkpoint: Path) -> None:
+        state = {
+            "position": self._committed,
+            "commits": self._commits,
+            "promising": [*self._promising],
+            "dead": [*self._dead],
+        }
+        (checkpoint / _STATE_FILE).write_text(json.dumps(state))
+
+    def load(self, checkpoint: Path) -> None:
+        state = json.loads((checkpoint / _STATE_FILE).read_text())
+        self._position = self._committed = state["position"]
+        self._commits = state["commits"]
+        self._promising, self._dead = dict.fromkeys(state["promising"]), set(state["dead"])
+
+    def _next(self) -> int:
+        if not self._curriculum:
+            return self._in_order()
+        rng = random.Random(derive_seed(self._seed, self._commits, len(self._taken)))
+        if len(self._promising) >= _LEAST_WAITING and rng.random() < _SHARE_REPLAYED:
+            waiting = next((index for index in self._promising if index not in self._taken), None)
+            if waiting is not None:
+                return waiting
+        while (index := self._in_order()) in self._dead and rng.random() < _CHANCE_OF_PASSING_OVER:
+            pass
+        return index
+
+    def _in_order(self) -> int:
+        epoch, place = divmod(self._position, len(self._tasks))
+        self._position += 1
         if epoch != self._epoch:
             self._epoch, self._order = epoch, list(range(len(self._tasks)))
             random.Random(derive_seed(self._seed, "order", epoch)).shuffle(self._order)
-        return self._tasks[self._order[index]]
+        return self._order[place]

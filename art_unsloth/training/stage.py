@@ -9,6 +9,7 @@ from pathlib import Path
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.loading import Backend
+from art_unsloth.backends.memory import PeakMemory
 from art_unsloth.backends.trainer import Checkpointing, NotFiniteError
 from art_unsloth.errors import RunError
 from art_unsloth.runs import files
@@ -18,6 +19,7 @@ from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.evaluation import evaluation_metrics
 from art_unsloth.training.health import Alarm, not_finite
 from art_unsloth.training.job import Job
+from art_unsloth.training.schedule import Schedule
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import StepDisplay
 
@@ -31,6 +33,7 @@ class Workplace:
     folder: RunFolder
     wandb: WandbLog
     stop: StopRequests
+    memory: PeakMemory
 
     def save_adapter(self, path: Path) -> None:
         with files.whole_folder(path) as partial:
@@ -41,15 +44,19 @@ class Workplace:
 class Stage:
     """Made after the trainer, which takes the adapter as it finds it for its KL reference."""
 
-    def __init__(self, place: Workplace, trainer: Checkpointing, steps: int) -> None:
+    def __init__(
+        self, place: Workplace, trainer: Checkpointing, steps: int, schedule: Schedule | None = None
+    ) -> None:
         self._place, self._folder, self._trainer = place, place.folder, trainer
         self.step = self._saved_step = place.folder.last_checkpoint_step()
-        self.steps = steps
+        self.steps, self._schedule = steps, schedule
         self._sounded = {row["name"] for row in read_rows(place.folder.alarms)}
         self.display = StepDisplay(self.step, steps)
         self.checkpoint = place.folder.checkpoint(self.step) if self.step else None
         if self.checkpoint:
             adapter.load(place.backend.model, self.checkpoint)
+            if schedule:
+                schedule.load(self.checkpoint)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -75,7 +82,7 @@ class Stage:
                 raise RunError(alarm.cause, alarm.fix) from None
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
-        self.step = step
+        self.step, metrics = step, {**metrics, "memory/peak_gib": self._place.memory.gib}
         self._folder.log_metrics(step, metrics)
         self._place.wandb.log_step(step, metrics)
         self.display.step(step, metrics)
@@ -88,6 +95,8 @@ class Stage:
             keep = self._place.job.config.grpo.save_total_limit
             with self._folder.new_checkpoint(self.step, keep) as partial:
                 self._trainer.save_checkpoint(partial)
+                if self._schedule:
+                    self._schedule.save(partial)
             self._saved_step = self.step
 
     @contextmanager

@@ -11,6 +11,7 @@ from art_unsloth.errors import ExplainedError, Problem
 from art_unsloth.rewards.building import BUILT_IN
 from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
+from art_unsloth.ui.memory_bar import memory_bar
 from art_unsloth.ui.preset_form import Form
 from art_unsloth.ui.save_panel import SavePanel, review
 from art_unsloth.workbench.draft import Draft
@@ -47,6 +48,9 @@ class _PresetsTab:
             with gr.Column(scale=2, elem_classes="beside-form"):
                 self.status = gr.HTML(elem_id="preset-status")
                 self.memory = gr.HTML(elem_id="preset-memory")
+                self.vram = gr.Textbox(
+                    label="Plan for a card of (GiB)", placeholder="this machine", max_lines=1
+                )
                 self.yaml = gr.Code(
                     language="yaml",
                     label="YAML",
@@ -104,6 +108,15 @@ class _PresetsTab:
         self.on(self.review.click, lambda draft: panel.shown(draft, draft.name_to_save_as))
         self.on(self.copy.click, self.offer_copy)
         self.on(panel.confirm.click, self.save, panel.name)
+        gr.on(
+            [self.yaml.change, self.status.change, self.vram.input],
+            memory_bar,
+            [self.draft, self.vram],
+            self.memory,
+            show_progress="hidden",
+            trigger_mode="always_last",
+            concurrency_id="presets",
+        )
         # These wait for a child process, so they stay out of the edits' queue.
         self.preview_button.click(_preview, self.draft, self.preview, concurrency_limit=None)
         self.check.click(
@@ -127,7 +140,7 @@ class _PresetsTab:
 
         outputs = [
             *(self.draft, self.reward_rows, self.context.preset, self.picker, self.preview),
-            *(self.status, self.memory, self.yaml, self.command, *self.panel.outputs),
+            *(self.status, self.yaml, self.command, *self.panel.outputs),
             *self.form.widgets.values(),
             *self.form.problem_slots.values(),
         ]
@@ -144,7 +157,6 @@ class _PresetsTab:
         """Every opening, edit and save ends here. `draft.config` is None for unreadable YAML."""
         return {
             self.status: _status(draft),
-            self.memory: "",
             self.command: _command(draft),
             self.panel.review: review(draft),
             **self.form.place(draft.problems),

@@ -91,7 +91,7 @@ def test_bfloat16_after_an_eval_mode_pass(portable, tiny_qwen, path, in_4bit):
 
 
 def test_logits_in_chunks(portable, tiny_qwen, monkeypatch):
-    monkeypatch.setattr(logprobs, "_LOGITS_PER_CHUNK", 1000)
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 1000)
     assert gradient_error(*portable(tiny_qwen), made_up_rollouts()) < 1e-4
 
 
@@ -109,10 +109,17 @@ def test_the_comparison_can_fail(portable, tiny_qwen):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
 @pytest.mark.parametrize("family", ["tiny_qwen", "tiny_llama"])
-def test_episodes_played_over_several_turns(portable, family, path, request):
+def test_episodes_played_over_several_turns(portable, family, loss_type, path, request):
     folder = request.getfixturevalue(family)
-    config, backend = portable(folder, model__attn_implementation=PATHS[path])
+    config, backend = portable(
+        folder,
+        model__attn_implementation=PATHS[path],
+        grpo__loss_type=loss_type,
+        grpo__gradient_accumulation_steps=2,
+        grpo__per_device_train_batch_size=2,
+    )
     assert gradient_error(config, backend, played_episodes(folder, backend.sampler)) < 1e-4
 
 
@@ -130,3 +137,25 @@ def test_supervised(portable, tiny_qwen, path, in_4bit):
     trainer.run(lambda *_: None)
     wanted = plain_sft_gradient(stock_twin(config, backend), weights, config, transcripts)
     assert relative_error(got, wanted) < 1e-4
+
+
+def test_spelled_out_attention(portable, tiny_llama):
+    config, backend = portable(
+        tiny_llama, grpo__per_device_train_batch_size=12, grpo__gradient_accumulation_steps=1
+    )
+    backend.sampler._decoder.spells_out_attention = True
+    rollouts = made_up_rollouts()
+    rollouts[3] = rollouts[2]  # a transcript with no node of its own
+    assert gradient_error(config, backend, rollouts) < 1e-4
+
+
+@pytest.mark.parametrize(("changes", "passes"), [({}, 2), ({"grpo__beta": 0.1}, 6)])
+def test_no_pass_is_taken_that_cannot_teach(portable, tiny_qwen, changes, passes, monkeypatch):
+    """Of three groups one is dead. A KL term needs it too, and a reference pass for each."""
+    sizes = {"grpo__per_device_train_batch_size": 12, "grpo__gradient_accumulation_steps": 1}
+    config, backend = portable(tiny_qwen, **sizes, **changes)
+    decoder, seen = backend.sampler._decoder, []
+    forward = decoder.forward
+    monkeypatch.setattr(decoder, "forward", lambda *a, **k: seen.append(a) or forward(*a, **k))
+    backend.make_trainer(config).run(lambda _: made_up_rollouts(), lambda *_: None)
+    assert len(seen) == passes

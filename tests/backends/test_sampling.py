@@ -1,15 +1,19 @@
 import math
+import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
 from art_unsloth.backends.portable.drawing import draw
 from art_unsloth.backends.portable.plain import PlainPolicy
+from art_unsloth.backends.portable.tuned import native
 from art_unsloth.backends.portable.tuned import sampler as tuned
-from art_unsloth.types import Request, Sampling, Transcript
+from art_unsloth.types import Request, Rollout, Sampling, Task, Transcript
 from tests.plain_grpo import plain_logprobs, random_adapter
 from tests.tiny_models import save_tiny_model
 
@@ -89,3 +93,83 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(sampling, wanted):
     counts = Counter(tokens)
     assert [counts[token] / 1000 for token in range(4)] == pytest.approx(wanted, abs=2e-3)
     assert logprobs == pytest.approx([math.log(wanted[token]) for token in tokens], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype):
+    """Merged into bfloat16 weights, under 1% of such an adapter would be left."""
+    config, backend = portable(
+        smol,
+        model__dtype=dtype,
+        lora__r=16,
+        lora__lora_alpha=32,
+        grpo__learning_rate=5e-6,
+        grpo__max_steps=3,
+    )
+    requests = [Request([1, 4093, 198, 1000 + i, 30], 1, seed=i, episode=i) for i in range(96)]
+
+    def sampled():
+        with backend.sampler.session():
+            return backend.sampler.sample(requests, Sampling(0))
+
+    before, rollouts = sampled(), []
+    for request, sample in zip(requests, before, strict=True):
+        rollout = Rollout(task=Task("?"), messages=[], opening_length=0, advantage=1.0)
+        rollout.prompt_ids = [1]
+        rollout.add_observed(request.token_ids[1:])
+        rollout.add_sampled(sample)
+        rollouts.append(rollout)
+    backend.make_trainer(config).run(lambda _: rollouts, lambda *_: None)
+    stock, weights = (
+        AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32),
+        adapter.snapshot(backend.model),
+    )
+    got = wanted = 0
+    for rollout, old, new in zip(rollouts, before, sampled(), strict=True):
+        if old.token_ids == new.token_ids:
+            got += new.logprobs[0] - old.logprobs[0]
+            wanted += float(
+                plain_logprobs(stock, weights, 2, rollout) - plain_logprobs(stock, {}, 2, rollout)
+            )
+    assert wanted > 0.1
+    assert got == pytest.approx(wanted, rel=0.01 if dtype == "float32" else 0.35)
+
+
+@pytest.mark.parametrize("family", ["tiny_qwen", "tiny_llama"])
+@pytest.mark.parametrize(
+    "changes", [{"lora__r": 20, "lora__lora_alpha": 40}, {"lora__target_modules": ["k_proj"]}]
+)
+def test_bfloat16_follows_the_adapter_with_or_without_the_native_step(
+    portable, family, changes, request
+):
+    folder = request.getfixturevalue(family)
+    _, backend = portable(folder, model__dtype="bfloat16", **changes)
+    assert backend.sampler.decodes_natively == bool(cpu_has_fast_bfloat16() and shutil.which("gcc"))
+    adapter.assign(backend.model, weights := random_adapter(backend.model, 0))
+    requests = [Request(PROMPTS[i // 8], 5 + 4 * i, seed=i, episode=i) for i in range(21)]
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for is_native in {backend.sampler.decodes_natively, False}:
+        backend.sampler.decodes_natively = is_native
+        with backend.sampler.session():
+            first = backend.sampler.sample(requests, Sampling())
+            later = [
+                replace(r, token_ids=[*r.token_ids, *s.token_ids, 1])
+                for r, s in zip(requests, first, strict=True)
+            ]
+            second = backend.sampler.sample(later[:3], Sampling())
+        gaps = []
+        for asked, sample in zip(requests + later[:3], first + second, strict=True):
+            (transcript := Transcript(asked.token_ids)).add_sampled(sample)
+            gaps.append(
+                plain_logprobs(stock, weights, 2, transcript) - torch.tensor(sample.logprobs)
+            )
+        assert torch.cat(gaps).abs().mean() < 0.03
+        assert torch.cat(gaps).abs().max() < 0.25
+
+
+def test_without_a_compiler_sampling_stays_with_torch(portable, tiny_qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(native, "_library", native._library.__wrapped__)
+    assert not portable(tiny_qwen, model__dtype="bfloat16")[1].sampler.decodes_natively

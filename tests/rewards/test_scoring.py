@@ -2,6 +2,7 @@ import asyncio
 import math
 import statistics
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -140,3 +141,15 @@ def test_async_rewards_work_inside_a_running_loop_as_in_a_notebook():
         return totals(group)
 
     assert asyncio.run(cell()) == [3, 3]
+
+
+def test_async_rewards_wait_side_by_side_while_the_others_work():
+    barrier = threading.Barrier(3)
+
+    async def waiting(rollout):
+        return await asyncio.to_thread(lambda: barrier.wait(20) >= 0)
+
+    working = au.reward(lambda rollout: barrier.wait(20) >= 0, name="working")
+    group = [au.Rollout.of(au.Task("?"), "")]
+    score_groups([group], [working, au.reward(waiting, name="a"), au.reward(waiting, name="b")])
+    assert (list(group[0].scores), group[0].total) == (["working", "a", "b"], 3)

@@ -110,3 +110,14 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
     assert not [url for url in requested if "seen" in url]
     assert dashboard.key not in page.content()
     assert "libtorch" not in Path(f"/proc/{dashboard.process.pid}/maps").read_text()
+
+
+def test_the_memory_bar_moves_as_settings_change(page, dashboard):
+    page.goto(dashboard.url)
+    plan = page.locator("#preset-memory")
+    expect(plan).to_contain_text("4,884,480 trainable parameters")
+    page.get_by_label("lora.r").fill("32")
+    expect(plan).to_contain_text("9,768,960 trainable parameters")
+    page.get_by_label("Plan for a card").fill("2")
+    expect(plan).to_contain_text("does not fit")
+    expect(plan.locator(".memory-bar i")).to_have_count(6)

@@ -1,24 +1,27 @@
 """Loading a model for the portable backend, and picking its tuned or its plain path."""
 
+import ctypes
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from art_unsloth.backends.hardware import cpu_has_fast_bfloat16, nvidia_cards
+from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_cards, ram_gib
 from art_unsloth.backends.portable.plain import PlainPolicy
+from art_unsloth.backends.portable.sizes import can_prepack, is_tuned
 from art_unsloth.backends.portable.trainer import (
     LogprobSource,
     PortableSupervisedTrainer,
     PortableTrainer,
 )
-from art_unsloth.backends.portable.tuned.decoder import Decoder, is_supported
+from art_unsloth.backends.portable.tuned.decoder import Decoder
 from art_unsloth.backends.portable.tuned.logprobs import TreeLogprobs
 from art_unsloth.backends.portable.tuned.sampler import TreeSampler
 from art_unsloth.backends.supervised import sft_arguments
@@ -28,6 +31,8 @@ from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sampler, Transcript
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class PortableBackend:
@@ -44,6 +49,8 @@ class PortableBackend:
         self._scratch = scratch
         self._device = _pick_device(config.model)
         self._dtype = _pick_dtype(config.model, self._device)
+        if self._device == "cpu":
+            _tune_memory()
         self.tokenizer = AutoTokenizer.from_pretrained(config.model.name)
         base = _load_model(config.model, self._device, self._dtype)
         torch.manual_seed(config.grpo.seed)
@@ -56,7 +63,7 @@ class PortableBackend:
         plain = PlainPolicy(self.model, chat.stop_ids)
         self.sampler: Sampler = plain
         self._logprobs: LogprobSource = plain
-        if is_supported(base.config) and config.model.attn_implementation == "auto":
+        if is_tuned(base.config.to_dict()) and config.model.attn_implementation == "auto":
             decoder = Decoder(base, prepack=self._can_prepack(base))
             self.sampler = TreeSampler(decoder, chat.stop_ids)
             if not config.lora.lora_dropout:
@@ -79,21 +86,30 @@ class PortableBackend:
     def _hardware(self, config: Config) -> dict[str, Any]:
         return {
             "use_cpu": self._device == "cpu",
-            "optim": "adamw_torch" if config.grpo.optim == "auto" else config.grpo.optim,
+            "optim": "adamw_8bit" if config.grpo.optim == "adamw_8bit" else "adamw_torch_fused",
             "fp16": self._dtype == torch.float16 and self._device == "cuda",  # scales the loss
             "bf16": False,
             "gradient_checkpointing": False,
         }
 
     def _can_prepack(self, model: Any) -> bool:
-        """Prepacking keeps two unquantised copies of the weights: forward and backward."""
-        copies = 2 * model.num_parameters() * self._dtype.itemsize
         return (
             self._device == "cpu"
             and torch.backends.mkldnn.is_available()
             and (self._dtype == torch.float32 or self._dtype == _pick_dtype(ModelSettings(), "cpu"))
-            and copies < psutil.virtual_memory().total / 3
+            and can_prepack(model.num_parameters() * self._dtype.itemsize, ram_gib() * GIB)
         )
+
+
+def _tune_memory() -> None:
+    # oneDNN keeps a kernel for each size of batch, and a thousand of them take a gigabyte.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+    # glibc would hand each large tensor back to the kernel, and fault its pages in again.
+    with suppress(OSError, AttributeError):  # another C library
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _pick_device(settings: ModelSettings) -> str:

@@ -7,7 +7,7 @@ import torch
 
 from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
-from art_unsloth.types import Transcript
+from art_unsloth.types import Rollout, Transcript
 
 
 class LogprobSource(Protocol):
@@ -31,7 +31,21 @@ class PortableTrainer(EpisodeTrainer):
 
     def compute_loss(self, model: Any, inputs: Inputs, *_: Any, **__: Any) -> torch.Tensor:
         self._logprobs = self.forward_logprobs(inputs)
+        sampled = [
+            x
+            for t in inputs["transcripts"]
+            for x, m in zip(t.logprobs, t.loss_mask, strict=False)
+            if m
+        ]
+        if sampled:
+            trained = self._logprobs.detach()[inputs["tool_mask"].bool()]
+            gaps = (trained - trained.new_tensor(sampled)).abs()
+            self._metrics["train"]["sampler_gap"] += gaps.tolist()
         return super().compute_loss(model, inputs)
+
+    def will_measure_gap(self, rollouts: list[Rollout]) -> bool:
+        has_dropout = self.model.peft_config["default"].lora_dropout > 0
+        return bool(self._teaching(rollouts)) and not has_dropout
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> Any:
         # TRL would only log the entropies; the run estimates entropy from the samples instead.

@@ -2,9 +2,9 @@
 
 import os
 import sys
-from pathlib import Path
 
 from art_unsloth.backends.choice import USE_PORTABLE
+from art_unsloth.backends.hardware import cache_folder
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError, describe
 
@@ -18,9 +18,10 @@ def import_unsloth(settings: ModelSettings) -> None:
             "Start a new process.",
             "model.backend",
         )
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "art-unsloth"
     # Unset, Unsloth writes its generated modules into the working folder.
-    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache / "unsloth_compiled_cache"))
+    os.environ.setdefault(
+        "UNSLOTH_COMPILE_LOCATION", str(cache_folder() / "unsloth_compiled_cache")
+    )
     os.environ["UNSLOTH_VLLM_STANDBY"] = "1"  # vLLM gives its cache back during the update
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
     # With 16-bit weights it would sample from a merged copy: that rounds a small adapter away,

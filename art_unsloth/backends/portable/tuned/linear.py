@@ -19,21 +19,26 @@ class Projection:
 
     def __init__(self, modules: Sequence[Any], dtype: torch.dtype, prepack: bool) -> None:
         self._modules, self._dtype = modules, dtype
-        self._bases = [getattr(module, "base_layer", module) for module in modules]
-        self._packed = _PackedWeight(self._bases, dtype) if prepack else None
-        self.out_features: int = sum(base.out_features for base in self._bases)
+        self.bases = [getattr(module, "base_layer", module) for module in modules]
+        self._packed = _PackedWeight(self.bases, dtype) if prepack else None
+        self.out_features: int = sum(base.out_features for base in self.bases)
 
     def lora(self) -> Lora | None:
-        downs, ups = [], []
-        for module, base in zip(self._modules, self._bases, strict=True):
-            if module is base:
-                ups.append(torch.zeros(base.out_features, 0, device=base.weight.device))
-            else:
-                downs.append(module.lora_A["default"].weight)
-                ups.append(module.lora_B["default"].weight * module.scaling["default"])
-        if not downs:
+        pairs = [_adapter_of(module) for module in self._modules]
+        if not any(pairs):
             return None
+        downs = [pair[0] for pair in pairs if pair]
+        ups = [
+            pair[1] if pair else downs[0].new_zeros(base.out_features, 0)
+            for pair, base in zip(pairs, self.bases, strict=True)
+        ]
         return torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype).T
+
+    def parts(self) -> list[tuple[Tensor, Tensor | None, tuple[Tensor, Tensor] | None]]:
+        """Each prepacked layer's unquantised weight, its bias, and its A and scaled B."""
+        assert self._packed
+        each = zip(self._packed.dense, self.bases, self._modules, strict=True)
+        return [(weight, base.bias, _adapter_of(module)) for weight, base, module in each]
 
     def __call__(self, x: Tensor, lora: Lora | None = None) -> Tensor:
         term = None if lora is None else x @ lora[0] @ lora[1]
@@ -41,24 +46,23 @@ class Projection:
             if torch.is_grad_enabled():
                 return _ThroughPacked.apply(x, term, self._packed)
             return self._packed.forward(x, term)
-        outputs = [base(x) for base in self._bases]
+        outputs = [base(x) for base in self.bases]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         return output if term is None else output + term
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
-        """For a single layer without LoRA."""
+        """Of the frozen part."""
         if self._packed is not None:
             return self._packed.backward(gradient)
-        return gradient @ _dense_weight(self._bases[0])
+        return _through(gradient, [_dense_weight(base) for base in self.bases])
 
 
 class _PackedWeight:
-    """In oneDNN's blocked layout, which a CPU multiplies by 1.5 to 4 times as fast."""
+    """In oneDNN's blocked layout, which a CPU multiplies a few rows by 1.5 to 4 times as fast."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self._layers, self._dtype = layers, dtype
-        self._weight = _onednn._reorder_linear_weight(self._dense(), 16)
-        self._transposed: Tensor | None = None
+        self.dense = [_dense_weight(layer).to(dtype) for layer in layers]  # no copy, unless 4-bit
+        self._weight = _onednn._reorder_linear_weight(torch.cat(self.dense), 16)
         biases = [layer.bias for layer in layers]
         self._bias = None if biases[0] is None else torch.cat(biases).to(dtype)
 
@@ -69,12 +73,11 @@ class _PackedWeight:
         return _onednn._linear_pointwise.binary(x, term, self._weight, self._bias, "add")
 
     def backward(self, gradient: Tensor) -> Tensor:
-        if self._transposed is None:
-            self._transposed = _onednn._reorder_linear_weight(self._dense().T.contiguous(), 256)
-        return _onednn._linear_pointwise.default(gradient, self._transposed, None, "none", [], "")
+        return _through(gradient, self.dense)
 
-    def _dense(self) -> Tensor:
-        return torch.cat([_dense_weight(layer).to(self._dtype) for layer in self._layers])
+
+def _through(gradient: Tensor, weights: list[Tensor]) -> Tensor:
+    return gradient @ (weights[0] if len(weights) == 1 else torch.cat(weights))
 
 
 class _ThroughPacked(torch.autograd.Function):
@@ -91,6 +94,13 @@ class _ThroughPacked(torch.autograd.Function):
             gradient if for_term else None,
             None,
         )
+
+
+def _adapter_of(module: Any) -> tuple[Tensor, Tensor] | None:
+    if not hasattr(module, "lora_A"):
+        return None
+    up = module.lora_B["default"].weight * module.scaling["default"]
+    return module.lora_A["default"].weight, up
 
 
 def _dense_weight(layer: Any) -> Tensor:

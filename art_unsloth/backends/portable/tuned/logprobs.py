@@ -5,16 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from art_unsloth.backends.portable.tuned.decoder import Attend, Decoder
+from art_unsloth.backends.portable.sizes import BRANCH_TOKENS, LOGITS_PER_CHUNK
+from art_unsloth.backends.portable.tuned.attention import tree_attention
+from art_unsloth.backends.portable.tuned.decoder import Decoder
 from art_unsloth.backends.portable.tuned.linear import Projection
 from art_unsloth.backends.portable.tuned.tree import TokenTree
 from art_unsloth.types import Transcript
-
-# Attention over a tree's branches is dense, so its cost grows with their total length squared.
-_BRANCH_TOKENS_PER_TREE = 1024
-_LOGITS_PER_CHUNK = 2**23
 
 
 class TreeLogprobs:
@@ -31,7 +28,7 @@ class TreeLogprobs:
                 parts
                 and parts[-1][0].prompt_ids == transcript.prompt_ids
                 and len(parts[-1]) < limit
-                and tokens <= _BRANCH_TOKENS_PER_TREE
+                and tokens <= BRANCH_TOKENS
             ):
                 parts[-1].append(transcript)
             else:
@@ -43,10 +40,10 @@ class TreeLogprobs:
         """Of the sampled tokens, one transcript after another."""
         decoder = self._decoder
         tree = TokenTree(len(transcripts))
-        trunk, nodes, targets = 0, [], []
+        paths, nodes, targets = [], [], []
         for row, transcript in enumerate(transcripts):
             path = tree.insert(row, (transcript.prompt_ids + transcript.completion_ids)[:-1])
-            trunk = trunk or len(path)
+            paths.append(path)
             before = path[len(transcript.prompt_ids) - 1 :]
             for node, token, mask in zip(
                 before, transcript.completion_ids, transcript.loss_mask, strict=True
@@ -57,32 +54,12 @@ class TreeLogprobs:
         hidden = decoder.forward(
             tree.tokens,
             tree.positions,
-            _tree_attention(tree, trunk, decoder),
+            tree_attention(paths, decoder),
             decoder.adapter(),
             recompute=self._recompute and torch.is_grad_enabled(),
         )
         chosen = torch.tensor([nodes, targets], dtype=torch.long, device=decoder.device)
         return _ChosenLogprobs.apply(hidden[chosen[0]], chosen[1], decoder.head, temperature)
-
-
-def _tree_attention(tree: TokenTree, trunk: int, decoder: Decoder) -> Attend:
-    """The first transcript is an ordinary causal sequence; only the branches need a mask."""
-    mask = tree.visibility(trunk, len(tree)).to(decoder.device, decoder.dtype).log()
-    sharing = decoder.heads // decoder.kv_heads
-
-    def attend(_layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        q = queries.transpose(0, 1)[None]
-        k, v = (each.transpose(0, 1).repeat_interleave(sharing, 0)[None] for each in (keys, values))
-        output = scaled_dot_product_attention(
-            q[:, :, :trunk], k[:, :, :trunk], v[:, :, :trunk], is_causal=True
-        )
-        if len(mask):
-            output = torch.cat(
-                [output, scaled_dot_product_attention(q[:, :, trunk:], k, v, mask)], 2
-            )
-        return output[0].transpose(0, 1).flatten(1)
-
-    return attend
 
 
 class _ChosenLogprobs(torch.autograd.Function):
@@ -94,10 +71,11 @@ class _ChosenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         ctx.slopes = torch.empty_like(hidden)
-        size = max(1, _LOGITS_PER_CHUNK // head.out_features)
+        size = max(1, LOGITS_PER_CHUNK // head.out_features)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            every = head(hidden[chunk]).float().div_(temperature).log_softmax(-1)
+            every = head(hidden[chunk]).float()
+            every = (every if temperature == 1 else every.div_(temperature)).log_softmax(-1)
             chosen = every.gather(1, targets[chunk, None])
             logprobs[chunk] = chosen[:, 0]
             if ctx.needs_input_grad[0]:

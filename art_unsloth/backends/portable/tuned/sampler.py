@@ -3,24 +3,24 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from art_unsloth.backends.portable.drawing import Draws
+from art_unsloth.backends.portable.sizes import EPISODES_PER_TREE
 from art_unsloth.backends.portable.tuned.decoder import Adapter, Decoder
+from art_unsloth.backends.portable.tuned.native import NativeDecoder, can_decode_natively
 from art_unsloth.backends.portable.tuned.tree import TokenTree
 from art_unsloth.types import Request, Sample, Sampling
 
-# Every episode's attention runs over its whole tree and masks the others' part. More episodes
-# in a tree mean fewer calls, and more of that wasted work.
-_EPISODES_PER_TREE = 8
 _TOKENS_PER_PASS = 1024  # bounds the activations and the mask while prompts are read
 
 
 class _CachedTree(TokenTree):
     def __init__(self, decoder: Decoder) -> None:
-        super().__init__(_EPISODES_PER_TREE)
+        super().__init__(EPISODES_PER_TREE)
         self.computed = 0
         self._decoder = decoder
         shape = (decoder.layers, 2, 1, decoder.kv_heads, 0, decoder.head_size)
@@ -29,11 +29,7 @@ class _CachedTree(TokenTree):
     def begin_pass(self, count: int) -> slice:
         """Get ready to compute the next `count` nodes, and return them."""
         start, end = self.computed, self.computed + count
-        if len(self) > self._cache.shape[4]:
-            shape = list(self._cache.shape)
-            shape[4] = len(self) + max(256, len(self) // 2)
-            old, self._cache = self._cache, self._cache.new_empty(shape)
-            self._cache[..., :start, :] = old[..., :start, :]
+        self._make_room()
         self._new = self._cache[:, :, 0, :, start:end].transpose(2, 3).flatten(0, 1).unbind()
         self._all = self._cache[..., :end, :].flatten(0, 1).unbind()
         # The query heads that share a key head are run as extra rows of one head.
@@ -42,6 +38,19 @@ class _CachedTree(TokenTree):
         self._mask = visible.to(self._cache).log()
         self.computed = end
         return slice(start, end)
+
+    def claim(self, node: int) -> tuple[Tensor, np.ndarray, int]:
+        """For the native step, which fills in the cache itself."""
+        self._make_room()
+        self.computed = max(self.computed, node + 1)
+        return self._cache, self.path_of(node), node
+
+    def _make_room(self) -> None:
+        if len(self) > self._cache.shape[4]:
+            shape = list(self._cache.shape)
+            shape[4] = len(self) + max(256, len(self) // 2)
+            old, self._cache = self._cache, self._cache.new_empty(shape)
+            self._cache[..., : self.computed, :] = old[..., : self.computed, :]
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         count, kv_heads, size = keys.shape
@@ -57,17 +66,20 @@ class _CachedTree(TokenTree):
 class TreeSampler:
     def __init__(self, decoder: Decoder, stop_ids: Collection[int]) -> None:
         self._decoder, self._stop_ids = decoder, stop_ids
+        self.decodes_natively = can_decode_natively(decoder)
         self._adapter: Adapter = []
+        self._native: NativeDecoder | None = None
         self._trees: dict[int, _CachedTree] = {}
 
     @contextmanager
     def session(self) -> Iterator[None]:
         with torch.no_grad():
             self._adapter = self._decoder.adapter()
+            self._native = NativeDecoder(self._decoder) if self.decodes_natively else None
         try:
             yield
         finally:
-            self._adapter, self._trees = [], {}
+            self._adapter, self._trees, self._native = [], {}, None
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
@@ -77,7 +89,8 @@ class TreeSampler:
             for (tree, row), request in zip(places, requests, strict=True)
         ]
         draws = Draws(requests, sampling, self._stop_ids)
-        while staying := draws.advance(self._logits([tree for tree, _ in places], tips)):
+        logits = self._logits([tree for tree, _ in places], tips)
+        while staying := draws.advance(logits):
             places = [places[index] for index in staying]
             tips = [
                 tree.extend(row, tips[index], token, fresh_from=tree.computed)
@@ -85,10 +98,12 @@ class TreeSampler:
                     places, staying, draws.last_tokens(), strict=True
                 )
             ]
+            step = self._native_logits if self._native else self._logits
+            logits = step([tree for tree, _ in places], tips)
         return draws.samples
 
     def _place(self, episode: int) -> tuple[_CachedTree, int]:
-        number, row = divmod(episode, _EPISODES_PER_TREE)
+        number, row = divmod(episode, EPISODES_PER_TREE)
         if number not in self._trees:
             self._trees[number] = _CachedTree(self._decoder)
         return self._trees[number], row
@@ -104,6 +119,18 @@ class TreeSampler:
         return self._decoder.head(
             torch.stack([states[tip] for tip in zip(trees, tips, strict=True)])
         )
+
+    def _native_logits(self, trees: list[_CachedTree], tips: list[int]) -> Tensor:
+        """For when the tips are the only new nodes."""
+        assert self._native
+        wanted = list(zip(trees, tips, strict=True))
+        distinct = {tip: row for row, tip in enumerate(dict.fromkeys(wanted))}
+        hidden = self._native.step(
+            [tree.tokens[node] for tree, node in distinct],
+            [tree.positions[node] for tree, node in distinct],
+            [tree.claim(node) for tree, node in distinct],
+        )
+        return self._decoder.head(hidden[[distinct[tip] for tip in wanted]])
 
     def _next_pass(self, trees: list[_CachedTree]) -> list[tuple[_CachedTree, slice]]:
         work, room = [], _TOKENS_PER_PASS

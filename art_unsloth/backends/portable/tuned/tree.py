@@ -42,6 +42,10 @@ class TokenTree:
         self._on_path[row, node] = True
         return node
 
+    def path_of(self, node: int) -> np.ndarray:
+        """Up to this new node, which nodes are it or its ancestors."""
+        return self._on_path[self._creators[node]]
+
     def visibility(self, start: int, end: int) -> torch.Tensor:
         """For the nodes from `start` to `end`: which nodes are they or their ancestors."""
         not_later = np.arange(end) <= np.arange(start, end)[:, None]

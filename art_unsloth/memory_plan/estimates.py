@@ -1,0 +1,139 @@
+"""Each backend's memory, item by item. docs/memory.md says where the constants come from."""
+
+from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16
+from art_unsloth.backends.portable import sizes
+from art_unsloth.config import Config
+from art_unsloth.memory_plan.plan import Item, Load, Plan
+from art_unsloth.memory_plan.shapes import Shape
+
+_NF4_BYTES = 0.516  # half a byte, and the blocks' scales
+_CUDA_OVERHEAD = 1.4 * GIB
+_CUDA_CONTEXT = 0.4 * GIB  # the part of it that is taken before vLLM measures what is free
+_CUDA_GRAPHS = 0.6 * GIB
+_VLLM_BYTES_A_VOCABULARY_ENTRY = 6800  # its trial batch, which is mostly logits
+_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# From what a card has, in GiB, to the share that Unsloth's standby gives vLLM.
+_STANDBY_SHARES = ((40, 0.879), (25, 0.855), (20, 0.784), (14, 0.76), (10, 0.736), (0, 0.713))
+_UNSLOTH_OFFLOADS_FROM = 512  # tokens
+_PROCESS_OVERHEAD = 1.05 * GIB  # Python, torch, Transformers and TRL
+_HEAP_SLACK = 1.25  # freed blocks that the allocator cannot use again
+EVALUATED_AT_ONCE = 64
+
+
+def plan_memory(config: Config, load: Load) -> Plan:
+    return (_unsloth if load.target.backend == "unsloth" else _portable)(config, load)
+
+
+def _unsloth(config: Config, load: Load) -> Plan:
+    shape, grpo, lora = load.shape, config.grpo, config.lora
+    length = _episode_length(config, load)
+    rows = max(
+        grpo.per_device_train_batch_size * length * load.has_grpo,
+        config.sft.per_device_train_batch_size * load.transcript_tokens,
+    )
+    length = max(length, load.transcript_tokens, config.model.max_seq_length or 0)
+    trainable = shape.lora_parameters(lora.r, lora.target_modules)
+    buffer_rank = next(rank for rank in _VLLM_RANKS if rank >= lora.r)
+    weights = _weights(config, shape, 2) + 2 * shape.lora_parameters(buffer_rank, shape.projections)
+    engine = _VLLM_BYTES_A_VOCABULARY_ENTRY * shape.vocabulary
+    sequence = 2 * shape.cached_values_a_token * length
+
+    recompute = config.model.gradient_checkpointing is not False
+    kept = 0 if length >= _UNSLOTH_OFFLOADS_FROM else 2 * shape.hidden * shape.layers
+    layer = 2 * (8 * shape.hidden + 2 * shape.intermediate)
+    activations = rows * (kept + 2 * layer if recompute else shape.layers * layer)
+    capacity = load.target.capacity_gib
+    usual = next(share for least, share in _STANDBY_SHARES if capacity >= least)
+    reserved = (config.model.gpu_memory_utilization or usual) * (capacity * GIB - _CUDA_CONTEXT)
+    items = [
+        Item("weights", weights),
+        Item("adapter and optimizer", trainable * (16 if grpo.optim == "adamw_torch" else 10)),
+        Item("activations", activations + _dequantised(config, shape, 2), "update"),
+        # Unsloth takes a few chunks of each rollout at a time, with their float32 copies.
+        Item("logits", min(length / 4, 1024) * shape.vocabulary * 16, "update"),
+        Item("vLLM's activations", engine, "sampling"),
+        Item("KV cache", sequence, "sampling"),
+        Item("CUDA graphs", _CUDA_GRAPHS),
+        Item("overhead", _CUDA_OVERHEAD),
+    ]
+    sequences = max(0, int((reserved - weights - engine) // sequence))
+    return Plan(load.target, items, trainable, sequences, max(0, reserved / GIB))
+
+
+def _portable(config: Config, load: Load) -> Plan:
+    shape, grpo, model = load.shape, config.grpo, config.model
+    on_cpu = load.target.memory == "RAM"
+    is_wide = model.dtype == "float32" or (
+        model.dtype == "auto" and on_cpu and not cpu_has_fast_bfloat16()
+    )
+    size = 4 if is_wide else 2
+    samples_tuned = shape.is_tuned and model.attn_implementation == "auto"
+    trains_tuned = samples_tuned and not config.lora.lora_dropout
+
+    weights = _weights(config, shape, size)
+    unquantised = size * (shape.linear_parameters + shape.embedding_parameters)
+    if on_cpu and samples_tuned and sizes.can_prepack(unquantised, load.target.capacity_gib * GIB):
+        weights += size * (shape.linear_parameters + shape.head_parameters)
+        weights += size * shape.linear_parameters * _is_4bit(config, shape)
+
+    length, completion = _episode_length(config, load), grpo.max_completion_length
+    branches = (
+        min(grpo.num_generations, grpo.per_device_train_batch_size) - 1 if trains_tuned else 0
+    )
+    branches = min(branches, sizes.BRANCH_TOKENS // completion)
+    grpo_rows = (length + branches * completion) * load.has_grpo
+    rows = max(grpo_rows, config.sft.per_device_train_batch_size * load.transcript_tokens)
+    layer = rows * (16 * shape.hidden + size * (6 * shape.hidden + 4 * shape.intermediate))
+    layer += size * 2 * shape.kv_heads * shape.head_size * branches * length  # each branch's keys
+    if on_cpu and trains_tuned and not is_wide:
+        layer += min(size * shape.heads * rows * length, 2 * size * sizes.MOST_SPELLED_OUT_SCORES)
+    recompute = (
+        model.gradient_checkpointing if model.gradient_checkpointing != "auto" else not on_cpu
+    )
+    activations = (
+        2 * layer + 4 * rows * shape.hidden * shape.layers if recompute else shape.layers * layer
+    )
+    scored = (
+        sizes.LOGITS_PER_CHUNK
+        if trains_tuned
+        else max(completion, load.transcript_tokens) * shape.vocabulary
+    )
+
+    evaluated = min(config.eval.size, EVALUATED_AT_ONCE)
+    prompts = grpo.groups_per_step if samples_tuned else grpo.rollouts_per_step
+    cached = max(
+        prompts * load.prompt_tokens + grpo.rollouts_per_step * completion, evaluated * length
+    )
+    trainable = shape.lora_parameters(config.lora.r, config.lora.target_modules)
+    slack = _HEAP_SLACK if on_cpu else 1
+    items = [
+        Item("weights", weights),
+        Item("adapter and optimizer", trainable * (20 if grpo.beta else 16)),
+        Item("activations", slack * activations + _dequantised(config, shape, size), "update"),
+        Item("logits", slack * scored * 14, "update"),
+        Item("KV cache", 1.5 * size * shape.cached_values_a_token * cached, "sampling"),
+        Item(
+            "sampling logits",
+            max(evaluated, grpo.rollouts_per_step) * shape.vocabulary * 14,
+            "sampling",
+        ),
+        Item("overhead", _PROCESS_OVERHEAD if on_cpu else _CUDA_OVERHEAD),
+    ]
+    return Plan(load.target, items, trainable)
+
+
+def _episode_length(config: Config, load: Load) -> int:
+    return load.prompt_tokens + config.grpo.max_completion_length
+
+
+def _is_4bit(config: Config, shape: Shape) -> bool:
+    return config.model.load_in_4bit or shape.is_quantised
+
+
+def _weights(config: Config, shape: Shape, size: int) -> float:
+    linear = _NF4_BYTES if _is_4bit(config, shape) else size
+    return linear * shape.linear_parameters + size * shape.embedding_parameters
+
+
+def _dequantised(config: Config, shape: Shape, size: int) -> float:
+    return 2 * size * shape.hidden * shape.intermediate * _is_4bit(config, shape)

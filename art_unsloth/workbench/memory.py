@@ -1,0 +1,41 @@
+"""A memory plan that is quick enough for every keystroke: no network, and no user's code."""
+
+import functools
+
+from art_unsloth.backends.choice import Choice
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError
+from art_unsloth.memory_plan.estimates import plan_memory
+from art_unsloth.memory_plan.plan import Load, Plan
+from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
+from art_unsloth.model_files import is_at_hand, read_model_json
+from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.training.planning import estimated_prompt_tokens, plan_target
+
+
+def quick_plan(config: Config, vram: float | None) -> Plan | None:
+    """None if the model's config has not been downloaded, or cannot be planned."""
+    is_unsloth = config.model.backend != "torch" and config.model.device != "cpu" and _has_card()
+    choice = Choice("unsloth" if is_unsloth else "torch", "")
+    shape, target = _shape(config.model.name), plan_target(config, choice, vram)
+    if not (shape and target):
+        return None
+    built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train)
+    tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
+    prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3
+    return plan_memory(config, Load(shape, target, prompt))
+
+
+@functools.cache
+def _has_card() -> bool:
+    return bool(nvidia_cards())
+
+
+def _shape(model: str) -> Shape | None:
+    try:
+        if model not in KNOWN_SHAPES and is_at_hand(model):
+            return Shape.of(read_model_json(model, "config.json"))
+    except (InputError, ValueError, OSError):  # a name that is still being typed
+        return None
+    return KNOWN_SHAPES.get(model)
