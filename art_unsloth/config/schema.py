@@ -249,6 +249,17 @@ class JudgeSettings(Section):
     """Further tries after a timeout, a 429 or a server error."""
 
 
+class SandboxSettings(Section):
+    timeout: Float = Field(default=10.0, gt=0, le=86400)
+    """Seconds that one run of a model's program may take."""
+    memory_mib: Int = Field(default=2048, ge=64, le=2**30)
+    """Its memory."""
+    output_mib: Int = Field(default=64, ge=1, le=2**20)
+    """What it may print or return at once, and the size of each file that it writes."""
+    unconfined: bool = False
+    """Let model-written code use your files and the network, where it cannot be confined."""
+
+
 class HealthSettings(Section):
     audit: bool = True
     """Try junk on the rewards before a new run, and warn. It asks no judge."""
@@ -296,6 +307,7 @@ class Config(Section):
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
     """Unset, they are the built-in task's own, or correctness."""
     judge: JudgeSettings = Field(default_factory=JudgeSettings)
+    sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
     health: HealthSettings = Field(default_factory=HealthSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)

@@ -11,6 +11,7 @@ from art_unsloth.config.schema import FROM_PYTHON, Config, DataSettings
 from art_unsloth.envs.calculator import calculator
 from art_unsloth.envs.database import open_database
 from art_unsloth.envs.live import EnvSpec
+from art_unsloth.envs.python import python_tool
 from art_unsloth.envs.tools import Tool, by_name
 from art_unsloth.envs.trl_style import TrlEnv
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
@@ -32,7 +33,10 @@ BUILT_IN_ENVS: dict[str, Callable[[DataSettings], list[Function]]] = {
     "calculator": lambda _: [calculator],
     "sql": _sql_tools,
 }
-BUILT_IN_TOOLS: dict[str, Function] = {"calculator": calculator}
+BUILT_IN_TOOLS: dict[str, Callable[[Config], Function]] = {
+    "calculator": lambda _: calculator,
+    "python": python_tool,
+}
 
 
 def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
@@ -48,7 +52,9 @@ def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
             spec = _users_env(_find(use, "environment", BUILT_IN_ENVS), settings.options)
     for tool in tools:
         with collecting(problems, "env.tools"):
-            functions.append(Tool.of(_find(tool, "tool", BUILT_IN_TOOLS)).function)
+            found = _find(tool, "tool", BUILT_IN_TOOLS)
+            is_built_in = isinstance(tool, str) and tool in BUILT_IN_TOOLS
+            functions.append(Tool.of(found(config) if is_built_in else found).function)
     with collecting(problems, "env.tools"):
         by_name(functions)
     if problems:
