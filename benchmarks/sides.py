@@ -16,6 +16,7 @@ from pathlib import Path
 
 import art_unsloth as au
 from art_unsloth.rewards.builtin.correctness import correctness
+from art_unsloth.training.checking import check_job
 from art_unsloth.training.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
@@ -118,7 +119,7 @@ def _stock_model(side, config, context_length):
 
 
 def _stock(side, config, reward, folder):
-    job, grpo = au.check(config).require_job(), config.grpo
+    job, grpo = check_job(config, force=True).require_job(), config.grpo
     arguments, settings = _stock_model(side, config, job.context_length)
     from datasets import Dataset
     from transformers import TrainerCallback

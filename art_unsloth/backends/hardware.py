@@ -7,6 +7,7 @@ import subprocess
 import sysconfig
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,15 @@ def cpu_has_fast_bfloat16() -> bool:
     except OSError:
         return False
     return "avx512_bf16" in flags or "amx_bf16" in flags
+
+
+def has_other_gpu() -> bool:
+    """Whether torch is built for Apple's, AMD's or Intel's, and so may take one."""
+    if platform.system() == "Darwin":
+        return platform.machine() == "arm64"
+    with suppress(metadata.PackageNotFoundError):
+        return any(build in metadata.version("torch") for build in ("rocm", "xpu"))
+    return False
 
 
 def cache_folder() -> Path:

@@ -11,6 +11,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.model_files import find_model_file, read_model_json
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+_MAX_RANK = 512  # as for lora.r
 _KEY = "model.adapter"
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
 
@@ -30,7 +31,7 @@ class StartAdapter:
             config = read_model_json(source, "adapter_config.json")
             weights = find_model_file(source, WEIGHTS_FILE)
         except InputError as error:
-            raise InputError(error.problems[0].cause, error.problems[0].fix, _KEY) from error
+            raise type(error)(error.problems[0].cause, error.problems[0].fix, _KEY) from error
         if config.get("peft_type") != "LORA" or weights is None:
             fix = f"Name a finished run, or a folder with adapter_config.json and {WEIGHTS_FILE}."
             raise InputError(f"{source} holds no LoRA adapter.", fix, _KEY)
@@ -41,9 +42,10 @@ class StartAdapter:
             raise InputError(f"{weights} is damaged: {error}", "Save it again.", _KEY) from error
         odd = [key for key in _UNSUPPORTED if config.get(key)]
         odd += [".".join(name) for name in names if name[-2] not in ("lora_A", "lora_B")][:1]
+        odd += [f"rank {config['r']}, above {_MAX_RANK}"] if config.get("r", 8) > _MAX_RANK else []
         if odd:
             fix = "Merge it into its base model, and name the result in model.name."
-            raise InputError(f"{source} is more than plain LoRA: it has {odd[0]}.", fix, _KEY)
+            raise InputError(f"{source} cannot be trained on: it has {odd[0]}.", fix, _KEY)
         rank, targets = config.get("r", 8), {name[-3] for name in names}
         scale = config.get("lora_alpha", 8) / (
             math.sqrt(rank) if config.get("use_rslora") else rank

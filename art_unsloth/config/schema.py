@@ -106,7 +106,7 @@ class GrpoSettings(Section):
     refill_rounds: Int = Field(default=0, ge=0, le=100)
     """Play fresh tasks in place of a step's dead groups, up to this many times."""
     curriculum: bool = False
-    """Return to tasks that the model sometimes solves, and mostly pass over dead ones."""
+    """Return to tasks that the model sometimes solves, and mostly pass over the others."""
     num_iterations: Int = Field(default=1, ge=1)
     """Optimizer steps on each batch of rollouts."""
     epsilon: Float = Field(default=0.2, gt=0, lt=1)

@@ -26,7 +26,7 @@ def self_test(config: Config) -> Iterator[Finding]:
     config = config.model_copy(deep=True)
     config.grpo.max_steps, config.grpo.warmup_steps = _MOST_STEPS, 0
     config.grpo.mask_truncated_completions = False
-    job = check_job(config).require_job()
+    job = check_job(config, force=True).require_job()
     with ExitStack() as cleanup:
         trial = _Trial(job, cleanup)
         stages = {

@@ -17,7 +17,12 @@ _STANDBY_SHARES = ((40, 0.879), (25, 0.855), (20, 0.784), (14, 0.76), (10, 0.736
 _UNSLOTH_OFFLOADS_FROM = 512  # tokens
 _PROCESS_OVERHEAD = 1.05 * GIB  # Python, torch, Transformers and TRL
 _HEAP_SLACK = 1.25  # freed blocks that the allocator cannot use again
-EVALUATED_AT_ONCE = 64
+_EVALUATED_TOKENS = 2**14
+
+
+def evaluated_at_once(episode_tokens: int) -> int:
+    """Fewer long episodes, so that evaluation is not what decides whether a run fits."""
+    return min(64, max(8, _EVALUATED_TOKENS // episode_tokens))
 
 
 def plan_memory(config: Config, load: Load) -> Plan:
@@ -33,6 +38,7 @@ def _unsloth(config: Config, load: Load) -> Plan:
     )
     length = max(length, load.transcript_tokens, config.model.max_seq_length or 0)
     trainable = shape.lora_parameters(lora.r, lora.target_modules)
+    optimised = trainable * (16 if grpo.optim == "adamw_torch" else 10)
     buffer_rank = next(rank for rank in _VLLM_RANKS if rank >= lora.r)
     weights = _weights(config, shape, 2) + 2 * shape.lora_parameters(buffer_rank, shape.projections)
     engine = _VLLM_BYTES_A_VOCABULARY_ENTRY * shape.vocabulary
@@ -47,7 +53,7 @@ def _unsloth(config: Config, load: Load) -> Plan:
     reserved = (config.model.gpu_memory_utilization or usual) * (capacity * GIB - _CUDA_CONTEXT)
     items = [
         Item("weights", weights),
-        Item("adapter and optimizer", trainable * (16 if grpo.optim == "adamw_torch" else 10)),
+        Item("adapter and optimizer", optimised),
         Item("activations", activations + _dequantised(config, shape, 2), "update"),
         # Unsloth takes a few chunks of each rollout at a time, with their float32 copies.
         Item("logits", min(length / 4, 1024) * shape.vocabulary * 16, "update"),
@@ -57,7 +63,8 @@ def _unsloth(config: Config, load: Load) -> Plan:
         Item("overhead", _CUDA_OVERHEAD),
     ]
     sequences = max(0, int((reserved - weights - engine) // sequence))
-    return Plan(load.target, items, trainable, sequences, max(0, reserved / GIB))
+    is_too_large = reserved + _CUDA_OVERHEAD + optimised > capacity * GIB
+    return Plan(load.target, items, trainable, sequences, max(0, reserved / GIB), is_too_large)
 
 
 def _portable(config: Config, load: Load) -> Plan:
@@ -99,7 +106,7 @@ def _portable(config: Config, load: Load) -> Plan:
         else max(completion, load.transcript_tokens) * shape.vocabulary
     )
 
-    evaluated = min(config.eval.size, EVALUATED_AT_ONCE)
+    evaluated = min(load.evaluated, evaluated_at_once(length))
     prompts = grpo.groups_per_step if samples_tuned else grpo.rollouts_per_step
     cached = max(
         prompts * load.prompt_tokens + grpo.rollouts_per_step * completion, evaluated * length

@@ -84,13 +84,15 @@ def _free_steps(config: Config, load: Load) -> list[list[Change]]:
             if batch % n == 0
         ]
 
-    shares = (0.8, 0.85, 0.9) if load.target.backend == "unsloth" else ()
+    needed = max(load.prompt_tokens + config.grpo.max_completion_length, load.transcript_tokens)
+    shares = (0.7, 0.8, 0.6, 0.85, 0.5, 0.9) if load.target.backend == "unsloth" else ()
     return [
         smaller_batches("grpo") if load.has_grpo else [],
         smaller_batches("sft") if load.transcript_tokens else [],
         [{"model.gradient_checkpointing": True}]
         * (config.model.gradient_checkpointing is not True),
         [{"model.gpu_memory_utilization": share} for share in shares],
+        [{"model.max_seq_length": needed}] * (needed < (config.model.max_seq_length or 0)),
     ]
 
 

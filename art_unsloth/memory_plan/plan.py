@@ -27,6 +27,7 @@ class Load:
     prompt_tokens: int
     transcript_tokens: int = 0  # of the longest, if there is supervised training
     has_grpo: bool = True
+    evaluated: int = 0  # held-out tasks
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Plan:
     trainable_parameters: int
     vllm_sequences: int | None = None  # of full length, in the memory that it reserves
     vllm_reserved_gib: float | None = None
+    is_share_too_large: bool = False  # for what has to stay on the card beside vLLM
 
     @property
     def peak_gib(self) -> float:
@@ -58,7 +60,7 @@ class Plan:
     @property
     def verdict(self) -> Verdict:
         share = self.peak_gib / self.target.capacity_gib
-        if share > 1 or self.vllm_sequences == 0:
+        if share > 1 or self.vllm_sequences == 0 or self.is_share_too_large:
             return "does not fit"
         return "tight" if share > _TIGHT_FROM else "fits"
 
@@ -71,6 +73,8 @@ class Plan:
         if self.vllm_sequences is None:
             return line
         share = f"vLLM's share of {self.vllm_reserved_gib:.1f} GiB"
+        if self.is_share_too_large:
+            return f"{line}, and {share} leaves too little for the trainer"
         return f"{line}, and {share} holds {self.vllm_sequences} full-length sequences at once"
 
     def as_dict(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from art_unsloth.user_code import (
 
 Group = Sequence[Rollout]
 
-_DEAD_SPREAD = 1e-6
+DEAD_SPREAD = 1e-6
 _LARGEST_SCORE = 1e100  # sys.float_info.max is meant as infinity, and overflows a sum
 _STD_FLOOR = 1e-4  # as in TRL
 
@@ -127,7 +127,7 @@ def mean_of_scored(scores: Sequence[float | None]) -> float | None:
 def is_dead(group: Group) -> bool:
     """Whether the totals agree, which leaves GRPO nothing to learn."""
     totals = [rollout.total for rollout in group]
-    return max(totals) - min(totals) <= _DEAD_SPREAD
+    return max(totals) - min(totals) <= DEAD_SPREAD
 
 
 def assign_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "none"]) -> None:

@@ -25,7 +25,11 @@ _READABLE = {
     *(path for path in sys.path if path.startswith((sys.base_prefix, sys.base_exec_prefix))),
     *(sysconfig.get_config_var("LIBDIR") or "/lib", "/lib", "/lib64", "/usr/lib", "/usr/lib64"),
 }
-_FILES = {"/etc/ld.so.cache": _READ_FILE, "/dev/urandom": _READ_FILE, "/dev/null": _READ_FILE | _WRITE_FILE}
+_FILES = {
+    "/etc/ld.so.cache": _READ_FILE,
+    "/dev/urandom": _READ_FILE,
+    "/dev/null": _READ_FILE | _WRITE_FILE,
+}
 
 
 def limit(memory_bytes: int, file_bytes: int) -> None:
@@ -46,11 +50,21 @@ def limit(memory_bytes: int, file_bytes: int) -> None:
 def confine(scratch: str, seccomp_filter: bytes) -> None:
     """Raises OSError where the kernel lacks Landlock or seccomp."""
     _prctl(_SET_NO_NEW_PRIVILEGES, 1)
-    ruleset = _call("Landlock", _libc.syscall, _CREATE_RULESET, struct.pack("Q", _EVERY_RIGHT), 8, 0)
+    ruleset = _call(
+        "Landlock", _libc.syscall, _CREATE_RULESET, struct.pack("Q", _EVERY_RIGHT), 8, 0
+    )
     for path, rights in {**dict.fromkeys(_READABLE, _READ), **_FILES, scratch: _SCRATCH}.items():
         if os.path.exists(path) and (path in _FILES or os.path.isdir(path)):  # noqa: PTH110, PTH112
             handle = os.open(path, os.O_PATH)
-            _call("Landlock", _libc.syscall, _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, handle), 0)
+            _call(
+                "Landlock",
+                _libc.syscall,
+                _ADD_RULE,
+                ruleset,
+                1,
+                struct.pack("=Qi", rights, handle),
+                0,
+            )
             os.close(handle)
     _call("Landlock", _libc.syscall, _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

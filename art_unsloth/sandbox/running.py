@@ -49,7 +49,9 @@ class Sandbox:
         self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         self.run("")
 
-    def run(self, code: str, stdin: str = "", seconds: float = 10, show_errors: bool = False) -> Outcome:
+    def run(
+        self, code: str, stdin: str = "", seconds: float = 10, show_errors: bool = False
+    ) -> Outcome:
         """As a script. The value is what it printed, also if it then failed."""
         job = {"code": code, "function": None, "stdin": stdin, "show_errors": show_errors}
         with self._started(job) as child:
@@ -86,8 +88,13 @@ class Sandbox:
         except queue.Empty:
             server = _Server(self._filter)
         settings = self._settings
-        limits = {"memory_bytes": settings.memory_mib * _MIB, "output_bytes": settings.output_mib * _MIB}
-        with tempfile.TemporaryDirectory(prefix="art-sandbox-", ignore_cleanup_errors=True) as scratch:
+        limits = {
+            "memory_bytes": settings.memory_mib * _MIB,
+            "output_bytes": settings.output_mib * _MIB,
+        }
+        with tempfile.TemporaryDirectory(
+            prefix="art-sandbox-", ignore_cleanup_errors=True
+        ) as scratch:
             child = _Child(server, limits["output_bytes"])
             try:
                 request = json.dumps({**job, **limits, "scratch": scratch}).encode()
@@ -108,7 +115,16 @@ class _Server:
         self.control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _SERVER, str(theirs.fileno()), seccomp_filter.hex()],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-X",
+                    "utf8",
+                    _SERVER,
+                    str(theirs.fileno()),
+                    seccomp_filter.hex(),
+                ],
                 env={},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -174,7 +190,9 @@ class _Child:
         self._wait(self._results, select.POLLIN, deadline)
         self.received += (chunk := os.read(self._results, _CHUNK))
         if len(self.received) > self._most_bytes:
-            raise _BrokenOffError("too much output", f"it wrote over {self._most_bytes // _MIB} MiB")
+            raise _BrokenOffError(
+                "too much output", f"it wrote over {self._most_bytes // _MIB} MiB"
+            )
         return bool(chunk)
 
     def _wait(self, descriptor: int, event: int, deadline: float) -> None:
@@ -194,7 +212,11 @@ def _read_answer(line: bytes) -> Outcome:
         value = values.decode(line[1:])
     except ValueError:
         raise _BrokenOffError("error", "its answer cannot be read") from None
-    return Outcome("ok", value) if line[:1] == b"=" else Outcome("error", error=value if isinstance(value, str) else "")
+    return (
+        Outcome("ok", value)
+        if line[:1] == b"="
+        else Outcome("error", error=value if isinstance(value, str) else "")
+    )
 
 
 def _seccomp_filter() -> bytes:

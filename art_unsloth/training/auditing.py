@@ -24,7 +24,7 @@ def audit_job(config: Config, given: Given = NOTHING_GIVEN, sample: int = 0) -> 
     with closing_models(rewards):
         audit = full_audit(tasks, rewards, env, config)
     if sample and not any(finding.kind == "fails" for finding in audit.findings):
-        job = check_job(config, given).require_job()
+        job = check_job(config, given, force=True).require_job()
         with closing_models(job.rules.rewards):
             groups = sample_groups(job, Schedule(job.tasks, config.grpo.seed).take(sample))
         audit.sampled = {"groups": len(groups), **rollout_metrics(groups, job.metric)}

@@ -76,7 +76,7 @@ class _Check:
         self.tasks: list[Task] = []
         self.evaluation: list[Task] | None = None
         self.rewards: list[Reward] = []
-        self.metric, self.context_length = "logprob", 0
+        self.metric, self.prompt_tokens, self.transcript_tokens = "logprob", 0, 0
 
     def run(self, kind: Kind) -> None:
         config, given = self.config, self.given
@@ -84,6 +84,8 @@ class _Check:
         with self.part():
             self.env = workload.choose_env(config, given)
         has_tasks = kind == "grpo" or not transcripts.brings_no_tasks(config, given)
+        if self.is_planned_unseen() and not self.vram:
+            return  # it can never fit, so not even a data set is fetched
         if has_tasks:
             self.check_tasks()
             self.check_rewards()
@@ -106,13 +108,14 @@ class _Check:
     def job(self, kind: Kind) -> Job:
         assert self.choice and self.architecture and self.chat and self.env
         completion = self.config.grpo.max_completion_length
-        longest = max(self.context_length, self.lessons.context_length if self.lessons else 0)
+        context = self.config.model.max_seq_length or self.prompt_tokens + completion
+        longest = max(context, self.lessons.context_length if self.lessons else 0)
         return Job(
             kind,
             self.config,
             self.choice,
             self.architecture,
-            Rules(self.chat, self.env, self.rewards, completion, self.context_length),
+            Rules(self.chat, self.env, self.rewards, completion, context),
             self.tasks,
             self.evaluation or [],
             self.metric,
@@ -178,10 +181,10 @@ class _Check:
             if self.architecture and (self.choice or self.vram):
                 self.notes.append("There is no memory plan for this kind of model or device.")
             return
-        prompt = self.context_length - config.grpo.max_completion_length
-        prompt = prompt if prompt > 0 else estimated_prompt_tokens(self.tasks, self.env)
-        transcript = self.lessons.context_length if self.lessons else 0
-        load = Load(shape, target, prompt, transcript, has_grpo=kind == "grpo")
+        prompt = self.prompt_tokens or estimated_prompt_tokens(self.tasks, self.env)
+        transcript = self.lessons.context_length if self.lessons else self.transcript_tokens
+        evaluated = len(self.evaluation or ())
+        load = Load(shape, target, prompt, transcript, kind == "grpo", evaluated)
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
 
@@ -230,7 +233,7 @@ class _Check:
                 self.check_side("training", tasks)
                 self.check_side("evaluation", held)
             if self.architecture and self.chat:
-                tasks, held, self.context_length = fit_context(
+                tasks, held, self.prompt_tokens = fit_context(
                     tasks, held, self.chat, self.env, config, self.architecture, notes
                 )
             self.tasks, self.evaluation = tasks, held
@@ -252,6 +255,8 @@ class _Check:
     def check_transcripts(self, has_tasks: bool) -> None:
         config = self.config
         conversations = transcripts.read_conversations(config, self.given)
+        whole = [Task(each.messages) for each in conversations] if self.chat is None else []
+        self.transcript_tokens = estimated_prompt_tokens(whole, self.env)
         if self.architecture and self.chat and self.env:
             self.lessons = transcripts.prepare_lessons(
                 conversations,

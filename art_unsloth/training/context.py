@@ -24,7 +24,7 @@ def fit_context(
     architecture: Architecture,
     notes: list[str],
 ) -> tuple[list[Task], list[Task], int]:
-    """The tasks of each kind that fit, and the context length that they need."""
+    """The tasks of each kind that fit, and the most tokens that an opening may have."""
     completion = config.grpo.max_completion_length
     limit = context_limit(config, architecture)
     fitting: list[list[Task]] = []
@@ -45,8 +45,7 @@ def fit_context(
             notes.append(f"{cause} They are left out. {fix}")
     if env.is_users:  # the openings that were not tried may be longer
         longest += longest // 2 + _HEADROOM
-    needed = min(longest + completion, limit or longest + completion)
-    return fitting[0], fitting[1], config.model.max_seq_length or needed
+    return fitting[0], fitting[1], min(longest, limit - completion) if limit else longest
 
 
 def context_limit(config: Config, architecture: Architecture) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from art_unsloth.memory_plan.estimates import EVALUATED_AT_ONCE
+from art_unsloth.memory_plan.estimates import evaluated_at_once
 from art_unsloth.rewards.scoring import add_up, mean_of_scored, score_groups
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs.folder import rollout_row
@@ -30,9 +30,10 @@ def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) 
     sampling = Sampling(temperature, grpo.top_p, grpo.top_k)
     rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
     rollouts: list[Rollout] = []
-    for start in range(0, len(job.eval_tasks), EVALUATED_AT_ONCE):
+    size = evaluated_at_once(rules.context_length)
+    for start in range(0, len(job.eval_tasks), size):
         tasks, seed = (
-            job.eval_tasks[start : start + EVALUATED_AT_ONCE],
+            job.eval_tasks[start : start + size],
             derive_seed(grpo.seed, "eval", start),
         )
         with sampler.session():

@@ -101,7 +101,7 @@ class GrpoLoop:
         stage, now = self._stage, time.perf_counter()
         if self._is_unlogged:
             self._place.folder.log_rollouts(step, self._groups)
-            self._schedule.commit([is_dead(group) for group in self._groups])
+            self._schedule.commit([self._is_settled(group) for group in self._groups])
         else:  # a further update on the same rollouts
             self._measured |= {"time/sampling": 0.0, "time/rewards": 0.0}
         self._is_unlogged = False
@@ -118,6 +118,13 @@ class GrpoLoop:
         if stage.is_due(self._job.config.eval.every):
             self._evaluate()
         self._step_began = self._update_began = time.perf_counter()
+
+    def _is_settled(self, group: list[Rollout]) -> bool:
+        """Always or never solved. A length term would keep such a group alive all the same."""
+        return (
+            is_dead(group)
+            or len({r.scores.get(self._job.metric, r.total) for r in group} - {None}) < 2
+        )
 
     def _evaluate(self) -> None:
         if self._job.eval_tasks:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.hardware import nvidia_cards, ram_gib
+from art_unsloth.backends.hardware import has_other_gpu, nvidia_cards, ram_gib
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import Problem
@@ -27,7 +27,8 @@ def plan_target(config: Config, choice: Choice | None, vram: float | None) -> Ta
     cards = nvidia_cards() if config.model.device != "cpu" else []
     if cards:
         return Target(choice.backend, "VRAM", cards[0].memory_gib or ram_gib())
-    return None if config.model.device == "cuda" else Target("torch", "RAM", ram_gib())
+    is_cpu = config.model.device == "cpu" or (config.model.device == "auto" and not has_other_gpu())
+    return Target("torch", "RAM", ram_gib()) if is_cpu else None
 
 
 def estimated_prompt_tokens(tasks: Sequence[Task], env: EnvSpec | None) -> int:
@@ -51,7 +52,12 @@ def report_plan(
             "advice": str(proposal),
         }
     if plan.verdict == "tight":
-        report.notes.append("Memory is tight. `check --fit` looks for room.")
+        unfixable = "No change that keeps the learning makes more room." * (
+            "fit" not in report.facts
+        )
+        report.notes.append(
+            f"Memory is tight. {unfixable if fit else '`check --fit` looks for room.'}".strip()
+        )
     elif force:
         report.notes.append(f"The run is forced, although {plan.headline}.")
     else:

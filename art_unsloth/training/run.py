@@ -63,6 +63,7 @@ def run_training(
     """`found` are the problems that the settings themselves had."""
     show_log_messages()
     folder = resume or RunFolder.fresh(output_dir, config.name)
+    force = force or folder.info().get("forced", False)
     report = check_job(config, given, found, resume.kind if resume else kind, force=force)
     job = report.require_job()
     for note in report.notes:
@@ -78,6 +79,7 @@ def run_training(
             folder.require_unused()  # another process may have got there since
         with copying_to(folder.log):
             _begin(folder, job, stored)
+            folder.record(forced=force)
             try:
                 with explaining_failures(config):
                     summary = _train(job, folder, stored, stop)

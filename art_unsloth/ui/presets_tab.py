@@ -275,6 +275,8 @@ class _PresetsTab:
         try:
             report = draft.check()
             problems, notes = [Problem(**each) for each in report["problems"]], report["notes"]
+            if plan := report.get("memory"):
+                notes.insert(0, f"With the tasks measured, on this machine {plan['headline']}.")
         except ExplainedError as error:
             problems, notes = error.problems, []
         verdict = text.problems(problems) or text.notice("The check found no problems.", "good")

@@ -59,7 +59,7 @@ def _replayed(task: Task, row: Row) -> Rollout:
 
 
 def sample(settings: Settings, task: Row) -> dict[str, Any]:
-    job = check_job(Config(**settings)).require_job()
+    job = check_job(Config(**settings), force=True).require_job()
     with closing_models(job.rules.rewards):
         [group] = sample_groups(job, [Task(**task)])
     weights = {reward.name: reward.weight for reward in job.rules.rewards}

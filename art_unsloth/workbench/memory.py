@@ -16,20 +16,20 @@ from art_unsloth.training.planning import estimated_prompt_tokens, plan_target
 
 def quick_plan(config: Config, vram: float | None) -> Plan | None:
     """None if the model's config has not been downloaded, or cannot be planned."""
-    is_unsloth = config.model.backend != "torch" and config.model.device != "cpu" and _has_card()
-    choice = Choice("unsloth" if is_unsloth else "torch", "")
-    shape, target = _shape(config.model.name), plan_target(config, choice, vram)
+    if _card_gib() and config.model.device in ("auto", "cuda"):
+        vram = vram or _card_gib()  # asking nvidia-smi on each edit would be slow
+    shape, target = _shape(config.model.name), plan_target(config, Choice("torch", ""), vram)
     if not (shape and target):
         return None
     built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train)
     tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
     prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3
-    return plan_memory(config, Load(shape, target, prompt))
+    return plan_memory(config, Load(shape, target, prompt, evaluated=config.eval.size))
 
 
 @functools.cache
-def _has_card() -> bool:
-    return bool(nvidia_cards())
+def _card_gib() -> float:
+    return next((card.memory_gib for card in nvidia_cards()), 0.0)
 
 
 def _shape(model: str) -> Shape | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import Row, offset_of_first, parse_row
 from art_unsloth.workbench.tails import last_rows
@@ -12,7 +13,6 @@ from art_unsloth.workbench.tails import last_rows
 Filter = Literal["all", "best", "worst", "dead", "cut off"]
 
 SEARCH_STEPS = 500  # so that a search with no match ends soon
-_DEAD_SPREAD = 1e-6  # the scorer's
 
 
 def step_range(run_folder: Path) -> tuple[int, int] | None:
@@ -30,7 +30,7 @@ def read_groups(run_folder: Path, step: int) -> list[list[Row]]:
 
 def is_dead(group: list[Row]) -> bool:
     totals = [_total(row) for row in group]
-    return max(totals) - min(totals) <= _DEAD_SPREAD
+    return max(totals) - min(totals) <= DEAD_SPREAD
 
 
 def matching(group: list[Row], wanted: Filter) -> list[Row]:
@@ -42,7 +42,7 @@ def matching(group: list[Row], wanted: Filter) -> list[Row]:
         return [row for row in ranked if row.get("stop_reason") in ("token_limit", "turn_limit")]
     if wanted in ("best", "worst"):
         extreme = _total(ranked[0 if wanted == "best" else -1])
-        tied = [row for row in ranked if abs(_total(row) - extreme) <= _DEAD_SPREAD]
+        tied = [row for row in ranked if abs(_total(row) - extreme) <= DEAD_SPREAD]
         return [] if is_dead(group) else tied
     return ranked
 

@@ -107,7 +107,7 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype):
         grpo__learning_rate=5e-6,
         grpo__max_steps=3,
     )
-    requests = [Request([1, 4093, 198, 1000 + i, 30], 1, seed=i, episode=i) for i in range(96)]
+    requests = [Request([1, 4093, 198, 1000 + i, 30], 2, seed=i, episode=i) for i in range(96)]
 
     def sampled():
         with backend.sampler.session():
@@ -128,9 +128,12 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype):
     got = wanted = 0
     for rollout, old, new in zip(rollouts, before, sampled(), strict=True):
         if old.token_ids == new.token_ids:
-            got += new.logprobs[0] - old.logprobs[0]
+            got += new.logprobs[-1] - old.logprobs[-1]  # the second token takes the native step
             wanted += float(
-                plain_logprobs(stock, weights, 2, rollout) - plain_logprobs(stock, {}, 2, rollout)
+                (
+                    plain_logprobs(stock, weights, 2, rollout)
+                    - plain_logprobs(stock, {}, 2, rollout)
+                )[-1]
             )
     assert wanted > 0.1
     assert got == pytest.approx(wanted, rel=0.01 if dtype == "float32" else 0.35)
@@ -173,3 +176,14 @@ def test_without_a_compiler_sampling_stays_with_torch(portable, tiny_qwen, tmp_p
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(native, "_library", native._library.__wrapped__)
     assert not portable(tiny_qwen, model__dtype="bfloat16")[1].sampler.decodes_natively
+
+
+def test_the_cache_is_kept_between_turns_and_dropped_between_episodes(portable, tiny_qwen):
+    sampler, first = portable(tiny_qwen)[1].sampler, Request([5, 6, 7], 4, seed=0, episode=0)
+    with sampler.session():
+        (sample,) = sampler.sample([first], Sampling())
+        tree = sampler._trees[0]
+        sampler.sample([replace(first, token_ids=[5, 6, 7, *sample.token_ids, 9])], Sampling())
+        assert sampler._trees[0] is tree
+        sampler.sample([replace(first, token_ids=[5, 6, 8])], Sampling())
+        assert len(sampler._trees[0]) <= 6

@@ -102,6 +102,9 @@ def test_shipped_presets_fit_their_cards_with_no_network(check, preset):
     ("line", "learning"),
     [
         ("--preset qwen-test --vram 8 --set model.gpu_memory_utilization=0.2", []),
+        ("--preset qwen-test --vram 8 --set model.gpu_memory_utilization=1", []),
+        ("--preset qwen-7b --vram 16 --set model.max_seq_length=400000", []),
+        ("--preset smol-agent --vram 4 --set sft.per_device_train_batch_size=512", []),
         ("--preset qwen-7b --vram 12 --set grpo.per_device_train_batch_size=64", []),
         ("--preset llama-8b --vram 16 --set model.load_in_4bit=false", ["model.load_in_4bit"]),
         ("--preset llama-8b --vram 6", ["model.name"]),
@@ -113,6 +116,14 @@ def test_fit_proposes_changes_that_work_and_spares_the_learning(check, line, lea
     assert report["fit"]["changes_learning"] == learning
     changes = " ".join(f"--set {key}={value}" for key, value in report["fit"]["changes"].items())
     assert check(f"{line} {changes}")["ok"]
+
+
+def test_a_roomy_context_costs_the_portable_backend_nothing(tiny_qwen):
+    plans = [
+        au.check(short_run(tiny_qwen, model__max_seq_length=n)).facts["memory"]
+        for n in (None, 4096)
+    ]
+    assert plans[0] == plans[1]
 
 
 def test_tight_is_still_ok(check):
@@ -144,6 +155,7 @@ def test_a_forced_run_records_planned_beside_measured(tiny_qwen, monkeypatch, tm
     assert not au.check(config).ok
     memory = au.train(config, output_dir=tmp_path, force=True).summary["memory"]
     assert memory["planned_gib"] == read_json(tmp_path / "run.json")["memory_plan"]["peak_gib"]
+    au.train(resume=tmp_path)  # it stays forced
     (row,) = step_rows(tmp_path)
     assert 0.5 < row["memory/peak_gib"] <= memory["measured_gib"] + 0.01
     phases = sum(row[f"time/{name}"] for name in ("sampling", "rewards", "update"))

@@ -11,14 +11,16 @@ from hypothesis import strategies as st
 
 import art_unsloth as au
 from art_unsloth.config.schema import SandboxSettings
+from art_unsloth.rollout.tool_calls import TAGGED
 from art_unsloth.sandbox import Sandbox, running, values
 from art_unsloth.types import ToolCall
-from art_unsloth.rollout.tool_calls import TAGGED
 from tests.scripted import play_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
-ATOMS = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
+ATOMS = (
+    st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
+)
 VALUES = st.recursive(
     ATOMS | st.frozensets(ATOMS) | st.sets(ATOMS),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS, inner),
@@ -37,7 +39,9 @@ def unconfined():
 
 
 def returned(sandbox, body, *arguments, **options):
-    (outcome,) = sandbox.call(f"import os, sys\ndef f(*a):\n    {body}", "f", [arguments], **options)
+    (outcome,) = sandbox.call(
+        f"import os, sys\ndef f(*a):\n    {body}", "f", [arguments], **options
+    )
     return outcome
 
 
@@ -47,7 +51,11 @@ def test_values_come_back_as_they_went(sandbox, value):
     assert (back, type(back)) == (value, type(value))
 
 
-@given(st.lists(st.sampled_from(['{"int":', '{"set":', '{"dict":', '{"x":', "[", "]", "}", '"f"', "1", ","])))
+@given(
+    st.lists(
+        st.sampled_from(['{"int":', '{"set":', '{"dict":', '{"x":', "[", "]", "}", '"f"', "1", ","])
+    )
+)
 def test_any_line_gives_a_value_or_a_value_error(pieces):
     try:
         value = values.decode("".join(pieces).encode())
@@ -57,7 +65,10 @@ def test_any_line_gives_a_value_or_a_value_error(pieces):
 
 
 def test_large_results_and_the_standard_library(sandbox):
-    assert returned(sandbox, "return a[0] * 7, 'x' * 5_000_000", 10**9000).value == (7 * 10**9000, "x" * 5_000_000)
+    assert returned(sandbox, "return a[0] * 7, 'x' * 5_000_000", 10**9000).value == (
+        7 * 10**9000,
+        "x" * 5_000_000,
+    )
     body = "import collections, decimal, hashlib, statistics; return collections.Counter('aab')"
     assert returned(sandbox, body).value == collections.Counter("aab")
 

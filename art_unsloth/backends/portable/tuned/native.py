@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("decode_step.c")
 _FLAGS = ["-O3", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-mavx512bf16", "-mfma"]
 _ROWS = _BLOCK = 16
-_MAX_HEAD = 256
+_MAX_HEAD, _MAX_RANK = 256, 512
 
 
 @functools.cache
@@ -110,7 +110,8 @@ class NativeDecoder:
         down = up = rank = 0
         if lora:
             spare = -len(lora[0]) % _BLOCK
-            rank = len(lora[0]) + spare
+            if (rank := len(lora[0]) + spare) > _MAX_RANK:
+                raise ValueError(f"a rank of {rank} would overrun the buffer in C")
             down = self._address(pad(lora[0], (0, 0, 0, spare)).bfloat16())
             up = self._address(pad(lora[1], (0, spare)).bfloat16())
         biases = 0 if bias is None else self._address(bias.float())

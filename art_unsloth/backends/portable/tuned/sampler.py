@@ -70,6 +70,7 @@ class TreeSampler:
         self._adapter: Adapter = []
         self._native: NativeDecoder | None = None
         self._trees: dict[int, _CachedTree] = {}
+        self._asked: dict[int, list[int]] = {}
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -83,6 +84,7 @@ class TreeSampler:
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        self._forget_finished(requests)
         places = [self._place(request.episode) for request in requests]
         tips = [
             tree.insert(row, request.token_ids, fresh_from=tree.computed)[-1]
@@ -101,6 +103,17 @@ class TreeSampler:
             step = self._native_logits if self._native else self._logits
             logits = step([tree for tree, _ in places], tips)
         return draws.samples
+
+    def _forget_finished(self, requests: Sequence[Request]) -> None:
+        """A tree that no request carries on only holds episodes that are over."""
+        continued = {
+            request.episode // EPISODES_PER_TREE
+            for request in requests
+            if (before := self._asked.get(request.episode))
+            and request.token_ids[: len(before)] == before != request.token_ids
+        }
+        self._trees = {number: tree for number, tree in self._trees.items() if number in continued}
+        self._asked = {request.episode: request.token_ids for request in requests}
 
     def _place(self, episode: int) -> tuple[_CachedTree, int]:
         number, row = divmod(episode, EPISODES_PER_TREE)
