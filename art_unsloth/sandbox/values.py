@@ -48,7 +48,7 @@ def _tagged(value: Any) -> Any:
         return {"complex": [value.real, value.imag]}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return {name: [_tagged(item) for item in value]}  # type: ignore[attr-defined]
+            return {name: [_tagged(item) for item in value]}
     return {"opaque": type(value).__name__}
 
 
