@@ -31,6 +31,8 @@ def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
     playable: list[Group] = [
         kept for group in groups if (kept := [r for r in group if not r.error])
     ]
+    for rollout in itertools.chain(*groups):
+        rollout.scores |= dict.fromkeys(reward.name for reward in rewards)
     # Async rewards are started first, for all the groups at once, and wait while the others work.
     begun: dict[str, Future[Any]] = {}
     try:
@@ -41,8 +43,6 @@ def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
         for future in begun.values():
             future.cancel()
     for reward in rewards:
-        for rollout in itertools.chain(*groups):
-            rollout.scores[reward.name] = None
         for group, result in zip(playable, finished[reward.name], strict=True):
             for rollout, score in zip(group, _scores(result, reward, group), strict=True):
                 is_scored = score is not None and not math.isnan(score)
