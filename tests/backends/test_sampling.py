@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
+from art_unsloth.backends.portable import drawing
 from art_unsloth.backends.portable.drawing import draw
 from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.tuned import native
 from art_unsloth.backends.portable.tuned import sampler as tuned
-from art_unsloth.types import Request, Rollout, Sampling, Task, Transcript
+from art_unsloth.types import Request, Rollout, Sample, Sampling, Task, Transcript
 from tests.plain_grpo import plain_logprobs, random_adapter
 from tests.tiny_models import save_tiny_model
 
@@ -97,46 +99,50 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(sampling, wanted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype):
+def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch):
     """Merged into bfloat16 weights, under 1% of such an adapter would be left."""
-    config, backend = portable(
-        smol,
-        model__dtype=dtype,
-        lora__r=16,
-        lora__lora_alpha=32,
-        grpo__learning_rate=5e-6,
-        grpo__max_steps=3,
-    )
-    requests = [Request([1, 4093, 198, 1000 + i, 30], 2, seed=i, episode=i) for i in range(96)]
+    changes = {
+        "lora__r": 16,
+        "lora__lora_alpha": 32,
+        "grpo__learning_rate": 5e-6,
+        "grpo__max_steps": 3,
+    }
+    config, backend = portable(smol, model__dtype=dtype, **changes)
+    requests = [Request([1, 4093, 198, 1000 + i, 30], 2, seed=i, episode=i) for i in range(32)]
+    seen = []
+
+    def noting(logits, *_):
+        seen.append(logits.float().log_softmax(-1))
+        return [198] * len(logits), [0.0] * len(logits)
 
     def sampled():
+        """Every log-prob of the second token, which is the first to take a decoding step."""
         with backend.sampler.session():
-            return backend.sampler.sample(requests, Sampling(0))
+            backend.sampler.sample(requests, Sampling())
+        return seen[-1]
 
-    before, rollouts = sampled(), []
-    for request, sample in zip(requests, before, strict=True):
-        rollout = Rollout(task=Task("?"), messages=[], opening_length=0, advantage=1.0)
-        rollout.prompt_ids = [1]
-        rollout.add_observed(request.token_ids[1:])
-        rollout.add_sampled(sample)
-        rollouts.append(rollout)
+    def exact():
+        ids = torch.tensor([[*request.token_ids, 198] for request in requests])
+        adapter.assign(stock, adapter.snapshot(backend.model))
+        return stock(ids, logits_to_keep=1).logits[:, 0].detach().log_softmax(-1)
+
+    monkeypatch.setattr(drawing, "draw", noting)
+    base = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    stock = get_peft_model(base, LoraConfig(**config.lora.model_dump()))
+    rollouts = [
+        Rollout(
+            task=Task("?"), messages=[], opening_length=0, prompt_ids=r.token_ids, advantage=1.0
+        )
+        for r in requests[:4]
+    ]
+    for rollout in rollouts:
+        rollout.add_sampled(Sample([198, 5000], [0.0, 0.0], "length"))
+    got, wanted = -sampled(), -exact()
     backend.make_trainer(config).run(lambda _: rollouts, lambda *_: None)
-    stock, weights = (
-        AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32),
-        adapter.snapshot(backend.model),
-    )
-    got = wanted = 0
-    for rollout, old, new in zip(rollouts, before, sampled(), strict=True):
-        if old.token_ids == new.token_ids:
-            got += new.logprobs[-1] - old.logprobs[-1]  # the second token takes the native step
-            wanted += float(
-                (
-                    plain_logprobs(stock, weights, 2, rollout)
-                    - plain_logprobs(stock, {}, 2, rollout)
-                )[-1]
-            )
-    assert wanted > 0.1
-    assert got == pytest.approx(wanted, rel=0.01 if dtype == "float32" else 0.35)
+    got, wanted = got + sampled(), wanted + exact()
+    # The share of the true change that shows. Rounding is as large, but points elsewhere.
+    share = float((got * wanted).sum() / wanted.square().sum())
+    assert share == pytest.approx(1, abs=0.01 if dtype == "float32" else 0.25)
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen", "tiny_llama"])

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from art_unsloth.config.schema import WandbSettings
-from art_unsloth.runs import wandb_log
+from art_unsloth.runs import wandb_child, wandb_log
 from art_unsloth.types import Rollout, Task
 from tests.wandb_server import API_KEY, ENTITY, WandbServer, isolate_wandb
 
@@ -25,6 +25,9 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path, caplog):
     caplog.set_level(logging.INFO)
+    logger = logging.getLogger("art_unsloth")  # an earlier test's run may have sent it to stderr
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
     with WandbServer() as server:
         isolate_wandb(monkeypatch, tmp_path / "home", server.url)
         yield server
@@ -93,7 +96,9 @@ def wait_until(condition):
 
 def clients():
     """The client processes that this test started."""
-    return [child for child in psutil.Process().children() if wandb_log.__file__ in child.cmdline()]
+    return [
+        child for child in psutil.Process().children() if wandb_child.__file__ in child.cmdline()
+    ]
 
 
 def test_online_run_and_its_resume(start, server, caplog, capfd):

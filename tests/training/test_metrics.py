@@ -1,10 +1,8 @@
-import pytest
 
 import art_unsloth as au
 from art_unsloth.rewards.building import build_rewards
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.training.metrics import rollout_metrics
-from art_unsloth.training.schedule import Schedule
 
 TASK = au.Task("?")
 
@@ -48,12 +46,3 @@ def test_a_rewards_own_metrics_are_logged_but_replace_nothing():
     score_groups([group], build_rewards([logging], [TASK], max_steps=1))
     metrics = rollout_metrics([group])
     assert (metrics["parsed"], metrics["reward"]) == (0.25, 1)
-
-
-@pytest.mark.parametrize("start", [0, 7, 25])
-def test_the_schedule_plays_every_task_each_round_and_needs_no_state(start):
-    tasks = range(10)
-    played = Schedule(tasks, seed=0).take(0, 30)
-    assert sorted(played[:10]) == sorted(played[10:20]) == [*tasks]
-    assert played[10:20] != played[:10] != Schedule(tasks, seed=1).take(0, 10)
-    assert Schedule(tasks, seed=0).take(start, 5) == played[start : start + 5]

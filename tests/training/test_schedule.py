@@ -21,6 +21,12 @@ def played(schedule, steps=200):
     return counts
 
 
+def test_every_task_is_played_each_round_in_a_new_order():
+    order = Schedule(range(10), seed=0).take(20)
+    assert sorted(order[:10]) == sorted(order[10:]) == [*range(10)]
+    assert order[10:] != order[:10] != Schedule(range(10), seed=1).take(10)
+
+
 def test_the_curriculum_favours_live_tasks_and_gives_up_on_none():
     assert set(played(Schedule(TASKS, 0)).values()) == {8}
     counts = played(Schedule(TASKS, 0, curriculum=True))
