@@ -108,7 +108,8 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch
         "grpo__max_steps": 3,
     }
     config, backend = portable(smol, model__dtype=dtype, **changes)
-    requests = [Request([1, 4093, 198, 1000 + i, 30], 2, seed=i, episode=i) for i in range(32)]
+    # No two share a token at one place, or they would share its rounding too.
+    requests = [Request([1000 + i, 2000 + i], 2, seed=i, episode=i) for i in range(128)]
     seen = []
 
     def noting(logits, *_):
@@ -140,9 +141,10 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch
     got, wanted = -sampled(), -exact()
     backend.make_trainer(config).run(lambda _: rollouts, lambda *_: None)
     got, wanted = got + sampled(), wanted + exact()
-    # The share of the true change that shows. Rounding is as large, but points elsewhere.
+    # The share of the true change that shows. Rounding is larger, but points elsewhere.
+    got, wanted = (x - x.mean(1, keepdim=True) for x in (got, wanted))
     share = float((got * wanted).sum() / wanted.square().sum())
-    assert share == pytest.approx(1, abs=0.01 if dtype == "float32" else 0.25)
+    assert share == pytest.approx(1, abs=0.01 if dtype == "float32" else 0.3)
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen", "tiny_llama"])

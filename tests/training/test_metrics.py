@@ -1,4 +1,3 @@
-
 import art_unsloth as au
 from art_unsloth.rewards.building import build_rewards
 from art_unsloth.rewards.scoring import score_groups
