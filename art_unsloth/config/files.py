@@ -146,6 +146,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         ("sft", "data", source),
         ("judge", "model", source),
         ("data", "database", file),
+        ("benchmark", "data_path", file),
         ("env", "tools", code),
         ("data", "train", source),
         ("data", "eval", source),

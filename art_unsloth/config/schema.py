@@ -260,6 +260,21 @@ class SandboxSettings(Section):
     """Let model-written code use your files and the network, where it cannot be confined."""
 
 
+class BenchmarkSettings(Section):
+    name: Literal["humaneval", "mbpp", "livecodebench"] | None = None
+    """Downloaded once, unless there is a data_path. With either set, the run is `adapt`'s."""
+    data_path: str | None = None
+    """A file of coding problems, as --problems gives it."""
+    start_index: Int = Field(default=0, ge=0)
+    """The first problem: the number in its id, as in Mbpp/2, or else its place, from 0."""
+    max_problems: Int | None = Field(default=5, ge=1)
+    """How many problems to take from there; null takes all."""
+    test_timeout: Float = Field(default=10.0, gt=0, le=86400)
+    """Seconds for each input of the hidden tests."""
+    use_plus_version: bool = True
+    """Also score on the plus tests, where the problems have them."""
+
+
 class HealthSettings(Section):
     audit: bool = True
     """Try junk on the rewards before a new run, and warn. It asks no judge."""
@@ -306,6 +321,7 @@ class Config(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
     """Unset, they are the built-in task's own, or correctness."""
+    benchmark: BenchmarkSettings = Field(default_factory=BenchmarkSettings)
     judge: JudgeSettings = Field(default_factory=JudgeSettings)
     sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
     health: HealthSettings = Field(default_factory=HealthSettings)
