@@ -155,6 +155,9 @@ def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any
     if missing := sorted(loaded["missing_keys"]):  # Transformers would fill them in at random
         cause = f"The files of {settings.name} lack {len(missing)} weights, such as {missing[0]}."
         raise InputError(cause, "Download or save the model again.", "model.name")
+    if settings.load_in_4bit and device == "cpu":
+        for weight in model.parameters():  # one that points into the 16-bit file keeps it mapped
+            weight.data = weight.data if hasattr(weight, "quant_state") else weight.data.clone()
     for module in model.modules():
         # Left on, a forward pass on a CPU repacks the 4-bit weights, and later gradients are wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):
