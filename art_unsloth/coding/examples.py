@@ -1,0 +1,118 @@
+"""The examples that a problem's text shows, in the notations that people write them in."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from art_unsloth.coding.assertions import Callee, case_of, compared
+from art_unsloth.coding.comparing import as_json
+from art_unsloth.coding.literals import bracket_end, expression, value_at, value_of
+from art_unsloth.coding.problems import Case, Statement
+
+Found = Iterator[tuple[int, Case]]  # with where in the text it is
+
+_ASSERT = re.compile(r"^[ \t]*assert\b(.+)", re.M)
+_DOCTEST = re.compile(r"^[ \t]*>>>(.+)\n[ \t]*", re.M)
+_GIVES = re.compile(r"`?\s*(?:# *)?(?:==?>|->|➞|→|==?|(?:should )?returns?|gives) *`?")
+_GIVEN = re.compile(r"\bInput:\s*|\bFor (?=\w+ = )")
+_LABEL = re.compile(r"[\s,]*(?:\w+ *[=:]\s*)?")
+_RESULT = re.compile(r"\s*Output:\s*|[^\n]*?\b(?:output|result) should be *")
+_HEADING = re.compile(r"^[ \t]*(for )?examples?\b.{0,4}$", re.I | re.M)
+_LEAST_TELLING = 8  # characters; a shorter input is in many a text by chance
+_MOST_SHOWN = 10_000
+
+
+def examples_in(text: str, callee: Callee) -> tuple[Case, ...]:
+    readers = (_asserts, _doctests, _arrows, _labelled)
+    found = sorted((each for read in readers for each in read(text, callee)), key=lambda f: f[0])
+    # Above the heading, `f(1) = 3` tends to define a sequence that the function only makes use of.
+    heading = _HEADING.search(text)
+    below = [each for each in found if heading and each[0] > heading.start()]
+    cases: list[Case] = []
+    for _, case in below or found:
+        if all(case.input != other.input for other in cases):
+            cases.append(case)
+    return tuple(cases)
+
+
+def shown_in(statement: Statement) -> Callable[[tuple[Any, ...]], bool]:
+    """Tells whether the statement shows an input, also outside the examples that can be read."""
+    if statement.function is None:
+        inputs = {tuple(case.input[0].split()) for case in statement.examples}
+        words = f" {' '.join(statement.text.split())} "
+
+        def is_typed(given: tuple[Any, ...]) -> bool:
+            typed = tuple(given[0].split())
+            line = " ".join(typed)
+            return typed in inputs or (len(line) >= _LEAST_TELLING and f" {line} " in words)
+
+        return is_typed
+    called = (arguments for _, arguments in _calls(statement.text, Callee(statement.function)))
+    shown = [as_json(each) for each in (*called, *(case.input for case in statement.examples))]
+    squeezed = _squeezed(statement.text)
+
+    def is_passed(given: tuple[Any, ...]) -> bool:
+        if as_json(given) in shown:
+            return True
+        with suppress(ValueError):  # an integer too long to write
+            written = _squeezed(repr(list(given))[1:-1])
+            is_collection = any(isinstance(each, list | tuple | dict) for each in given)
+            return is_collection and len(written) >= _LEAST_TELLING and f"({written})" in squeezed
+        return False
+
+    return is_passed
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text[:_MOST_SHOWN].replace('"', "'").split())
+
+
+def _asserts(text: str, callee: Callee) -> Found:
+    for line in _ASSERT.finditer(text):
+        with suppress(ValueError):
+            test = expression(line[1])
+            has_message = isinstance(test, ast.Tuple) and len(test.elts) == 2
+            yield line.start(), case_of(test.elts[0] if has_message else test, callee)  # type: ignore[attr-defined]
+
+
+def _doctests(text: str, callee: Callee) -> Found:
+    for line in _DOCTEST.finditer(text):
+        with suppress(ValueError):
+            call, below = expression(line[1]), text[line.end() :].partition("\n")[0]
+            if isinstance(call, ast.Compare):
+                if below.strip() != "False":
+                    yield line.start(), case_of(call, callee)
+            elif below.startswith(("(", "[", "{")):  # it may go on for several lines
+                yield line.start(), compared(call, value_at(text, line.end())[0], callee)
+            else:
+                yield line.start(), compared(call, value_of(expression(below)), callee)
+
+
+def _calls(text: str, callee: Callee) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The arguments of each, with where it ends."""
+    for name in re.finditer(rf"(?<!def )\b{re.escape(callee.name)} ?\(", text):
+        with suppress(ValueError):
+            end = bracket_end(text, name.end() - 1)
+            yield end, callee.arguments(expression(text[name.start() : end]))
+
+
+def _arrows(text: str, callee: Callee) -> Found:
+    for end, arguments in _calls(text, callee):
+        if sign := _GIVES.match(text, end):
+            with suppress(ValueError):
+                yield end, Case(arguments, value_at(text, sign.end())[0])
+
+
+def _labelled(text: str, callee: Callee) -> Found:
+    """`Input: n = 5` above `Output: 1`, or `For n = 5 the output should be 1`."""
+    for given in _GIVEN.finditer(text) if callee.parameters else ():
+        with suppress(ValueError):
+            arguments, end = [], given.end()
+            for _ in callee.parameters or ():
+                label = _LABEL.match(text, end)
+                value, end = value_at(text, label.end() if label else end)
+                arguments.append(value)
+            if result := _RESULT.match(text, end):
+                yield end, Case(tuple(arguments), value_at(text, result.end())[0])
