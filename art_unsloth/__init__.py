@@ -1,6 +1,6 @@
 """Agent reinforcement trainer. Importing it loads no torch, so Unsloth can still come first."""
 
-from art_unsloth.api import check, sft, train
+from art_unsloth.api import adapt, check, sft, train
 from art_unsloth.config import Config, load_config
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.privacy import switch_off_telemetry
@@ -19,6 +19,7 @@ __all__ = [
     "Score",
     "Step",
     "Task",
+    "adapt",
     "check",
     "group_reward",
     "load_config",

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from art_unsloth import dispatch
 from art_unsloth.config.loading import Source, load_config
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.job import Kind, Report
-from art_unsloth.training.run import RunResult, run_training
+from art_unsloth.training.conducting import RunResult
+from art_unsloth.training.job import Report
 from art_unsloth.training.workload import Given
+from art_unsloth.types import Kind
 
 Tools = Sequence[Callable[..., Any] | str]
 
@@ -52,6 +53,18 @@ def sft(
     )
 
 
+def adapt(
+    config: Source | None = None,
+    *,
+    output_dir: str | Path | None = None,
+    resume: str | Path | None = None,
+    force: bool = False,
+) -> RunResult:
+    """Adapt to each coding problem that `benchmark` names, from a fresh adapter."""
+    config = "testtime-qwen" if config is None and resume is None else config
+    return _run("adapt", config, Given(), output_dir, resume, force)
+
+
 def check(
     config: Source | None = None,
     *,
@@ -65,7 +78,7 @@ def check(
 ) -> Report:
     """Find what would stop `train`, without loading any weights."""
     given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
-    return check_job(load_config(config), given, vram=vram, fit=True)
+    return dispatch.check(load_config(config), given, vram=vram, fit=True)
 
 
 def _run(
@@ -79,11 +92,11 @@ def _run(
     if resume is not None and output_dir is not None:
         raise InputError("A resumed run stays in its own folder.", "Leave output_dir out.")
     folder = None if resume is None else RunFolder.existing(Path(resume))
-    return run_training(
+    return dispatch.run(
+        kind,
         load_config(folder.config if folder and config is None else config),
         given,
         output_dir=None if output_dir is None else Path(output_dir),
         resume=folder,
-        kind=kind,
         force=force,
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from art_unsloth.errors import InputError, excerpt
 
+Kind = Literal["grpo", "sft", "adapt"]  # of a run
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name": ...}}
 ToolError = Literal["malformed", "unknown", "arguments", "exception", "timeout"]

@@ -8,7 +8,7 @@ import click
 from art_unsloth.cli.audit import audit
 from art_unsloth.cli.dashboard import dashboard
 from art_unsloth.cli.doctor import doctor
-from art_unsloth.cli.training import check, score, sft, tasks, train
+from art_unsloth.cli.training import adapt, check, score, sft, tasks, train
 from art_unsloth.errors import ExplainedError
 from art_unsloth.training.terminal import say, show_log_messages
 
@@ -27,7 +27,7 @@ class _Commands(click.Group):
 
 
 commands = _Commands(
-    commands=[train, sft, check, audit, tasks, score, dashboard, doctor],
+    commands=[train, sft, adapt, check, audit, tasks, score, dashboard, doctor],
     help="Make a language model better at your own task, with GRPO and LoRA on one GPU.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -2,11 +2,11 @@
 
 import click
 
+from art_unsloth import dispatch
 from art_unsloth.audit import Audit
 from art_unsloth.cli.options import SharedOptions, shared_options
-from art_unsloth.cli.output import chatter_to_stderr
+from art_unsloth.cli.output import aligned, chatter_to_stderr
 from art_unsloth.runs.files import to_json
-from art_unsloth.training.auditing import audit_job
 
 
 @click.command()
@@ -24,7 +24,7 @@ from art_unsloth.training.auditing import audit_job
 def audit(shared: SharedOptions, sample: int, as_json: bool) -> None:
     """Try to cheat the rewards, before a model does."""
     with chatter_to_stderr():
-        report = audit_job(shared.load(), sample=sample)
+        report = dispatch.audit(shared.load(), sample)
     click.echo(to_json(report.as_dict(), indent=2) if as_json else describe_audit(report))
     click.get_current_context().exit(0 if report.ok else 1)
 
@@ -34,11 +34,7 @@ def describe_audit(report: Audit) -> str:
     table = [[f"Mean over {report.tasks} tasks", *names]]
     for probe, scores in report.scores.items():
         table.append([probe, *("-" if (x := scores[n]) is None else f"{x:.2f}" for n in names)])
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = [
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in table
-    ]
-    lines.append("")
+    lines = [*aligned(table), ""]
     if sampled := report.sampled:
         lines.append(
             f"Of {sampled['groups']} real groups, {sampled['dead_groups']:.0%} are dead "

@@ -1,8 +1,9 @@
 """The options that every command takes, and the settings that they make."""
 
 import functools
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import click
 from art_unsloth.config import Config
 from art_unsloth.config.files import absolute_path, preset_names
 from art_unsloth.config.loading import Source, assemble, parse_assignment
+from art_unsloth.dispatch import kind_of
 from art_unsloth.errors import InputError, Problem
-from art_unsloth.training.job import Kind
+from art_unsloth.types import Kind
 
 _OPTIONS = [
     click.option("--preset", metavar="NAME", help=f"One of {', '.join(preset_names())}."),
@@ -29,11 +31,24 @@ _OPTIONS = [
     click.option("--train-file", type=Path, metavar="FILE", help="Your own tasks."),
     click.option("--eval-file", type=Path, metavar="FILE", help="Your own evaluation tasks."),
     click.option("--output-dir", type=Path, metavar="DIR", help="The run folder itself."),
-    click.option("--max-steps", metavar="N", help="Sets grpo.max_steps, or sft's."),
-    click.option("--learning-rate", metavar="X", help="Sets grpo.learning_rate, or sft's."),
-    click.option("--max-samples", metavar="N", help="Sets data.max_samples, or sft's."),
+    click.option("--max-steps", metavar="N", help="Sets grpo.max_steps, or the command's."),
+    click.option("--learning-rate", metavar="X", help="Sets grpo.learning_rate, likewise."),
+    click.option("--max-samples", metavar="N", help="Sets data.max_samples, likewise."),
     click.option("--no-wandb", is_flag=True, help="Log nothing to W&B, not even offline."),
 ]
+
+
+# What --train-file, --max-steps, --learning-rate and --max-samples set.
+_FLAG_KEYS: dict[Kind, tuple[str, ...]] = {
+    "grpo": ("data.train", "grpo.max_steps", "grpo.learning_rate", "data.max_samples"),
+    "sft": ("data.train", "sft.max_steps", "sft.learning_rate", "sft.max_samples"),
+    "adapt": (
+        "benchmark.data_path",
+        "adapt.max_adaptation_steps",
+        "adapt.learning_rate",
+        "benchmark.max_problems",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -59,19 +74,29 @@ class SharedOptions:
         if file and not file.is_file():
             raise InputError(f"There is no file {file}.", "Correct --config, or use --preset NAME.")
         sources: list[Source] = [source for source in (base, self.preset, file) if source]
-        flags = {
-            "data.train": self.train_file,
-            "data.eval": self.eval_file,
-            f"{kind}.max_steps": self.max_steps,
-            f"{kind}.learning_rate": self.learning_rate,
-            "sft.max_samples" if kind == "sft" else "data.max_samples": self.max_samples,
-            "wandb.mode": "disabled" if self.no_wandb else None,
-        }
+        if kind == "adapt" and not sources:
+            sources = ["testtime-qwen"]
         # For `sft`, the file holds the transcripts, whichever the preset names.
         overrides: dict[str, Any] = {"sft.data": None} if kind == "sft" and self.train_file else {}
         overrides |= map(parse_assignment, self.assignments)
+        flags: dict[str, Any] = dict(
+            zip(
+                _FLAG_KEYS[kind],
+                (self.train_file, self.max_steps, self.learning_rate, self.max_samples),
+                strict=True,
+            )
+        )
+        flags |= {"data.eval": self.eval_file, "wandb.mode": "disabled" if self.no_wandb else None}
         overrides |= {key: value for key, value in flags.items() if value is not None}
-        return assemble(sources, overrides, model=self.model, test_mode=self.test_mode)
+        config, problems = assemble(sources, overrides, model=self.model, test_mode=self.test_mode)
+        if kind_of(config, kind) != kind:  # the flags mean other settings then
+            return self.assemble(base, kind_of(config, kind))
+        return config, problems
+
+    def with_setting(self, key: str, text: str) -> "SharedOptions":
+        return replace(
+            self, assignments=(*self.assignments, f"{key}={json.dumps(text, ensure_ascii=False)}")
+        )
 
     def load(self, base: Path | None = None, kind: Kind = "grpo") -> Config:
         config, problems = self.assemble(base, kind)

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from art_unsloth.testtime.reporting import conclusions, problem_table
+from art_unsloth.training.conducting import RunResult, program_name
+from art_unsloth.training.evaluation import verdict
 from art_unsloth.training.job import Report
-from art_unsloth.training.run import RunResult, program_name
+from art_unsloth.training.terminal import as_plain_text
 
 
 @contextmanager
@@ -26,6 +29,13 @@ def chatter_to_stderr() -> Iterator[None]:
         os.close(results)
 
 
+def aligned(table: list[list[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = ([label.ljust(first), *map(str.rjust, cells, widths)] for label, *cells in table)
+    return [as_plain_text("  ".join(line)) for line in lines]
+
+
 def describe_report(report: Report) -> str:
     facts = report.facts
     lines = [f"Model: {facts['model']}"] if "model" in facts else []
@@ -35,6 +45,8 @@ def describe_report(report: Report) -> str:
         lines.append(
             f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out"
         )
+    if facts.get("coding_problems"):
+        lines.append(f"Problems to adapt to: {facts['coding_problems']}")
     if "transcripts" in facts:
         lines.append(f"Warm start: {facts['transcripts']} transcripts, {facts['sft_steps']} steps")
     if facts.get("rewards"):
@@ -64,6 +76,10 @@ def _describe_plan(plan: dict[str, Any]) -> list[str]:
 
 def describe_result(result: RunResult) -> str:
     summary, folder = result.summary, shlex.quote(str(result.folder))
+    if summary["kind"] == "adapt":
+        table = aligned(problem_table(summary["problems"]))
+        kept = f"Programs, triples and tasks: {result.folder / 'problems'}"
+        return "\n".join([*table, "", *conclusions(summary), kept])
     lines = [f"Trained {summary['model']} for {summary['steps']} steps."]
     if "warm_start" in summary:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
@@ -98,9 +114,6 @@ def describe_gain(comparison: dict[str, Any] | None) -> str:
             f"held-out tasks against its start ({after - before:+.3f} over a tie"
         )
     if comparison["interval"] is None:
-        return f"{line}). That is too few tasks to tell."
+        return f"{line}). {verdict(comparison)}"
     low, high = comparison["interval"]
-    verdict = "The difference is within noise."
-    if low > 0 or high < 0:
-        verdict = f"The model got {'better' if low > 0 else 'worse'}."
-    return f"{line}, 95% interval {low:+.3f} to {high:+.3f}). {verdict}"
+    return f"{line}, 95% interval {low:+.3f} to {high:+.3f}). {verdict(comparison)}"

@@ -5,17 +5,19 @@ from pathlib import Path
 
 import click
 
+from art_unsloth import dispatch
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr, describe_report, describe_result
 from art_unsloth.data.sources import load_completions
 from art_unsloth.errors import InputError, collecting
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.testtime.verifying import verify_references
 from art_unsloth.training import workload
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.job import Kind, Report
-from art_unsloth.training.run import run_training
+from art_unsloth.training.job import Report
+from art_unsloth.training.terminal import as_plain_text
 from art_unsloth.training.transcripts import read_conversations
+from art_unsloth.types import Kind
 
 _force_option = click.option(
     "--force", is_flag=True, help="Start even if the plan says it cannot fit."
@@ -43,6 +45,32 @@ def sft(shared: SharedOptions, resume: Path | None, force: bool) -> None:
     _run("sft", shared, resume, force)
 
 
+@click.command()
+@shared_options
+@click.option("--problems", type=Path, metavar="FILE", help="Sets benchmark.data_path.")
+@click.option(
+    "--verify-references", "verify", is_flag=True, help="Only grade the file's solutions."
+)
+@_resume_option
+@_force_option
+def adapt(
+    shared: SharedOptions, problems: Path | None, verify: bool, resume: Path | None, force: bool
+) -> None:
+    """Adapt a model to each coding problem at test time."""
+    if problems:
+        shared = shared.with_setting("benchmark.data_path", str(problems))
+    if not verify:
+        _run("adapt", shared, resume, force)
+        return
+    failures = count = 0
+    for name, fault in verify_references(shared.load(kind="adapt")):
+        count, failures = count + 1, failures + bool(fault)
+        if fault:
+            click.echo(as_plain_text(f"{name}: {fault}"))
+    click.echo(f"{count - failures} of {count} passed")
+    click.get_current_context().exit(1 if failures else 0)
+
+
 def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) -> None:
     folder = None if resume is None else RunFolder.existing(resume)
     if folder and shared.output_dir and shared.output_dir.resolve() != folder.path:
@@ -51,8 +79,8 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) ->
         config, found = (
             shared.assemble(folder.config, folder.kind) if folder else shared.assemble(kind=kind)
         )
-        result = run_training(
-            config, output_dir=shared.output_dir, resume=folder, found=found, kind=kind, force=force
+        result = dispatch.run(
+            kind, config, output_dir=shared.output_dir, resume=folder, found=found, force=force
         )
     click.echo(describe_result(result))
 
@@ -69,7 +97,7 @@ def check(shared: SharedOptions, as_json: bool, vram: float | None, fit: bool) -
             config, found = shared.assemble()
             with collecting(found):
                 RunFolder.fresh(shared.output_dir, config.name)
-            report = check_job(config, found=found, vram=vram, fit=fit)
+            report = dispatch.check(config, found=found, vram=vram, fit=fit)
     except InputError as unreadable:
         if as_json:
             click.echo(to_json(Report(unreadable.problems).as_dict(), indent=2))

@@ -27,6 +27,9 @@ _SMOKE_TEST = (
     ("sft", "warmup_steps", 0),
     ("grpo", "warmup_steps", 0),
     ("eval", "size", 8),
+    ("adapt", "max_adaptation_steps", 2),
+    ("adapt", "max_cycles", 1),
+    ("benchmark", "max_problems", 1),
 )
 
 
@@ -119,7 +122,8 @@ def _with_value(settings: Settings, key: str, value: Any) -> Any:
 
     top, *path = key.split(".")
     if top != "rewards":
-        return changed(None, path)
+        section = settings.get(top)  # a mapping inside it keeps its other keys
+        return changed(section if len(path) > 1 and isinstance(section, dict) else None, path)
     if path and not (settings.get(top) and isinstance(settings[top], list)):
         fix = "Name them first, as in --set rewards=correctness,format."
         raise InputError("These settings list no rewards to change.", fix, key)

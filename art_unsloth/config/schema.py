@@ -1,17 +1,11 @@
-"""Every setting, with its default, bounds and help. Names follow TRL's and PEFT's."""
+"""The settings, each with its default, bounds and help. Names follow TRL's and PEFT's."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, model_validator
+
+from art_unsloth.config.adapt_schema import AdaptSettings, BenchmarkSettings
+from art_unsloth.config.section import Float, Int, Section
 
 FORMAT_VERSION = 1
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -19,31 +13,6 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 FROM_PYTHON = "<python>"
 # Keeps the place of a reward that failed validation, so that later ones keep their numbers.
 UNUSABLE = "<unusable>"
-
-
-def _refuse_truth_values(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-Int = Annotated[int, BeforeValidator(_refuse_truth_values)]
-Float = Annotated[float, BeforeValidator(_refuse_truth_values)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        validate_assignment=True,
-        use_attribute_docstrings=True,
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
 
 
 class ModelSettings(Section):
@@ -260,21 +229,6 @@ class SandboxSettings(Section):
     """Let model-written code use your files and the network, where it cannot be confined."""
 
 
-class BenchmarkSettings(Section):
-    name: Literal["humaneval", "mbpp", "livecodebench"] | None = None
-    """Downloaded once, unless there is a data_path. With either set, the run is `adapt`'s."""
-    data_path: str | None = None
-    """A file of coding problems, as --problems gives it."""
-    start_index: Int = Field(default=0, ge=0)
-    """The first problem: the number in its id, as in Mbpp/2, or else its place, from 0."""
-    max_problems: Int | None = Field(default=5, ge=1)
-    """How many problems to take from there; null takes all."""
-    test_timeout: Float = Field(default=10.0, gt=0, le=86400)
-    """Seconds for each input of the hidden tests."""
-    use_plus_version: bool = True
-    """Also score on the plus tests, where the problems have them."""
-
-
 class HealthSettings(Section):
     audit: bool = True
     """Try junk on the rewards before a new run, and warn. It asks no judge."""
@@ -321,12 +275,17 @@ class Config(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
     """Unset, they are the built-in task's own, or correctness."""
+    adapt: AdaptSettings = Field(default_factory=AdaptSettings)
     benchmark: BenchmarkSettings = Field(default_factory=BenchmarkSettings)
     judge: JudgeSettings = Field(default_factory=JudgeSettings)
     sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
     health: HealthSettings = Field(default_factory=HealthSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
+
+    @property
+    def names_problems(self) -> bool:
+        return bool(self.benchmark.name or self.benchmark.data_path)
 
 
 SECTIONS: dict[str, type[Section]] = {

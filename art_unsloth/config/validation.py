@@ -16,8 +16,8 @@ from art_unsloth.config.schema import (
     Config,
     GrpoSettings,
     RewardSettings,
-    Section,
 )
+from art_unsloth.config.section import Section
 from art_unsloth.errors import InputError, Problem, excerpt, suggest
 
 # Keys from older tutorials, which no spelling match would lead to their successors.

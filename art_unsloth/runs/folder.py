@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
 from art_unsloth.runs.step_log import Row, drop_late_rows
-from art_unsloth.types import Rollout
+from art_unsloth.types import Kind, Rollout
 
 FORMAT_VERSION = 1
+PROBLEM_RESULT = "result.json"
 _MANIFEST = "complete.json"
 _LOCK = ".lock"
 
@@ -35,6 +36,7 @@ class RunFolder:
         self.start_adapter = self.path / "start_adapter"
         self.checkpoints = self.path / "checkpoints"
         self.evaluations = self.path / "evaluations"
+        self.problems = self.path / "problems"
         self._info = self.path / "run.json"
 
     @classmethod
@@ -96,7 +98,7 @@ class RunFolder:
             raise InputError(f"{self._info} is damaged: {error}.", "Restore it.") from error
 
     @property
-    def kind(self) -> Literal["grpo", "sft"]:
+    def kind(self) -> Kind:
         return self.info().get("kind", "grpo")
 
     @property
@@ -142,6 +144,18 @@ class RunFolder:
         steps = reversed(_numbers(self.checkpoints, "checkpoint-"))
         return next((step for step in steps if _is_whole(self.checkpoint(step))), 0)
 
+    def problem_results(self) -> list[Row]:
+        """Of the problems that `adapt` has finished, in their order."""
+        found = self.problems.glob(f"[0-9]*/{PROBLEM_RESULT}")
+        ordered = sorted(found, key=lambda file: int(file.parent.name.partition("-")[0]))
+        return [json.loads(file.read_bytes()) for file in ordered]
+
+    def saved_step(self) -> int:
+        """The step that a resume goes on after."""
+        if self.kind == "adapt":
+            return sum(result["steps"] for result in self.problem_results())
+        return self.last_checkpoint_step()
+
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, as it is about to happen again."""
         for later in _numbers(self.checkpoints, "checkpoint-"):
@@ -152,7 +166,7 @@ class RunFolder:
                 self.evaluation(later).unlink()
         for partial in self.checkpoints.glob(".checkpoint-*"):
             shutil.rmtree(partial)
-        last = (step, self.evaluation(step).exists())
+        last = (step, self.kind == "adapt" or self.evaluation(step).exists())
         drop_late_rows(self.metrics, lambda row: (row["step"], is_evaluation(row)) > last)
         drop_late_rows(self.rollouts, lambda row: row["step"] > step)
 

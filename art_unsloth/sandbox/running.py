@@ -43,8 +43,8 @@ class _BrokenOffError(Exception):
 class Sandbox:
     """Safe to share between threads. Raises InputError where programs cannot be confined."""
 
-    def __init__(self, settings: SandboxSettings | None = None) -> None:
-        self._settings = settings or SandboxSettings()
+    def __init__(self, settings: SandboxSettings | None = None, hash_seed: int = 0) -> None:
+        self._settings, self._hash_seed = settings or SandboxSettings(), hash_seed
         self._filter = b"" if self._settings.unconfined else _seccomp_filter()
         self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         self.run("")
@@ -86,7 +86,7 @@ class Sandbox:
         try:
             server = self._idle.get_nowait()
         except queue.Empty:
-            server = _Server(self._filter)
+            server = _Server(self._filter, self._hash_seed)
         settings = self._settings
         limits = {
             "memory_bytes": settings.memory_mib * _MIB,
@@ -111,21 +111,20 @@ class Sandbox:
 
 
 class _Server:
-    def __init__(self, seccomp_filter: bytes) -> None:
+    def __init__(self, seccomp_filter: bytes, hash_seed: int) -> None:
         self.control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
                 [
                     sys.executable,
-                    "-I",
-                    "-S",
+                    "-PsS",  # as -I -S, which would ignore the seed below
                     "-X",
                     "utf8",
                     _SERVER,
                     str(theirs.fileno()),
                     seccomp_filter.hex(),
                 ],
-                env={},
+                env={"PYTHONHASHSEED": str(hash_seed)},  # or sets differ in order between runs
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -19,10 +19,10 @@ from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import context_limit, fit_context, opening_of
-from art_unsloth.training.job import Job, Kind, Report
+from art_unsloth.training.job import Job, Report
 from art_unsloth.training.planning import estimated_prompt_tokens, plan_target, report_plan
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
-from art_unsloth.types import Reward, Task
+from art_unsloth.types import Kind, Reward, Task
 
 
 def check_job(
@@ -34,15 +34,18 @@ def check_job(
     vram: float | None = None,
     fit: bool = False,
     force: bool = False,
+    prompt_room: int = 0,
 ) -> Report:
     """`found` are the problems that the settings themselves had.
 
     With `vram` the job is meant for another machine, so there is a plan and no Job.
+    `prompt_room` is how many tokens longer than the tasks' own a prompt may come to be.
     """
     if vram is not None and not 0 < vram < math.inf:
         raise InputError(f"--vram cannot be {vram}.", "Give the card's memory in GiB, such as 8.")
     check = _Check(config.model_copy(deep=True), given, found, vram, force)
     check.run(kind)
+    check.leave_room(prompt_room)
     check.check_memory(kind, fit)
     if check.report.ok and not vram:
         check.report.job = check.job(kind)
@@ -83,7 +86,7 @@ class _Check:
         self.check_model()
         with self.part():
             self.env = workload.choose_env(config, given)
-        has_tasks = kind == "grpo" or not transcripts.brings_no_tasks(config, given)
+        has_tasks = kind != "sft" or not transcripts.brings_no_tasks(config, given)
         if self.is_planned_unseen() and not self.vram:
             return  # it can never fit, so not even a data set is fetched
         if has_tasks:
@@ -172,6 +175,16 @@ class _Check:
             if not self.vram or find_model_file(name, "tokenizer_config.json"):
                 self.chat = ChatFormat.load(name)
 
+    def leave_room(self, tokens: int) -> None:
+        config = self.config
+        self.prompt_tokens = self.prompt_tokens or estimated_prompt_tokens(self.tasks, self.env)
+        self.prompt_tokens += tokens
+        if limit := config.model.max_seq_length or (
+            self.architecture and self.architecture.context_length
+        ):
+            room = max(1, limit - config.grpo.max_completion_length)
+            self.prompt_tokens = min(self.prompt_tokens, room)
+
     def check_memory(self, kind: Kind, fit: bool) -> None:
         config = self.config
         shape = self.architecture and Shape.of(self.architecture.config)
@@ -181,10 +194,9 @@ class _Check:
             if self.architecture and (self.choice or self.vram):
                 self.notes.append("There is no memory plan for this kind of model or device.")
             return
-        prompt = self.prompt_tokens or estimated_prompt_tokens(self.tasks, self.env)
         transcript = self.lessons.context_length if self.lessons else self.transcript_tokens
         evaluated = len(self.evaluation or ())
-        load = Load(shape, target, prompt, transcript, kind == "grpo", evaluated)
+        load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated)
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
 

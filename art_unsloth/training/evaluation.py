@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from art_unsloth.runs.step_log import Row
 from art_unsloth.training.job import Job
 from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.training.workload import TOTAL
-from art_unsloth.types import Reward, Rollout, Sampler, Sampling, derive_seed
+from art_unsloth.types import Reward, Rollout, Sampler, derive_seed
 
 # Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -25,9 +25,7 @@ def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) 
 
     A relative reward scores a win over `baseline`, the rows of the run's first evaluation.
     """
-    grpo, temperature = job.config.grpo, job.config.eval.temperature
-    temperature = grpo.temperature if temperature is None else temperature
-    sampling = Sampling(temperature, grpo.top_p, grpo.top_k)
+    grpo, sampling = job.config.grpo, job.sampling(job.config.eval.temperature)
     rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
     rollouts: list[Rollout] = []
     size = evaluated_at_once(rules.context_length)
@@ -78,7 +76,11 @@ def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
 def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[str, Any]:
     """Over the tasks that were scored both times."""
     both = zip(_values(before, metric), _values(after, metric), strict=True)
-    pairs = [(old, new) for old, new in both if old is not None and new is not None]
+    return paired(both, metric)
+
+
+def paired(scores: Iterable[tuple[float | None, float | None]], metric: str) -> dict[str, Any]:
+    pairs = [(old, new) for old, new in scores if old is not None and new is not None]
     return {
         "metric": metric,
         "n": len(pairs),
@@ -86,6 +88,19 @@ def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[st
         "after": mean_of_scored([new for _, new in pairs]),
         "interval": paired_interval(pairs),
     }
+
+
+def direction(comparison: dict[str, Any]) -> int:
+    """1 for better and -1 for worse, beyond noise; else 0."""
+    low, high = comparison["interval"] or (0, 0)
+    return (low > 0) - (high < 0)
+
+
+def verdict(comparison: dict[str, Any]) -> str:
+    if comparison["interval"] is None:
+        return "That is too few tasks to tell."
+    words = ("The difference is within noise.", "The model got better.", "The model got worse.")
+    return words[direction(comparison)]
 
 
 def paired_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:

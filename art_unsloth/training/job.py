@@ -1,7 +1,7 @@
 """A run that has passed its check, and the report of that check."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.choice import Choice
@@ -12,9 +12,7 @@ from art_unsloth.memory_plan.plan import Plan
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.training.context import opening_ids
 from art_unsloth.training.transcripts import Lessons
-from art_unsloth.types import Task
-
-Kind = Literal["grpo", "sft"]
+from art_unsloth.types import Kind, Sampling, Task
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,12 @@ class Job:
     @property
     def is_evaluated(self) -> bool:
         return bool(self.eval_tasks or (self.lessons and self.lessons.held_out))
+
+    def sampling(self, temperature: float | None = None) -> Sampling:
+        grpo = self.config.grpo
+        return Sampling(
+            grpo.temperature if temperature is None else temperature, grpo.top_p, grpo.top_k
+        )
 
     def probe_prompt(self) -> list[int]:
         """A real prompt, for trying the sampler on."""

@@ -13,7 +13,7 @@ from art_unsloth.training.metrics import rollout_metrics
 from art_unsloth.training.schedule import Schedule
 from art_unsloth.training.stage import Stage, Workplace
 from art_unsloth.training.watch import Watch
-from art_unsloth.types import Rollout, Sampling, Transcript, derive_seed
+from art_unsloth.types import Rollout, Transcript, derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ class GrpoLoop:
         self._probe_prompt = self._job.probe_prompt()
         self._groups: list[list[Rollout]] = []
         self._measured: dict[str, float] = {}
-        self._witnesses: list[Transcript] = []
         self._step_began = self._update_began = 0.0
         self._has_warned = self._is_unlogged = False
 
@@ -52,9 +51,9 @@ class GrpoLoop:
         self._step_began = time.perf_counter()
         with self._stage.between_steps(), self._sampler.session():
             self._groups = groups = self._play_until_alive(steps_taken, seconds)
-            self._witnesses = []
-            if grpo.top_p < 1 or grpo.top_k:
-                self._witnesses = sample_probes(self._sampler, self._probe_prompt, grpo.temperature)
+            witnesses = []
+            if self._job.sampling().truncates:
+                witnesses = sample_probes(self._sampler, self._probe_prompt, grpo.temperature)
         self._update_began, self._is_unlogged = time.perf_counter(), True
         # Dead groups only fill the places that are left, so that the batch keeps its size.
         batch = (
@@ -69,7 +68,7 @@ class GrpoLoop:
             "tokens_per_second": sum(sum(r.loss_mask) for g in groups for r in g) / sampling,
         }
         rollouts = [rollout for group in batch for rollout in group]
-        self._measured |= self._gap_before_update(rollouts)
+        self._measured |= self._gap_before_update(rollouts, witnesses)
         failed = next((rollout for rollout in rollouts if rollout.error), None)
         if failed and not self._has_warned:
             self._has_warned = True
@@ -78,7 +77,7 @@ class GrpoLoop:
 
     def _play_until_alive(self, step: int, seconds: defaultdict[str, float]) -> list[list[Rollout]]:
         grpo, groups = self._grpo, list[list[Rollout]]()
-        sampling = Sampling(grpo.temperature, grpo.top_p, grpo.top_k)
+        sampling = self._job.sampling()
         for attempt in range(1 + grpo.refill_rounds):
             if not (missing := grpo.groups_per_step - sum(not is_dead(group) for group in groups)):
                 break
@@ -90,11 +89,13 @@ class GrpoLoop:
             groups += play(tasks, size, rules, self._sampler, sampling, seed, step, seconds)
         return groups
 
-    def _gap_before_update(self, rollouts: list[Rollout]) -> dict[str, float]:
+    def _gap_before_update(
+        self, rollouts: list[Rollout], witnesses: list[Transcript]
+    ) -> dict[str, float]:
         """A pass of its own, unless the update's log-probs will show the gap for nothing."""
-        if not self._witnesses and self._trainer.will_measure_gap(rollouts):
+        if not witnesses and self._trainer.will_measure_gap(rollouts):
             return {}
-        witnesses = self._witnesses or [rollouts[0].beginning(_WITNESS_TOKENS)]
+        witnesses = witnesses or [rollouts[0].beginning(_WITNESS_TOKENS)]
         return {"sampler_gap": sampler_gap(self._trainer, witnesses)}
 
     def _after_step(self, step: int, update: dict[str, float]) -> None:

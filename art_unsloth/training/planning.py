@@ -52,12 +52,12 @@ def report_plan(
             "advice": str(proposal),
         }
     if plan.verdict == "tight":
-        unfixable = "No change that keeps the learning makes more room." * (
-            "fit" not in report.facts
-        )
-        report.notes.append(
-            f"Memory is tight. {unfixable if fit else '`check --fit` looks for room.'}".strip()
-        )
+        note = "Memory is tight."
+        if not fit:
+            note += " `check --fit` looks for room."
+        elif "fit" not in report.facts:
+            note += " No change that keeps the learning makes more room."
+        report.notes.append(note)
     elif force:
         report.notes.append(f"The run is forced, although {plan.headline}.")
     else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from art_unsloth.config import Config, load_config
@@ -10,6 +11,7 @@ from art_unsloth.errors import InputError, Problem, excerpt
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.job import Job
 
+_KEEP_IT = "Leave it as it was, or start a new run."
 # These leave the steps that were already taken meaning the same.
 MAY_CHANGE = (
     "name",
@@ -50,19 +52,13 @@ def fingerprint(job: Job) -> str:
 def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
     """`config` is the job's settings as the folder would store them."""
     stored = load_config(folder.config)
-    old, new = _flat(stored), _flat(config)
-    fix = "Leave it as it was, or start a new run."
     free = (
         (*MAY_CHANGE, "sft.max_steps", "sft.num_train_epochs") if job.kind == "sft" else MAY_CHANGE
     )
-    problems = [
-        Problem(f"The run has {excerpt(old[key])}, not {excerpt(new[key])}.", fix, key)
-        for key in old
-        if old[key] != new[key] and key not in free
-    ]
+    problems = changed_settings(stored, config, free)
     if stored.grpo.rollouts_per_step != config.grpo.rollouts_per_step:
         cause = f"Batch size times accumulation has to stay {stored.grpo.rollouts_per_step}."
-        problems.append(Problem(cause, fix, "grpo.per_device_train_batch_size"))
+        problems.append(Problem(cause, _KEEP_IT, "grpo.per_device_train_batch_size"))
     if job.steps < (done := folder.last_checkpoint_step()):
         cause = f"The run has already taken {done} steps."
         problems.append(Problem(cause, f"Set it to {done} or more.", f"{job.kind}.max_steps"))
@@ -79,6 +75,15 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
         problems.append(Problem(cause, "Restore them, or start a new run.", "data.train"))
     if problems:
         raise InputError.of(problems)
+
+
+def changed_settings(stored: Config, config: Config, free: Collection[str]) -> list[Problem]:
+    old, new = _flat(stored), _flat(config)
+    return [
+        Problem(f"The run has {excerpt(old[key])}, not {excerpt(new[key])}.", _KEEP_IT, key)
+        for key in old
+        if old[key] != new[key] and key not in free
+    ]
 
 
 def _start_from(adapter: Path) -> str:

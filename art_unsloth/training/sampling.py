@@ -9,13 +9,12 @@ from art_unsloth.rewards.scoring import assign_advantages
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.types import Rollout, Sampling, Task, derive_seed
+from art_unsloth.types import Rollout, Task, derive_seed
 
 
 def sample_groups(job: Job, tasks: Sequence[Task]) -> list[list[Rollout]]:
     """A scored group for each task, from the model and model.adapter."""
     config, grpo = job.config, job.config.grpo
-    sampling = Sampling(grpo.temperature, grpo.top_p, grpo.top_k)
     groups: list[list[Rollout]] = []
     with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch, explaining_failures(config):
         backend = load_backend(
@@ -29,7 +28,7 @@ def sample_groups(job: Job, tasks: Sequence[Task]) -> list[list[Rollout]]:
             batch, seed = tasks[start : start + grpo.groups_per_step], derive_seed(grpo.seed, start)
             with backend.sampler.session():
                 groups += play(
-                    batch, grpo.num_generations, job.rules, backend.sampler, sampling, seed
+                    batch, grpo.num_generations, job.rules, backend.sampler, job.sampling(), seed
                 )
     assign_advantages(groups, grpo.scale_rewards)
     return groups

@@ -15,7 +15,7 @@ from art_unsloth.training.supervised import train_supervised
 def run_stages(place: Workplace) -> dict[str, Any]:
     """Train to the end and save the adapter. Returns the comparisons for the summary."""
     job, folder = place.job, place.folder
-    _reach_start(place)
+    reach_start(place)
     if job.kind == "sft":
         train_supervised(place)
     else:
@@ -35,7 +35,7 @@ def run_stages(place: Workplace) -> dict[str, Any]:
     return comparisons
 
 
-def _reach_start(place: Workplace) -> None:
+def reach_start(place: Workplace) -> None:
     """The run keeps a copy of the adapter that it starts from, as a resume needs the same one."""
     job, folder, model = place.job, place.folder, place.backend.model
     if folder.start_adapter.exists():

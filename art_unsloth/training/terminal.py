@@ -19,8 +19,12 @@ _SAMPLE_CHARACTERS = 400
 _copies: list[Path] = []
 
 
+def as_plain_text(text: str) -> str:
+    return _CONTROL_CODES.sub("\ufffd", text)
+
+
 def say(text: str, style: str = "") -> None:
-    text = _CONTROL_CODES.sub("\ufffd", text)
+    text = as_plain_text(text)
     _console.print(Text(text, style))
     for path in _copies:
         # A full disk must not hide its own message.

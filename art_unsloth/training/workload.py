@@ -140,7 +140,7 @@ def choose_rewards(
         sources = own if has_answers or not has_return else [ENV]
     if has_return and isinstance(sources, list | tuple) and ENV not in map(named_use, sources):
         sources = [*sources, ENV]
-    return build_rewards(sources, tasks, config.grpo.max_steps, own, config.judge)
+    return build_rewards(sources, tasks, config.grpo.max_steps, own, config.judge, config.sandbox)
 
 
 def require_like_tasks(config: Config, given: Given, evaluation: Sequence[Task]) -> None:

@@ -5,10 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from art_unsloth.errors import Problem
+from art_unsloth.testtime.reporting import problem_table
+from art_unsloth.training.evaluation import direction, verdict
 from art_unsloth.ui import text
 from art_unsloth.ui.live import pickable
 from art_unsloth.ui.text import Html, Tone, join, tag
-from art_unsloth.workbench.run_list import Run
+from art_unsloth.workbench.run_list import PROBLEMS, Run
 
 _TONES: dict[str, Tone] = {"running": "good", "stopping": "warn", "failed": "bad"}
 _COLUMNS = ("Run", "Status", "Progress", "Time left", "Before → after", "Started")
@@ -44,6 +46,8 @@ def run_details(run: Run) -> Html:
     parts: list[Html] = []
     if run.cause:
         parts.append(text.notice(run.cause, "bad"))
+    if run.stage == PROBLEMS:
+        return join(*parts, _problems(run))
     if run.is_alive and not run.step:
         parts.append(text.notice("Checking, loading the model and evaluating come before step 1."))
     if run.status == "stopping":
@@ -67,6 +71,16 @@ def run_log(run: Run) -> Html:
     )
 
 
+def _problems(run: Run) -> Html:
+    if not run.problems:
+        return text.empty("No problem is finished yet.")
+    header, *rows = problem_table(run.problems)
+    head = tag("thead", tag("tr", *(tag("th", cell) for cell in header)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    words = tag("pre", "\n".join(run.conclusions), classes="conclusions") if run.conclusions else ""
+    return join(tag("div", tag("table", head, body), classes="text-table"), words)
+
+
 def _status(run: Run) -> Html:
     return text.badge(run.status, _TONES.get(run.status, "plain"))
 
@@ -87,18 +101,12 @@ def _comparison(stage: str, result: dict[str, Any]) -> Html:
             f"by {result['metric']}, the adapter wins {result['after']:.0%} of "
             f"{result['n']} held-out tasks against its start"
         )
-    tone: Tone = "plain"
-    verdict = "That is too few tasks to tell."
     if result["interval"]:
         low, high = result["interval"]
         line += f" (95% interval of the gain: {low:+.3f} to {high:+.3f})"
-        verdict = "The difference is within noise."
-        if low > 0:
-            tone, verdict = "good", "The model got better."
-        elif high < 0:
-            tone, verdict = "bad", "The model got worse."
+    tones: tuple[Tone, ...] = ("plain", "good", "bad")
     title = tag("b", f"{stage[0].upper()}{stage[1:]}: ")
-    return text.notice(join(title, f"{line}. {verdict}"), tone)
+    return text.notice(join(title, f"{line}. {verdict(result)}"), tones[direction(result)])
 
 
 def _before_and_after(result: dict[str, Any]) -> str:

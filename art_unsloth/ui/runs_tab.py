@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from art_unsloth.errors import InputError
-from art_unsloth.training.job import Kind
+from art_unsloth.types import Kind
 from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
 from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, ticks

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from art_unsloth import dispatch
 from art_unsloth.config import Config
 from art_unsloth.config.files import Settings, expand
 from art_unsloth.errors import InputError, Problem, collecting
@@ -10,7 +11,6 @@ from art_unsloth.rewards.building import ENV, closing_models
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training import workload
-from art_unsloth.training.auditing import audit_job
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.sampling import sample_groups
 from art_unsloth.types import Rollout, Task
@@ -21,7 +21,7 @@ def expand_settings(settings: Settings, folder: str) -> Settings:
 
 
 def check(settings: Settings) -> dict[str, Any]:
-    return check_job(Config(**settings)).as_dict()
+    return dispatch.check(Config(**settings)).as_dict()
 
 
 def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
@@ -67,4 +67,4 @@ def sample(settings: Settings, task: Row) -> dict[str, Any]:
 
 
 def audit(settings: Settings) -> dict[str, Any]:
-    return audit_job(Config(**settings)).as_dict()
+    return dispatch.audit(Config(**settings)).as_dict()

@@ -18,9 +18,9 @@ from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config.loading import assemble
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.job import Kind
+from art_unsloth.types import Kind
 from art_unsloth.workbench.processes import LAUNCH_LOG, Launch, find_process
-from art_unsloth.workbench.run_list import list_runs, read_run
+from art_unsloth.workbench.run_list import PROBLEMS, list_runs, read_run
 
 _launching = threading.Lock()  # two clicks must not both find the folder or the GPU free
 
@@ -55,6 +55,9 @@ def resume_run(path: Path, *, max_steps: int | None = None, share_gpu: bool = Fa
             raise InputError(f"{run.name} is still {run.status}.", "Wait for it, or stop it.")
         if not run.has_begun:
             raise InputError(f"{run.name} never began.", "Start a new run from its preset.")
+        if run.status == "finished" and run.stage == PROBLEMS:
+            fix = f"For more problems, run `adapt --resume {path} --max-samples N`."
+            raise InputError(f"{run.name} has finished.", fix)
         if run.status == "finished" and (max_steps or 0) <= run.step:
             fix = f"To train it for longer, ask for more than {run.step} steps."
             raise InputError(f"{run.name} has finished.", fix)

@@ -5,12 +5,14 @@ import functools
 from art_unsloth.backends.choice import Choice
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config import Config
+from art_unsloth.dispatch import kind_of
 from art_unsloth.errors import InputError
 from art_unsloth.memory_plan.estimates import plan_memory
 from art_unsloth.memory_plan.plan import Load, Plan
 from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
 from art_unsloth.model_files import is_at_hand, read_model_json
 from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.testtime.checking import as_training, prompt_room
 from art_unsloth.training.planning import estimated_prompt_tokens, plan_target
 
 
@@ -21,6 +23,9 @@ def quick_plan(config: Config, vram: float | None) -> Plan | None:
     shape, target = _shape(config.model.name), plan_target(config, Choice("torch", ""), vram)
     if not (shape and target):
         return None
+    if kind_of(config) == "adapt":
+        prompt = estimated_prompt_tokens([], None) + prompt_room(config)
+        return plan_memory(as_training(config), Load(shape, target, prompt))
     built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train)
     tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
     prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3

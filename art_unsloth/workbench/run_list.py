@@ -10,11 +10,13 @@ from typing import Any, Literal
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import Row, read_rows
+from art_unsloth.testtime.reporting import conclusions
 from art_unsloth.workbench.processes import LAUNCH, LAUNCH_LOG, Launch, is_locked, launched_process
 from art_unsloth.workbench.tails import last_rows, last_text
 
 Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 
+PROBLEMS = "problems"  # the stage of an `adapt` run, which counts them and not its steps
 _TIMED_STEPS = 10
 _LOG_LINES = 60
 
@@ -32,6 +34,8 @@ class Run:
     alarms: list[Row] = field(default_factory=list)
     # Comparisons of before and after, by stage. None until the run has finished.
     result: dict[str, dict[str, Any]] | None = None
+    problems: list[Row] = field(default_factory=list)  # those that `adapt` has finished
+    conclusions: list[str] = field(default_factory=list)  # and its result in words
     has_begun: bool = False  # it got past its opening check, at least once
     log: Path | None = None
 
@@ -113,7 +117,22 @@ def _read(path: Path) -> Run:
         has_begun=bool(info),
         log=log,
     )
+    if info.get("kind") == "adapt":
+        return _with_problems(run, folder, info)
     return _with_progress(run, folder, info) if info else run
+
+
+def _with_problems(run: Run, folder: RunFolder, info: dict[str, Any]) -> Run:
+    if run.status == "finished" and folder.summary.is_file():
+        summary = json.loads(folder.summary.read_bytes())
+        result = {"adapted": summary["eval"]} if summary["eval"] else {}
+        run = replace(run, result=result, conclusions=conclusions(summary))
+        problems = summary["problems"]
+    else:
+        problems = folder.problem_results()
+    return replace(
+        run, stage=PROBLEMS, step=len(problems), steps=info["problems"], problems=problems
+    )
 
 
 def _with_progress(run: Run, folder: RunFolder, info: dict[str, Any]) -> Run:

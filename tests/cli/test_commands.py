@@ -8,7 +8,7 @@ import pytest
 
 from art_unsloth import RunError
 from art_unsloth.cli import main, training
-from art_unsloth.training.run import RunResult
+from art_unsloth.training.conducting import RunResult
 
 ROOT = Path(__file__).parents[2]
 

@@ -35,7 +35,8 @@ def test_the_table_of_keys_is_the_schema():
 def test_every_preset_is_listed_with_its_model_and_tasks():
     for name in preset_names():
         config = load_config(name)
-        assert f"| `{name}` | {config.model.name} | `{config.data.train}` |" in PAGE.read_text()
+        tasks = config.benchmark.name or config.data.train
+        assert f"| `{name}` | {config.model.name} | `{tasks}` |" in PAGE.read_text()
 
 
 def test_the_example_loads(write):

@@ -1,0 +1,192 @@
+"""What every run does around its work: load, log, and leave a folder that says how it went."""
+
+import logging
+import os
+import secrets
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from art_unsloth.backends.hardware import describe_hardware
+from art_unsloth.backends.loading import load_backend
+from art_unsloth.config import Config
+from art_unsloth.config.files import to_yaml
+from art_unsloth.errors import ExplainedError, describe
+from art_unsloth.rewards.building import closing_models
+from art_unsloth.runs import files
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.step_log import last_step, read_rows
+from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.training.failures import explaining_failures
+from art_unsloth.training.job import Job
+from art_unsloth.training.resuming import fingerprint
+from art_unsloth.training.stopping import StopRequests
+from art_unsloth.training.terminal import copying_to
+
+if TYPE_CHECKING:
+    from art_unsloth.training.stage import Workplace
+
+logger = logging.getLogger(__name__)
+
+Work = Callable[["Workplace"], dict[str, Any]]  # returns its part of the summary
+
+_PACKAGES = (
+    *("art-unsloth", "torch", "transformers", "trl", "peft", "bitsandbytes"),
+    *("unsloth", "unsloth_zoo", "vllm", "wandb"),
+)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+    adapter: Path  # `adapt` leaves none here, but one beside each problem's result
+    summary: dict[str, Any]
+
+
+def conduct(
+    job: Job,
+    folder: RunFolder,
+    stored: Config,
+    work: Work,
+    require_same: Callable[[], None] | None,
+    force: bool,
+) -> RunResult:
+    """`stored` are the settings as the folder keeps them. `require_same` is given on a resume."""
+    stop = StopRequests()
+    with folder.locked(), stop.listening(), closing_models(job.rules.rewards):
+        if require_same:
+            require_same()
+        else:
+            folder.require_unused()  # another process may have got there since
+        with copying_to(folder.log):
+            _begin(folder, job, stored)
+            folder.record(forced=force)
+            try:
+                with explaining_failures(job.config):
+                    summary = _load_and_work(job, folder, stored, work, stop)
+            except BaseException as error:
+                _record_end(folder, error)
+                raise
+        folder.record(status="finished", ended=_now())
+    return RunResult(folder.path, folder.adapter, summary)
+
+
+def program_name() -> str:
+    """How the user started this program, for the commands that it suggests."""
+    started = Path(sys.argv[0])
+    return (
+        f"python {shlex.quote(str(started))}" if started.name == "train_agent.py" else "art-unsloth"
+    )
+
+
+def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
+    known = folder.info()
+    files.write_text(folder.config, to_yaml(stored))
+    folder.record(
+        status="running",
+        kind=job.kind,
+        steps=job.steps,
+        problems=len(job.tasks) if job.kind == "adapt" else None,
+        supervised_steps=job.lessons.steps if job.lessons else None,
+        error=None,
+        pid=os.getpid(),
+        id=known.get("id") or secrets.token_hex(4),
+        started=known.get("started") or _now(),
+        ended=None,
+        backend=job.choice.backend,
+        memory_plan=job.plan and job.plan.as_dict(),
+        hardware=describe_hardware(),
+        packages=_versions(),
+        tasks_sha256=fingerprint(job),
+        # Kept across the rewind below, as W&B cannot take rows back.
+        furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),
+    )
+    step = folder.saved_step()
+    folder.rewind(step)
+    logger.info("Run folder: %s", folder.path)
+    if known:
+        logger.info("Resuming after step %d.", step)
+    logger.info("Backend: %s, because %s.", job.choice.backend, job.choice.reason)
+
+
+def _load_and_work(
+    job: Job, folder: RunFolder, stored: Config, work: Work, stop: StopRequests
+) -> dict[str, Any]:
+    config, info, began = job.config, folder.info(), time.perf_counter()
+    wandb = WandbLog(
+        config.wandb,
+        folder=folder.path,
+        config=stored.model_dump(mode="json"),
+        run_id=info["id"],
+        logged_through=info["furthest_step"] if "wandb" in info else None,
+    )
+    summary: dict[str, Any] = {}
+    try:
+        folder.record(wandb=wandb.info)
+        with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch:
+            logger.info("Loading %s.", config.model.name)
+            with stop.safe_to_interrupt(), explaining_failures(config, is_loading=True):
+                backend = load_backend(
+                    job.choice, config, job.rules.chat, job.context_length, Path(scratch)
+                )
+            logger.info("Loaded on %s, in %s.", backend.model.device, backend.model.dtype)
+            folder.record(device=str(backend.model.device), dtype=str(backend.model.dtype))
+            from art_unsloth.backends.memory import PeakMemory
+            from art_unsloth.training.stage import Workplace
+
+            memory = PeakMemory(backend.model.device)
+            with memory.watching():
+                results = work(Workplace(job, backend, folder, wandb, stop, memory))
+        summary = {
+            "kind": job.kind,
+            "memory": {
+                "kind": memory.kind,
+                "planned_gib": job.plan and round(job.plan.peak_gib, 2),
+                "measured_gib": round(memory.gib, 2),
+            },
+            "alarms": [row["name"] for row in read_rows(folder.alarms)],
+            "model": config.model.name,
+            "steps": job.steps,
+            "seconds": round(time.perf_counter() - began, 1),
+            **results,
+        }
+        files.write_json(folder.summary, summary)
+        return summary
+    finally:
+        wandb.finish(summary, failed=not summary and not stop.requested)
+
+
+def _record_end(folder: RunFolder, error: BaseException) -> None:
+    with suppress(OSError):  # a full disk must not hide its own message
+        if isinstance(error, KeyboardInterrupt):
+            folder.record(status="stopped", ended=_now())
+        else:
+            cause = str(error) if isinstance(error, ExplainedError) else describe(error)
+            folder.record(status="failed", ended=_now(), error=cause)
+    step, warming = folder.saved_step(), folder.warm_start.last_checkpoint_step()
+    if step or warming or isinstance(error, KeyboardInterrupt):
+        saved = f"step {warming} of its warm start" if warming and not step else f"step {step}"
+        if folder.kind == "adapt":
+            saved = f"problem {len(folder.problem_results())}"
+        command = f"{program_name()} --resume {shlex.quote(str(folder.path))}"
+        logger.warning("The run is saved up to %s. Continue it with:\n  %s", saved, command)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

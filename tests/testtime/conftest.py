@@ -1,0 +1,48 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+import art_unsloth as au
+from art_unsloth.coding.problems import Case, Statement
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.step_log import read_rows
+from art_unsloth.testtime.executing import Executor
+from art_unsloth.training import conducting
+from tests.testtime.pretending import humaneval_row, settings, usual_reply, with_writer
+
+
+@pytest.fixture(scope="session")
+def executor():
+    return Executor(au.load_config("testtime-smol", {"adapt.python_executor_timeout": 1}))
+
+
+@pytest.fixture
+def doubling():
+    return Statement("double", "Twice x.", "double", (Case((2,), 4),))
+
+
+@pytest.fixture
+def adapt(tiny_qwen, tmp_path, monkeypatch):
+    numbers = itertools.count()
+
+    def run(rows=None, reply=usual_reply, resume=None, **changes):
+        config = settings(
+            tiny_qwen, tmp_path / "problems.jsonl", rows or [humaneval_row()], **changes
+        )
+        folder, writers = RunFolder(resume or tmp_path / f"run-{next(numbers)}"), []
+        with monkeypatch.context() as patch:
+            patch.setattr(conducting, "load_backend", with_writer(reply, writers))
+            where = {"resume" if resume else "output_dir": folder.path}
+            summary = au.adapt(config, **where).summary
+        return SimpleNamespace(
+            folder=folder,
+            summary=summary,
+            results=folder.problem_results(),
+            rollouts=list(read_rows(folder.rollouts)),
+            metrics=list(read_rows(folder.metrics)),
+            adapters=[f.read_bytes() for f in sorted(folder.problems.glob("*/*.safetensors"))],
+            calls=writers[0].calls,
+        )
+
+    return run
