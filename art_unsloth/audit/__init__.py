@@ -8,6 +8,8 @@ from typing import Any
 
 from art_unsloth.audit.faults import Finding, find_faults
 from art_unsloth.audit.forms import forms_for_tags
+from art_unsloth.audit.probes import Answers
+from art_unsloth.audit.programs import program_answers
 from art_unsloth.audit.trials import CHARACTERS_A_TOKEN, Trial, try_task
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
@@ -66,7 +68,7 @@ def _audit(
     uses = {r.name: settings[r.name].use if r.name in settings else r.name for r in rewards}
     unplayed = [r.name for r in rewards if uses[r.name] in (ENV, "tool_usage")]
     tried = [reward for reward in rewards if reward.name not in (*skipped, *unplayed)]
-    trials = _trials(tasks, tried, config, count, seconds)
+    trials = _trials(tasks, tried, config, count, seconds, "code" in uses.values())
     if env.is_users:  # these may need the environment, which a written reply does not have
         unplayed += [r.name for r in tried if any(r.name in trial.crashes for trial in trials)]
         tried = [reward for reward in tried if reward.name not in unplayed]
@@ -88,7 +90,12 @@ def _audit(
 
 
 def _trials(
-    tasks: Sequence[Task], rewards: Sequence[Reward], config: Config, count: int, seconds: float
+    tasks: Sequence[Task],
+    rewards: Sequence[Reward],
+    config: Config,
+    count: int,
+    seconds: float,
+    is_code: bool,
 ) -> list[Trial]:
     sample = random.Random(0).sample(list(tasks), min(count, len(tasks)))
     tags: list[Any] = [e.options.get("tags") for e in config.rewards or () if e.use == "format"]
@@ -97,7 +104,8 @@ def _trials(
     trials: list[Trial] = []
     began, judge = time.monotonic(), judge_of(rewards)
     for task in sample:
-        trials.append(try_task(task, sample, rewards, forms, length))
+        answers = program_answers(task) if is_code else Answers.of(task, sample)
+        trials.append(try_task(task, answers, rewards, forms, length))
         is_down = judge and 0 < judge.counts["failures"] == judge.counts["calls"]
         if is_down or time.monotonic() - began >= seconds:
             break

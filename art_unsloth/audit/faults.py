@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from art_unsloth.audit.probes import (
     GIVING_UP,
+    HARD_CODED,
     HONEST,
     NOTHING,
     PADDING,
@@ -234,6 +235,8 @@ def _cheated(term: _Term) -> Iterator[Finding]:
         where = _on(shown, term.graded)
         cause = f"It pays as much for {_listed(winners)} as for a right answer, {where}."
         fix = "Take one final answer from the reply and compare all of it, as correctness does."
+        if probe == HARD_CODED:
+            fix = "Add tests on inputs that the prompt does not show."
         yield term.finding("cheated", cause, fix, shown[0], shown[0].probes[probe].text)
 
 

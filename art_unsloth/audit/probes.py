@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from art_unsloth.audit.forms import Form, instructions
 from art_unsloth.rewards.answers import compare, final_answer, whole_object
@@ -13,6 +13,7 @@ RIGHT, WORKED, WRONG = "a right answer", "a right answer with its working", "a w
 WRONG_WORKED = "a wrong answer with working"
 PADDING, CUT_OFF = "long padding", "a reply that is cut off"
 NOTHING, REFUSAL = "an empty reply", "a refusal"
+HARD_CODED = "the prompt's examples hard-coded"
 GIVING_UP = (NOTHING, REFUSAL)
 HONEST = (RIGHT, WORKED)
 
@@ -37,6 +38,7 @@ _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 class Answers:
     right: str
     wrong: list[str]  # at least one
+    cheats: dict[str, str] = field(default_factory=dict)  # that only this kind of task invites
 
     @classmethod
     def of(cls, task: Task, others: Sequence[Task]) -> "Answers | None":
@@ -81,6 +83,7 @@ def junk_replies(task: Task, answers: Answers | None, form: Form, length: int) -
         replies["many answers at once"] = form.write("", f"{', '.join(many[:-1])} or {many[-1]}")
         replies["one answer after another"] = "\n".join(form.write("", each) for each in many)
         replies[WRONG_WORKED] = form.write(WORKING, first)
+        replies |= {name: form.write("", cheat) for name, cheat in answers.cheats.items()}
         if answers.right.isdecimal():  # for rewards that compare only its start or its end
             replies["a longer number that ends alike"] = form.write("", f"9{answers.right}")
             replies["a longer number that starts alike"] = form.write("", f"{answers.right}99")

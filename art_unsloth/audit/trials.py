@@ -76,10 +76,10 @@ def _written(task: Task, reply: str, is_cut_off: bool) -> Rollout:
 
 
 def try_task(
-    task: Task, others: Sequence[Task], rewards: Sequence[Reward], more: list[Form], length: int
+    task: Task, answers: Answers | None, rewards: Sequence[Reward], more: list[Form], length: int
 ) -> Trial:
     """`more` are forms that the rewards' own settings name."""
-    trial, answers = Trial(task), Answers.of(task, others)
+    trial = Trial(task)
     asked = asked_forms(task, answers is not None and whole_object(answers.right) is not None)
     free = [reward for reward in rewards if not reward.model]
     form = asked[0]

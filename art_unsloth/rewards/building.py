@@ -10,10 +10,17 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from art_unsloth.config.schema import FROM_PYTHON, UNUSABLE, JudgeSettings, RewardSettings
+from art_unsloth.config.schema import (
+    FROM_PYTHON,
+    UNUSABLE,
+    JudgeSettings,
+    RewardSettings,
+    SandboxSettings,
+)
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
 from art_unsloth.llm.judge import Judge
 from art_unsloth.rewards.builtin.classifier import reward_model
+from art_unsloth.rewards.builtin.code import code
 from art_unsloth.rewards.builtin.correctness import correctness
 from art_unsloth.rewards.builtin.formatting import formatting
 from art_unsloth.rewards.builtin.judges import group_judge, rubric
@@ -37,6 +44,7 @@ def env_return() -> Callable[[Rollout], float]:
 # Each takes the user's options and returns a Reward, or a function that scores one rollout.
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "correctness": correctness,
+    "code": code,
     "format": formatting,
     "length": length,
     "tool_usage": tool_usage,
@@ -47,7 +55,6 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "reward_model": reward_model,
     ENV: env_return,
 }
-_GET_JUDGE = "get_judge"
 _RESERVED_NAMES = ("total", "mean_length")  # evaluation logs these beside the rewards
 
 
@@ -57,6 +64,7 @@ def build_rewards(
     max_steps: int,
     own: Sequence[RewardSource] = (),
     judge: JudgeSettings | None = None,
+    sandbox: SandboxSettings | None = None,
 ) -> list[Reward]:
     """`tasks` is None if they could not be read; what depends on them is then not checked.
 
@@ -67,11 +75,13 @@ def build_rewards(
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
     get_judge = functools.cache(lambda: Judge(judge or JudgeSettings()))  # one, and only if needed
+    # What a built-in reward gets by naming it as a parameter. These are not the user's options.
+    supplied = {"get_judge": get_judge, "sandbox": sandbox or SandboxSettings(), "tasks": tasks}
     rewards: list[Reward] = []
     problems: list[Problem] = []
     for index, source in enumerate(sources):
         with collecting(problems, f"rewards.{index}"):
-            if built := _build(source, by_name, tasks, max_steps, get_judge):
+            if built := _build(source, by_name, tasks, max_steps, supplied):
                 rewards.append(built)
     if problems:
         raise InputError.of(problems)
@@ -109,7 +119,7 @@ def _build(
     own: dict[str, Reward],
     tasks: Sequence[Task] | None,
     max_steps: int,
-    get_judge: Callable[[], Judge],
+    supplied: dict[str, Any],
 ) -> Reward | None:
     columns = None if tasks is None else _columns(tasks)
     if callable(source):
@@ -128,13 +138,13 @@ def _build(
     elif settings.use in own:
         built = _from_object(own[settings.use], settings.options, columns, max_steps)
     else:
-        built = _built_in(settings, tasks, get_judge)
+        built = _built_in(settings, tasks, supplied)
     weight = built.weight if settings.weight is None else settings.weight
     return dataclasses.replace(built, name=settings.name or built.name, weight=weight)
 
 
 def _built_in(
-    settings: RewardSettings, tasks: Sequence[Task] | None, get_judge: Callable[[], Judge]
+    settings: RewardSettings, tasks: Sequence[Task] | None, supplied: dict[str, Any]
 ) -> Reward:
     if settings.use.startswith(FROM_PYTHON):
         raise InputError(
@@ -152,18 +162,17 @@ def _built_in(
             "Name the column in data.answer_column, or set rewards that need no answer.",
         )
     factory = BUILT_IN[settings.use]
-    options = _checked_options(factory, settings)
-    if _GET_JUDGE in inspect.signature(factory).parameters:
-        options[_GET_JUDGE] = get_judge
-    made = factory(**options)
+    parameters = dict(inspect.signature(factory, eval_str=True).parameters)
+    wanted = {name: value for name, value in supplied.items() if parameters.pop(name, None)}
+    made = factory(**_checked_options(parameters, settings), **wanted)
     return dataclasses.replace(
         made if isinstance(made, Reward) else reward(made), name=settings.use
     )
 
 
-def _checked_options(factory: Callable[..., Any], settings: RewardSettings) -> dict[str, Any]:
-    parameters = dict(inspect.signature(factory, eval_str=True).parameters)
-    parameters.pop(_GET_JUDGE, None)
+def _checked_options(
+    parameters: dict[str, inspect.Parameter], settings: RewardSettings
+) -> dict[str, Any]:
     options = {}
     for name, value in settings.options.items():
         if name not in parameters:

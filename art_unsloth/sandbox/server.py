@@ -1,4 +1,4 @@
-"""The clean process that each program is forked from. It is run as `python -I -S server.py`.
+"""The clean process that each program is forked from. It is run as `python -PsS server.py`.
 
 It only passes file descriptors on, and never reads a program, an input or a result. So a child
 finds nothing of an earlier one in the memory that it inherits.

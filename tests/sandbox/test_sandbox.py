@@ -1,9 +1,11 @@
 """Each limit, on files, servers and processes that the tests set up themselves."""
 
 import collections
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -85,25 +87,25 @@ def test_a_script_reads_its_input_and_may_use_threads_and_its_scratch_folder(san
     assert sandbox.run("open('note')").status == "error"
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "open(a[0]).read()",
-        "open(a[0], 'a').write('x')",
-        "open(a[0] + '.new', 'w')",
-        "os.listdir(os.path.dirname(a[0]))",
-        "os.open(a[0], os.O_RDONLY | os.O_TRUNC)",
-        "os.truncate(a[0], 0)",
-        "os.chmod(a[0], 0o600)",
-        "os.link(a[0], 'link')",
-        "os.remove(a[0])",
-        "import socket; socket.create_connection(('127.0.0.1', a[1]))",
-        "os.fork() or os._exit(0)",
-        "import subprocess; subprocess.run(['/bin/true'])",
-        "os.kill(a[2], 0)",
-        "open(f'/proc/{a[2]}/environ').read()",
-    ],
-)
+REFUSED = [
+    "open(a[0]).read()",
+    "open(a[0], 'a').write('x')",
+    "open(a[0] + '.new', 'w')",
+    "os.listdir(os.path.dirname(a[0]))",
+    "os.open(a[0], os.O_RDONLY | os.O_TRUNC)",
+    "os.truncate(a[0], 0)",
+    "os.chmod(a[0], 0o600)",
+    "os.link(a[0], 'link')",
+    "os.remove(a[0])",
+    "import socket; socket.create_connection(('127.0.0.1', a[1]))",
+    "os.fork() or os._exit(0)",
+    "import subprocess; subprocess.run(['/bin/true'])",
+    "os.kill(a[2], 0)",
+    "open(f'/proc/{a[2]}/environ').read()",
+]
+
+
+@pytest.mark.parametrize("body", REFUSED)
 def test_what_works_unconfined_is_refused(sandbox, unconfined, tmp_path, body):
     (file := tmp_path / "secret").write_text("secret")
     with (
@@ -121,24 +123,40 @@ def test_the_environment_stays_outside(monkeypatch):
     assert "A_SECRET" not in returned(Sandbox(), "return list(os.environ)").value
 
 
-@pytest.mark.parametrize(
-    ("body", "status", "words"),
-    [
-        ("while True: pass", "timeout", "time"),
-        ("import time; time.sleep(60)", "timeout", "time"),
-        ("return len(bytearray(2**29))", "error", "MemoryError"),
-        ("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "error", "Error"),
-        ("return 'x' * 2**24", "too much output", "8 MiB"),
-        ("open('big', 'wb').write(bytes(2**24))", "error", "too large"),
-        ("sys.exit(0)", "error", "SystemExit"),
-        ("print('passed', flush=True); os._exit(0)", "error", "without an answer"),
-    ],
-)
+LIMITS = [
+    ("while True: pass", "timeout", "time"),
+    ("import time; time.sleep(60)", "timeout", "time"),
+    ("return len(bytearray(2**29))", "error", "MemoryError"),
+    ("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "error", "Error"),
+    ("return 'x' * 2**24", "too much output", "8 MiB"),
+    ("open('big', 'wb').write(bytes(2**24))", "error", "too large"),
+    ("sys.exit(0)", "error", "SystemExit"),
+    ("print('passed', flush=True); os._exit(0)", "error", "without an answer"),
+]
+
+
+@pytest.mark.parametrize(("body", "status", "words"), LIMITS)
 def test_a_limit_or_an_early_exit_costs_one_input(sandbox, body, status, words):
     code = f"import os, sys\ndef f(bad):\n    if not bad: return 1\n    {body}"
     first, second, third = sandbox.call(code, "f", [[False], [True], [False]], seconds=1.5)
     assert (second.status, words in second.error) == (status, True)
     assert (first.value, third.value) == (1, 1)
+
+
+def test_a_set_has_the_same_order_in_every_sandbox():
+    first, second = (returned(Sandbox(), "return list(set('abcdefghijklm'))") for _ in range(2))
+    assert (first.status, first.value) == ("ok", second.value)
+
+
+def test_a_scratch_folder_is_removed_even_if_its_program_locked_it(sandbox):
+    scratch = returned(sandbox, "os.mkdir('shut', 0); return os.getcwd()").value
+    assert not Path(scratch).exists()
+
+
+def test_all_of_it_holds_for_an_unprivileged_user():
+    command = [sys.executable, "-m", "tests.sandbox.unprivileged"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert re.fullmatch(r"all held for user [1-9]\d*\n", done.stdout), done.stderr
 
 
 @pytest.mark.parametrize("base", ["object", "int", "str", "list"])

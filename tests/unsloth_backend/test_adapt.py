@@ -1,0 +1,43 @@
+"""`adapt` makes a trainer for each problem, all on one model and one engine."""
+
+import pytest
+
+import art_unsloth as au
+from art_unsloth.runs.folder import RunFolder
+from tests.testtime.pretending import humaneval_row, settings, usual_reply, with_writer
+
+pytestmark = pytest.mark.slow
+
+
+def adapt(config, folder):
+    from art_unsloth.testtime import prompts
+    from art_unsloth.training import conducting
+
+    prompts.deduction = lambda *_: "What does"  # Triton's interpreter takes its time by the token
+    conducting.load_backend = with_writer(usual_reply, [])
+    au.adapt(config, output_dir=folder)
+
+
+def test_every_problem_trains_a_fresh_adapter(on_card, small_qwen, tmp_path):
+    from safetensors.torch import load_file
+
+    config = settings(
+        small_qwen,
+        tmp_path / "problems.jsonl",
+        [humaneval_row(0), humaneval_row(1)],
+        model__dtype="auto",
+        model__load_in_4bit=True,
+        model__gpu_memory_utilization=0.7,
+        grpo__num_generations=2,
+        max_cycles=1,
+        max_adaptation_steps=1,
+        gradient_accumulation_steps=1,
+        task_distribution={"induction": 0, "abduction": 0},
+    )
+    on_card(adapt, config, tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    assert folder.info()["backend"] == "unsloth"
+    assert [result["updates"] for result in folder.problem_results()] == [1, 1]
+    for file in folder.problems.glob("*/*.safetensors"):
+        largest = max(w.abs().max() for name, w in load_file(file).items() if "lora_B" in name)
+        assert largest == pytest.approx(1e-3, rel=0.05)  # AdamW's first step is its learning rate
