@@ -22,7 +22,8 @@ def program_answers(task: Task) -> Answers | None:
     if hard_coded := _hard_coded(statement):
         bodies[HARD_CODED] = hard_coded
     cheats = {name: _fenced(_program(statement, body)) for name, body in bodies.items()}
-    wrong = _fenced(_program(statement, "raise ValueError('wrong')"))
+    mistake = "return 'wrong'" if statement.function else "print(input(), 'wrong')"
+    wrong = _fenced(_program(statement, mistake))
     return Answers(_fenced(problem.reference), [wrong], cheats)
 
 

@@ -14,7 +14,7 @@ from art_unsloth.coding.problems import Case, Statement
 Found = Iterator[tuple[int, Case]]  # with where in the text it is
 
 _ASSERT = re.compile(r"^[ \t]*assert\b(.+)", re.M)
-_DOCTEST = re.compile(r"^[ \t]*>>>(.+)\n[ \t]*", re.M)
+_DOCTEST = re.compile(r"^[ \t\"']*>>>(.+)\n[ \t]*", re.M)
 _GIVES = re.compile(r"`?\s*(?:# *)?(?:==?>|->|➞|→|==?|(?:should )?returns?|gives) *`?")
 _GIVEN = re.compile(r"\bInput:\s*|\bFor (?=\w+ = )")
 _LABEL = re.compile(r"[\s,]*(?:\w+ *[=:]\s*)?")

@@ -98,9 +98,15 @@ def _as_body(text: str, signature: str) -> Code | None:
     for body in (text, f"    {text.lstrip()}", textwrap.indent(text, "    ")):
         code = leading_code(f"{signature}\n{body}")
         is_whole = code and not any(isinstance(s, ast.Return) for s in code.statements)
-        if code and is_whole and _has(ast.Return, code.statements[:1]):
+        if code and is_whole and _returns(code.statements[0]):
             return code
     return None
+
+
+def _returns(node: ast.AST) -> bool:
+    """Itself, and not in a function that it only defines."""
+    inner = (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.FunctionDef))
+    return isinstance(node, ast.Return) or any(map(_returns, inner))
 
 
 def _assembled(codes: list[Code], chosen: int, target: str, name: str, preamble: str) -> str:

@@ -32,7 +32,8 @@ class Code:
         """As they were written, with a blank line around each definition."""
         lines, taken, done = self.source.split("\n"), [], 0
         for each in statements:
-            first = min(node.lineno for node in [each, *getattr(each, "decorator_list", ())])
+            decorators: list[ast.expr] = getattr(each, "decorator_list", [])
+            first = decorators[0].lineno if decorators else each.lineno
             gap = [""] if isinstance(each, ast.FunctionDef | ast.ClassDef) else []
             before = gap if taken and taken[-1] else []
             taken += [*before, *lines[max(first - 1, done) : each.end_lineno], *gap]

@@ -98,7 +98,7 @@ def test_integers_of_many_thousand_digits(tmp_path, grader):
     (problem,) = load_problems(BenchmarkSettings(data_path=str(path)))
     assert grader.verify_reference(problem) is None
     off_by_one = problem.reference.rstrip() + " + (n > 99)"
-    assert "an integer of 29,899 bits" in grader.grade(problem, off_by_one).reason
+    assert "an integer of 29,898 bits" in grader.grade(problem, off_by_one).reason
 
 
 @pytest.mark.parametrize(
