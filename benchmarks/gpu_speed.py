@@ -54,7 +54,8 @@ def main():
     arguments = parser.parse_args()
     if not (cards := nvidia_cards()):
         sys.exit("This benchmark needs an NVIDIA card.")
-    changes = {"grpo.max_steps": arguments.steps + 1, "grpo.learning_rate": 1e-8}
+    changes = {"model.load_in_4bit": True}  # as the stock sides load it
+    changes |= {"grpo.max_steps": arguments.steps + 1, "grpo.learning_rate": 1e-8}
     changes |= {"grpo.save_steps": 1000, "grpo.warmup_steps": 0}
     results = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +72,10 @@ def main():
             except SystemExit as failure:  # one that runs out of memory is a result too
                 print(failure, file=sys.stderr)
     print(f"{cards[0].name}, {arguments.preset}{', random weights' * arguments.random_weights}")
-    print_table(results)
+    if results:
+        print_table(results)
+    if failed := [label for label in SIDES if label not in results]:
+        sys.exit(f"These failed, and the ratios are to the first row: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from typing import Any
 import psutil
 
 GIB = 2**30
+# Unsloth would allow 8 to 32 on a small card, though it measured no cost in memory up to 64.
+VLLM_MOST_SEQUENCES = 64
 # The pinned torch is built for CUDA 13, and has no kernels for older cards.
 MIN_COMPUTE_CAPABILITY = 7.5
 MIN_DRIVER = 580

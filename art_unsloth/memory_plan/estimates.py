@@ -1,6 +1,6 @@
 """Each backend's memory, item by item. docs/memory.md says where the constants come from."""
 
-from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16
+from art_unsloth.backends.hardware import GIB, VLLM_MOST_SEQUENCES, cpu_has_fast_bfloat16
 from art_unsloth.backends.portable import sizes
 from art_unsloth.config import Config
 from art_unsloth.memory_plan.plan import Item, Load, Plan
@@ -62,7 +62,7 @@ def _unsloth(config: Config, load: Load) -> Plan:
         Item("CUDA graphs", _CUDA_GRAPHS),
         Item("overhead", _CUDA_OVERHEAD),
     ]
-    sequences = max(0, int((reserved - weights - engine) // sequence))
+    sequences = min(max(0, int((reserved - weights - engine) // sequence)), VLLM_MOST_SEQUENCES)
     is_too_large = reserved + _CUDA_OVERHEAD + optimised > capacity * GIB
     return Plan(load.target, items, trainable, sequences, max(0, reserved / GIB), is_too_large)
 

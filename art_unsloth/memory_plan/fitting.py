@@ -92,7 +92,7 @@ def _free_steps(config: Config, load: Load) -> list[list[Change]]:
         [{"model.gradient_checkpointing": True}]
         * (config.model.gradient_checkpointing is not True),
         [{"model.gpu_memory_utilization": share} for share in shares],
-        [{"model.max_seq_length": needed}] * (needed < (config.model.max_seq_length or 0)),
+        [{"model.max_seq_length": None}] * (needed < (config.model.max_seq_length or 0)),
     ]
 
 

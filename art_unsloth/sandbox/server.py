@@ -4,12 +4,15 @@ It only passes file descriptors on, and never reads a program, an input or a res
 finds nothing of an earlier one in the memory that it inherits.
 """
 
+import atexit
+import builtins
 import json
 import os
 import signal
 import socket
 import sys
 import traceback
+import types
 from typing import Any, BinaryIO
 
 sys.path.insert(0, os.path.dirname(__file__))  # noqa: PTH120
@@ -27,6 +30,7 @@ def _run(job: dict[str, Any], requests: BinaryIO, results: int) -> None:
     sys.set_int_max_str_digits(0)
     sys.modules["random"].seed()  # or every child would draw the same numbers
     sys.argv = [_PROGRAM]
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # -S leaves them out
     sys.modules["linecache"].cache[_PROGRAM] = (0, None, job["code"].splitlines(True), _PROGRAM)
     if job["function"]:
         _answer_calls(job, requests, os.fdopen(results, "wb"))
@@ -41,22 +45,34 @@ def _run(job: dict[str, Any], requests: BinaryIO, results: int) -> None:
     _run_script(job["code"])
 
 
+def _module(name: str) -> dict[str, Any]:
+    """Dataclasses and unittest look a program up among the modules."""
+    sys.modules[name] = types.ModuleType(name)
+    return vars(sys.modules[name])
+
+
 def _run_script(code: str) -> None:
     status = 0
     try:
-        exec(compile(code, _PROGRAM, "exec"), {"__name__": "__main__"})
+        exec(compile(code, _PROGRAM, "exec"), _module("__main__"))
         if threading := sys.modules.get("threading"):  # solutions use one for its deeper stack
             for thread in threading.enumerate()[1:]:
                 thread.join()
     except SystemExit as exit_:
         status = int(bool(exit_.code))
     except BaseException as error:
-        sys.stdout.flush()
+        _flush()
         inner = error.__traceback__ and error.__traceback__.tb_next
         traceback.print_exception(type(error), error, inner)
         status = 1
-    sys.stdout.flush()
+    atexit._run_exitfuncs()
+    _flush()
     os._exit(status)
+
+
+def _flush() -> None:
+    if not getattr(sys.stdout, "closed", False):
+        sys.stdout.flush()
 
 
 def _answer_calls(job: dict[str, Any], requests: BinaryIO, results: BinaryIO) -> None:
@@ -64,7 +80,7 @@ def _answer_calls(job: dict[str, Any], requests: BinaryIO, results: BinaryIO) ->
     for line in requests:
         try:
             if function is None:
-                scope: dict[str, Any] = {"__name__": "program"}
+                scope = _module("program")
                 exec(compile(job["code"], _PROGRAM, "exec"), scope)
                 function = eval(job["function"], scope)
             answer = b"=" + values.encode(function(*values.decode(line)))

@@ -5,9 +5,11 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 
+from art_unsloth.coding.examples import shown_in
 from art_unsloth.coding.problems import Statement
 from art_unsloth.config.adapt_schema import AdaptSettings, ExerciseKind
 from art_unsloth.testtime import prompts
+from art_unsloth.testtime.notation import read_written_input
 from art_unsloth.testtime.triples import Triple
 from art_unsloth.types import Task
 
@@ -30,9 +32,12 @@ def make_exercises(
         return Task(prompt, answer, info)
 
     def induction(shown: list[Triple], held_back: list[Triple]) -> Task:
-        # Beside the examples of a wrong program, the statement would teach that program.
-        program = shown[0].program
-        prompt = prompts.induction(statement, shown, statement.text * looks_right(program), thinks)
+        # Beside the examples of a wrong program, the statement would teach that program. And its
+        # own examples must not give away what is held back.
+        program, is_shown = shown[0].program, shown_in(statement)
+        gives_away = any(is_shown(read_written_input(statement, t.input)) for t in held_back)
+        hint = statement.text if looks_right(program) and not gives_away else ""
+        prompt = prompts.induction(statement, shown, hint, thinks)
         return task("induction", prompt, program, held_back)
 
     def shuffled() -> list[Triple]:

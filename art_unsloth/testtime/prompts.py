@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from art_unsloth.coding.problems import Statement
-from art_unsloth.testtime.triples import Triple
+from art_unsloth.testtime.triples import Triple, bare
 
 _NUDGES = (
     "",
@@ -63,7 +63,7 @@ def induction(statement: Statement, shown: Sequence[Triple], hint: str, thinks: 
 
 
 def _listing(triple: Triple) -> str:
-    return f"Here is a Python program.\n{_block(triple.program, 'python')}"
+    return f"Here is a Python program.\n{_block(bare(triple.program), 'python')}"
 
 
 def _form(answer: str, thinks: bool) -> str:

@@ -33,18 +33,24 @@ def collect_triples(
     ranked = sorted(dict.fromkeys(filter(None, programs)), key=candidates.merit, reverse=True)
     distinct: dict[str, str] = {}
     for program in ranked:
-        distinct.setdefault(_structure(program), program)
+        distinct.setdefault(bare(program), program)
     queues = [_triples_of(program, candidates, rng) for program in distinct.values()]
     if settings.validate_triples:
         queues = [(t for t in queue if _repeats(t, candidates, executor)) for queue in queues]
     return list(itertools.islice(_in_turns(queues), settings.max_ipo_triples))
 
 
-def _structure(program: str) -> str:
-    """The same for programs that differ only in comments and layout."""
+def bare(program: str) -> str:
+    """Without comments and docstrings, whose examples would give a task's answer away."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.dump(ast.parse(program))
+            tree = ast.parse(program)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(
+                node
+            ):
+                node.body = node.body[1:] or [ast.Pass()]
+        return ast.unparse(tree)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return program
 

@@ -9,6 +9,7 @@ from art_unsloth.backends.choice import Choice, choose_backend
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
+from art_unsloth.data.sources import is_file_source
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, UnreachableError, collecting, suggest
 from art_unsloth.memory_plan.estimates import plan_memory
@@ -17,6 +18,7 @@ from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
 from art_unsloth.model_files import find_model_file, is_at_hand
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
+from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import context_limit, fit_context, opening_of
 from art_unsloth.training.job import Job, Report
@@ -87,8 +89,12 @@ class _Check:
         with self.part():
             self.env = workload.choose_env(config, given)
         has_tasks = kind != "sft" or not transcripts.brings_no_tasks(config, given)
-        if self.is_planned_unseen() and not self.vram:
-            return  # it can never fit, so not even a data set is fetched
+        is_local = config.data.train in BUILT_IN_TASKS or is_file_source(config.data.train)
+        if self.is_planned_unseen() and not (self.vram or is_local):
+            self.notes.append(
+                "The data set is not fetched either, so its prompts are taken as short."
+            )
+            return
         if has_tasks:
             self.check_tasks()
             self.check_rewards()

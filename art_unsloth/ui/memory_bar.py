@@ -9,6 +9,7 @@ from art_unsloth.workbench.draft import Draft
 from art_unsloth.workbench.memory import quick_plan
 
 _TONES: dict[str, text.Tone] = {"fits": "good", "tight": "warn", "does not fit": "bad"}
+_CAVEAT = "The bar takes your own prompts to be short, and Check measures them."
 _COLOURS = ("#4c78a8", "#f58518", "#54a24b", "#b279a2", "#eeca3b", "#9d9d9d")
 
 
@@ -30,5 +31,7 @@ def memory_bar(draft: Draft | None, typed_vram: str | None) -> text.Html:
         text.tag("div", text.badge(plan.verdict, _TONES[plan.verdict]), f" {plan.headline}."),
         text.tag("div", *parts, classes="memory-bar"),
         text.tag("div", *legend, classes="memory-legend muted"),
-        text.tag("div", f"{plan.trainable_parameters:,} trainable parameters", classes="muted"),
+        text.tag(
+            "div", f"{plan.trainable_parameters:,} trainable parameters. {_CAVEAT}", classes="muted"
+        ),
     )

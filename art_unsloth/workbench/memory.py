@@ -29,7 +29,8 @@ def quick_plan(config: Config, vram: float | None) -> Plan | None:
     built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train)
     tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
     prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3
-    return plan_memory(config, Load(shape, target, prompt, evaluated=config.eval.size))
+    transcript = prompt + config.grpo.max_completion_length if config.sft.data else 0
+    return plan_memory(config, Load(shape, target, prompt, transcript, evaluated=config.eval.size))
 
 
 @functools.cache

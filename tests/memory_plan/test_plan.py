@@ -115,7 +115,7 @@ def test_fit_proposes_changes_that_work_and_spares_the_learning(check, line, lea
     report = check(f"{line} --fit")
     assert (report["ok"], report["memory"]["verdict"]) == (False, "does not fit")
     assert report["fit"]["changes_learning"] == learning
-    changes = " ".join(f"--set {key}={value}" for key, value in report["fit"]["changes"].items())
+    changes = " ".join(f"--set {k}={json.dumps(v)}" for k, v in report["fit"]["changes"].items())
     assert check(f"{line} {changes}")["ok"]
 
 
@@ -148,6 +148,14 @@ def test_llama_in_16_bits_on_8_gb_is_refused_before_any_download(monkeypatch, tm
     with pytest.raises(au.InputError, match=r"(?s)does not fit.*--set model\..*--force"):
         au.train(au.load_config("llama-8b", {"model.load_in_4bit": False}), output_dir=tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_advice_for_a_refused_run_counts_the_users_own_prompts(check, monkeypatch, tmp_path):
+    monkeypatch.setattr(checking, "plan_target", lambda *_: Target("unsloth", "VRAM", 12))
+    rows = (json.dumps({"prompt": f"{n} " * 10_000, "answer": n}) for n in range(10))
+    (file := tmp_path / "long.jsonl").write_text("\n".join(rows))
+    report = check(f"--preset qwen-7b --set model.load_in_4bit=false --train-file {file}")
+    assert report["fit"]["changes"].keys() > {"model.load_in_4bit"}
 
 
 def test_a_forced_run_records_planned_beside_measured(tiny_qwen, monkeypatch, tmp_path):

@@ -143,6 +143,25 @@ def test_a_limit_or_an_early_exit_costs_one_input(sandbox, body, status, words):
     assert (first.value, third.value) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "print(1); exit(); print(2)",
+        "import atexit; atexit.register(print, 1)",
+        "import sys; print(1); sys.stdout.close()",
+        "import sys; one = 1; print(sys.modules[__name__].one)",
+    ],
+)
+def test_a_script_ends_as_it_would_outside(sandbox, code):
+    outcome = sandbox.run(code)
+    assert (outcome.status, outcome.value) == ("ok", "1\n")
+
+
+def test_a_function_may_use_a_dataclass_that_names_itself(sandbox):
+    code = "import dataclasses\n@dataclasses.dataclass\nclass N:\n    n: 'N' = 1\nf = lambda: N().n"
+    assert [outcome.value for outcome in sandbox.call(code, "f", [[]])] == [1]
+
+
 def test_a_set_has_the_same_order_in_every_sandbox():
     first, second = (returned(Sandbox(), "return list(set('abcdefghijklm'))") for _ in range(2))
     assert (first.status, first.value) == ("ok", second.value)

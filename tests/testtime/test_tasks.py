@@ -1,6 +1,7 @@
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -116,6 +117,17 @@ def test_induction_hides_the_program_and_what_it_is_checked_on():
         assert not any(each["input"] in task.question for each in held)
     assert "Square it." not in exercises(statement, is_right=False)["induction"][0].question
     assert "induction" not in exercises(triples=SQUARES[:1])
+
+
+def test_no_task_shows_its_answer_through_the_statements_examples():
+    text = " ".join(f"{each.input} == {each.output}." for each in SQUARES)
+    program = f'def f(x):\n    """{text}"""\n    return x * x  # {text}'
+    triples = [replace(each, program=program) for each in SQUARES]
+    tasks = [t for each in exercises(Statement("f", text, "f"), triples).values() for t in each]
+    assert {task.info["kind"] for task in tasks} == {"induction", "deduction", "abduction"}
+    for task in tasks:
+        for held in task.info["triples"]:
+            assert f"{held['input']} == {held['output']}" not in task.question
 
 
 def test_kinds_are_drawn_by_their_shares():

@@ -26,6 +26,7 @@ def inspect_backend(config):
         "arguments": json.loads(trainer.args.to_json_string()),
         "loss": (trainer.loss_type, trainer.beta, trainer.epsilon_low, trainer.epsilon_high),
         "utilization": engine.arguments.gpu_memory_utilization,
+        "engine_sequences": engine.arguments.max_num_seqs,
         "engine_rank": engine.arguments.max_lora_rank,
         "ranks": {min(weight.shape) for weight in adapter.parameters(model).values()},
         "adapters": list(model.peft_config),
@@ -103,6 +104,10 @@ def test_gpu_memory_utilization_is_honoured_or_else_left_to_unsloth(unusual, usu
 
 def test_the_rank_is_rounded_for_vllm_only(unusual):
     assert (unusual["ranks"], unusual["engine_rank"]) == ({12}, 16)
+
+
+def test_vllm_takes_as_many_sequences_as_the_plan_counts_on(unusual):
+    assert unusual["engine_sequences"] == 64
 
 
 def test_dropout_reaches_the_adapter(unusual):

@@ -8,6 +8,7 @@ import torch
 from unsloth import FastLanguageModel, is_bfloat16_supported
 from unsloth.models import loader
 
+from art_unsloth.backends.hardware import VLLM_MOST_SEQUENCES
 from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
 from art_unsloth.backends.unsloth.importing import MEND
@@ -109,6 +110,7 @@ def _load(config: Config, context_length: int, recompute: str | bool) -> tuple[A
             use_gradient_checkpointing=recompute,
             fast_inference=True,
             max_lora_rank=config.lora.r,
+            max_num_seqs=VLLM_MOST_SEQUENCES,
             random_state=config.grpo.seed,
             **({} if utilization is None else {"gpu_memory_utilization": utilization}),
         )
