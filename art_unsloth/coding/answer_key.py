@@ -1,5 +1,6 @@
 """Each test's input and expected result, worked out once and kept on disk."""
 
+import logging
 import os
 import tempfile
 import threading
@@ -15,6 +16,8 @@ from art_unsloth.coding.examples import shown_in
 from art_unsloth.coding.problems import Case, Problem, Rule, Unknown
 from art_unsloth.coding.programs import agrees, run_program
 from art_unsloth.sandbox import Outcome, Sandbox, values
+
+logger = logging.getLogger(__name__)
 
 _PATIENCE = 3  # the reference gets this many times a candidate's time, and as many timeouts
 
@@ -36,6 +39,7 @@ class Key:
     exists: bool = True
     entries: list[Entry] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why the reference left inputs without result
+    beyond_limits: int = 0  # how many of those took too much time, memory or output
 
     @property
     def hidden(self) -> list[Entry]:
@@ -75,9 +79,15 @@ class AnswerKeys:
         for case, outcome in self._outcomes(problem, cases):
             if fault := _fault(problem, case, outcome):
                 key.faults.append(f"on {brief(list(case.input))}, {fault}")
+                key.beyond_limits += _is_beyond_limits(outcome)
                 continue
-            spans = self._keep(case.input), self._keep(outcome.value)
+            # A regular expression's match is true, but could not be read back.
+            expected = bool(outcome.value) if case.rule.kind == "truth" else outcome.value
+            spans = self._keep(case.input), self._keep(expected)
             key.entries.append(Entry(*spans, case.rule, not is_shown(case.input)))
+        if key.faults:
+            note = "%s: note: %d of %d inputs are left out, as the reference gives no result: %s"
+            logger.warning(note, problem.statement.id, len(key.faults), len(cases), key.faults[0])
         return key
 
     def _outcomes(self, problem: Problem, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
@@ -90,7 +100,7 @@ class AnswerKeys:
                 if case.expected is not Unknown.FROM_REFERENCE:
                     yield case, Outcome("ok", case.expected)
                 elif timeouts == _PATIENCE:
-                    yield case, Outcome("timeout", error="it was not tried, after its timeouts")
+                    yield case, Outcome("error", error="it was not tried, after its timeouts")
                 else:
                     outcome = next(run)
                     timeouts += outcome.status == "timeout"
@@ -103,6 +113,11 @@ class AnswerKeys:
             self._file.write(packed)
             self._file.flush()
         return start, len(packed)
+
+
+def _is_beyond_limits(outcome: Outcome) -> bool:
+    is_too_large = outcome.status == "too much output" or outcome.error.startswith("MemoryError")
+    return is_too_large or outcome.status == "timeout"
 
 
 def _fault(problem: Problem, case: Case, outcome: Outcome) -> str:

@@ -16,6 +16,7 @@ _NOT_THE_FUNCTION = {*_WRAPPERS, "abs", "round", "isclose", "list", "tuple", "le
 class Callee:
     name: str
     parameters: Sequence[str] | None = None  # None where the statement does not give them
+    takes_more: bool = False  # as `*rest` does
 
     def is_called(self, node: ast.AST) -> bool:
         if not isinstance(node, ast.Call):
@@ -35,8 +36,13 @@ class Callee:
 
 def called_name(test: ast.expr) -> str | None:
     calls = (node.func for node in ast.walk(test) if isinstance(node, ast.Call))
-    names = (call.id for call in calls if isinstance(call, ast.Name))
-    return next((name for name in names if name not in _NOT_THE_FUNCTION), None)
+    for call in calls:
+        match call:
+            case ast.Attribute(ast.Call(ast.Name("Solution")), name):
+                return name
+            case ast.Name(name) if name not in _NOT_THE_FUNCTION:
+                return name
+    return None
 
 
 def case_of(test: ast.expr, callee: Callee) -> Case:
@@ -69,6 +75,8 @@ def compared(call: ast.expr, expected: Any, callee: Callee) -> Case:
             return Case(callee.arguments(inner), expected, _WRAPPERS[name])
         case ast.Call(func=ast.Name("round"), args=[inner, ast.Constant(int(places))]):
             return Case(callee.arguments(inner), expected, Rule("close", 0.5 * 0.1**places, 0))
+        case ast.Call(func=ast.Name("round"), args=[inner], keywords=[]) if callee.name != "round":
+            return Case(callee.arguments(inner), expected, Rule("close", 0.5, 0))
     return Case(callee.arguments(call), expected)
 
 

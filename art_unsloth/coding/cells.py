@@ -135,9 +135,11 @@ def _from_fields(item: dict[Any, Any], callee: Callee | None) -> Case:
 
 def _input(value: Any, callee: Callee | None) -> tuple[Any, ...]:
     if callee is None:
-        return (_text(value),)
+        if not isinstance(value, str):
+            raise ValueError(f"{brief(value)} is not text, and no entry_point names a function")
+        return (value,)
     arguments = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if callee.parameters is not None and len(arguments) > len(callee.parameters) > 0:
+    if callee.parameters and not callee.takes_more and len(arguments) > len(callee.parameters):
         raise ValueError(
             f"the input {brief(value)} lists {len(arguments)} arguments, and {callee.name} takes "
             f"{len(callee.parameters)} (a list that is one argument needs a list around it)"

@@ -4,6 +4,7 @@ import cmath
 import re
 import reprlib
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from art_unsloth.coding.problems import Rule
@@ -11,6 +12,7 @@ from art_unsloth.sandbox.values import Opaque
 
 _NUMBER = int | float | complex
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_ROUNDED = re.compile(r"\.\d{6}")  # with fewer decimals it is exact, as a price is
 _MOST_BITS_SHOWN = 256
 
 
@@ -85,8 +87,10 @@ def _same_line(expected: str, got: str) -> bool:
 
 def _same_word(expected: str, got: str) -> bool:
     if expected != got and "." in expected and _DECIMAL.fullmatch(expected):
-        with suppress(ValueError):
-            return _close(float(expected), float(got), Rule(relative=1e-6))
+        with suppress(ValueError, ArithmeticError):
+            if _ROUNDED.search(expected):
+                return _close(float(expected), float(got), Rule(relative=1e-6))
+            return Decimal(expected) == Decimal(got)
     return expected == got
 
 

@@ -16,8 +16,6 @@ Inputs = Sequence[Sequence[Any]]
 
 # Their references list a set, in an order that the prompt does not ask for.
 _UNORDERED = {("Mbpp/579", "find_dissimilar"), ("Mbpp/769", "Diff")}
-# Their prompts hold an example that contradicts the task, so it cannot test the reference.
-_MISPRINTED: dict[tuple[str, str], int] = {}
 
 
 def suites_of(
@@ -38,10 +36,6 @@ def suites_of(
 
     checks = (dataclasses.replace(c, rule=rule) if c.rule == Rule() else c for c in written)
     return Suites(cases(base), None if plus is None else cases(plus), tuple(checks))
-
-
-def misprints(statement: Statement) -> int:
-    return _MISPRINTED.get((statement.id, statement.function or ""), 0)
 
 
 def is_also_right(statement: Statement, arguments: tuple[Any, ...], got: Any) -> bool:
@@ -84,7 +78,7 @@ def _rule(statement: Statement, atol: float) -> Rule:
 
 def _written(assertion: str, callee: Callee) -> list[Case]:
     tree, cases = parsed(assertion), []
-    for statement in tree.body if tree else ():
+    for statement in ast.walk(tree) if tree else ():
         with suppress(ValueError):
             if isinstance(statement, ast.Assert):
                 cases.append(case_of(statement.test, callee))

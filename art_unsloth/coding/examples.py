@@ -20,6 +20,11 @@ _GIVEN = re.compile(r"\bInput:\s*|\bFor (?=\w+ = )")
 _LABEL = re.compile(r"[\s,]*(?:\w+ *[=:]\s*)?")
 _RESULT = re.compile(r"\s*Output:\s*|[^\n]*?\b(?:output|result) should be *")
 _HEADING = re.compile(r"^[ \t]*(for )?examples?\b.{0,4}$", re.I | re.M)
+_LIST_HEADING = re.compile(r"^[ \t]*examples:?[ \t]*$", re.I | re.M)
+_TYPED_LABEL = re.compile(r"^[ \t]*((?:sample|example) )?(input|output)(?: \d+)?:", re.I | re.M)
+_TYPED_END = re.compile(r"\n[ \t]*(?:\n|```|(?:example|explanation|note)\b)", re.I)
+_OPENING = re.compile(r"\s*(?:```\w*\n)?")
+_PROSE = re.compile(r"[A-Za-z] [A-Za-z]{2}")
 _LEAST_TELLING = 8  # characters; a shorter input is in many a text by chance
 _MOST_SHOWN = 10_000
 
@@ -28,13 +33,32 @@ def examples_in(text: str, callee: Callee) -> tuple[Case, ...]:
     readers = (_asserts, _doctests, _arrows, _labelled)
     found = sorted((each for read in readers for each in read(text, callee)), key=lambda f: f[0])
     # Above the heading, `f(1) = 3` tends to define a sequence that the function only makes use of.
-    heading = _HEADING.search(text)
+    heading = _LIST_HEADING.search(text) or _HEADING.search(text)
     below = [each for each in found if heading and each[0] > heading.start()]
     cases: list[Case] = []
     for _, case in below or found:
         if all(case.input != other.input for other in cases):
             cases.append(case)
     return tuple(cases)
+
+
+def typed_examples_in(text: str) -> Iterator[Case]:
+    """`Input:` above `Output:`, for standard input. The same labels may describe the format."""
+    heading, labels = _HEADING.search(text), list(_TYPED_LABEL.finditer(text))
+    ends = [*(label.start() for label in labels), len(text)]
+    for first, second, end in zip(labels, labels[1:], ends[2:], strict=False):
+        if (first[2].lower(), second[2].lower()) == ("input", "output"):
+            typed = _block(text[first.end() : second.start()])
+            printed = _block(text[second.end() : end])
+            is_announced = first[1] or (heading and heading.start() < first.start())
+            is_sample = is_announced or not (heading or _PROSE.search(f"{typed}\n{printed}"))
+            if typed and printed and is_sample:
+                yield Case((f"{typed}\n",), f"{printed}\n")
+
+
+def _block(text: str) -> str:
+    lines = _TYPED_END.split(_OPENING.sub("", text, count=1))[0].splitlines()
+    return "\n".join(line.strip() for line in lines).strip()
 
 
 def shown_in(statement: Statement) -> Callable[[tuple[Any, ...]], bool]:

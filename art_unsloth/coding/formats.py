@@ -5,7 +5,7 @@ import hashlib
 import keyword
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from art_unsloth.coding import evalplus
@@ -36,7 +36,8 @@ REFERENCES = ("canonical_solution", "reference", "reference_solution", "solution
 
 _TESTS_FIX = (
     'Write each test as `assert f(1, 2) == 3`, or as {"input": [1, 2], "output": 3}; '
-    "for standard input both are text. docs/sandbox.md has the formats."
+    "the second needs the function's name in a column called entry_point, or else both are the "
+    "text of standard input and output. docs/sandbox.md has the formats."
 )
 # LeetCode's starter code counts on these. `math` would replace the built-in pow.
 _LEETCODE_IMPORTS = (
@@ -60,13 +61,23 @@ def problem_from(row: Row, place: int, text: str | None = None) -> Problem:
 
 def _read(row: Row, names: tuple[str, ...], reader: Callable[[Any], T], fix: str) -> T | None:
     """Of the first of those columns that is filled in."""
+    return next(_read_each(row, names, reader, fix), None)
+
+
+def _tests(row: Row, names: tuple[str, ...], callee: Callee | None) -> list[Case]:
+    columns = _read_each(row, names, lambda cell: tests_in(cell, callee), _TESTS_FIX)
+    return [case for cases in columns for case in cases]
+
+
+def _read_each(
+    row: Row, names: tuple[str, ...], reader: Callable[[Any], T], fix: str
+) -> Iterator[T]:
     for column in find_columns(row, names):
         if not is_blank(row.values[column]):
             try:
-                return reader(row.values[column])
+                yield reader(row.values[column])
             except ValueError as error:
                 raise InputError(f"{row.where}, column {column!r}: {error}.", fix) from None
-    return None
 
 
 def _string(row: Row, names: tuple[str, ...]) -> str:
@@ -95,7 +106,7 @@ def _statement(row: Row, place: int, text: str) -> Statement:
         text = f"{text.rstrip()}\n\nStart from this code:\n\n```python\n{starter}\n```"
     function = _function(row, text, starter)
     callee = callee_in(text, function) if function else None
-    given = _read(row, EXAMPLES, lambda cell: tests_in(cell, callee), _TESTS_FIX) or []
+    given = _tests(row, EXAMPLES, callee)
     statement = statement_of(name, text, function, given)
     in_text = statement_of(name, text, function, ()).examples if given else ()
     if unshown := [case for case in given if not _is_shown(case, in_text, statement)]:
@@ -119,13 +130,11 @@ def _function(row: Row, text: str, starter: str) -> str | None:
     def asserted(cell: Any) -> str | None:
         return function_asserted([item.strip() for item in items_in(cell) if isinstance(item, str)])
 
-    if find_columns(row, ("private_test_cases",)):  # LiveCodeBench's, which are slow to unpack
-        return None
-    return (
-        function_named_in(text)
-        or _read(row, EXAMPLES, asserted, _TESTS_FIX)
-        or _read(row, TESTS, asserted, _TESTS_FIX)  # only the name, without which none can pass
-    )
+    # Hidden tests give only the name, without which none can pass. LiveCodeBench's are slow to
+    # unpack, and hold no asserts.
+    columns = EXAMPLES if find_columns(row, ("question_content",)) else (*EXAMPLES, *TESTS)
+    names = filter(None, _read_each(row, columns, asserted, _TESTS_FIX))
+    return function_named_in(text) or next(names, None)
 
 
 def _is_shown(case: Case, in_text: tuple[Case, ...], statement: Statement) -> bool:
@@ -173,8 +182,7 @@ def _suites(row: Row, statement: Statement, reference: str | None) -> Suites:
         )
     if find_columns(row, ("base_input",)):
         return _evalplus_suites(row, statement)
-    given = _read(row, EXAMPLES, lambda cell: tests_in(cell, callee), _TESTS_FIX) or []
-    tests = _read(row, TESTS, lambda cell: tests_in(cell, callee), _TESTS_FIX) or []
+    given, tests = _tests(row, EXAMPLES, callee), _tests(row, TESTS, callee)
     fix = "List the inputs: for a function each is a list of arguments, and otherwise text."
     inputs = _read(row, ("inputs",), lambda cell: inputs_in(cell, callee), fix) or []
     return Suites((*given, *tests, *inputs) if tests or inputs else statement.examples)
@@ -199,7 +207,7 @@ def _evalplus_suites(row: Row, statement: Statement) -> Suites:
         statement,
         _read(row, ("base_input",), arguments, fix) or [],
         _read(row, ("plus_input",), arguments, fix),
-        assertion=_string(row, ("assertion",)),
+        assertion=_string(row, ("assertion", "test")),
         contract=_string(row, ("contract",)),
         atol=_read(row, ("atol",), tolerance, "Give a number from 0 up.") or 0,
     )

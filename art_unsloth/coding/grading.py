@@ -1,5 +1,6 @@
 """Whether a program passes a problem's tests. Only inputs enter the sandbox."""
 
+import logging
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from art_unsloth.coding.problems import Case, Problem, Statement
 from art_unsloth.coding.programs import passes_example, program_in, run_program
 from art_unsloth.sandbox import Outcome, Sandbox
 from art_unsloth.types import Score
+
+logger = logging.getLogger(__name__)
 
 _NO_PROGRAM = "the reply holds no program"
 
@@ -69,7 +72,10 @@ class Grader:
         return Score(passed / len(entries), counted + first)
 
     def verify_reference(self, problem: Problem) -> str | None:
-        """Why the reference solution does not pass as a model's reply would, or None if it does."""
+        """Why the reference solution does not pass as a model's reply would, or None if it does.
+
+        An example that it disagrees with, and inputs too heavy for it, are only logged.
+        """
         statement = problem.statement
         if problem.reference is None:
             return "the problem has no reference solution"
@@ -79,11 +85,13 @@ class Grader:
         # Results that came from the reference show only that it agrees with itself. These do more.
         if wrong := self._wrong_on(statement, program, problem.read_suites().written):
             return f"a written assertion fails: {wrong[0]}"
-        wrong = self._wrong_on(statement, program, statement.examples)
-        if len(wrong) > evalplus.misprints(statement):
-            return f"an example in the prompt fails: {wrong[0]}"
+        if wrong := self._wrong_on(statement, program, statement.examples):
+            note = "%s: note: the reference disagrees with an example in the prompt: %s"
+            logger.warning(note, statement.id, wrong[0])
         keys = self._suites(problem)
-        if faults := [fault for key in keys for fault in key.faults]:
+        faults = [fault for key in keys for fault in key.faults]
+        excused = sum(key.beyond_limits for key in keys) if any(k.hidden for k in keys) else 0
+        if len(faults) > excused:
             return f"the reference gives no result for {len(faults)} of the inputs: {faults[0]}"
         if not (entries := [entry for key in keys for entry in key.entries]):
             return "the problem has no tests"

@@ -32,8 +32,9 @@ _BRACKET_OR_STRING = re.compile(rf"[(\[{{}}\])]|{_STRING}")
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _ATOM = re.compile(
     rf"(?>{_STRING}|[-+]?{_NUMBER}(?: *[-+*/] *{_NUMBER})*|[Tt]rue|[Ff]alse|None)"
-    r"(?!\w| *[-+*/] *[\w(])"  # the start of a word or of a formula is no value
+    r"(?!\w)"  # the start of a word is no value
 )
+_GOES_ON = re.compile(r""" *(?:\*\*|//|<<|>>|[-+*/%^]) *[-\w(\[{"']""")
 _PARSING = threading.Lock()  # Python 3.11 keeps one depth counter for all threads' parsers
 
 
@@ -83,6 +84,8 @@ def value_at(text: str, start: int) -> tuple[Any, int]:
         end = atom.end()
     else:
         raise ValueError("no value begins here")
+    if _GOES_ON.match(text, end):
+        raise ValueError("it is only the start of a formula")
     return value_of(expression(text[start:end])), end
 
 

@@ -30,7 +30,8 @@ class Code:
 
     def lines_of(self, statements: list[ast.stmt]) -> str:
         """As they were written, with a blank line around each definition."""
-        lines, taken, done = self.source.split("\n"), [], 0
+        lines, done = self.source.split("\n"), 0
+        taken: list[str] = []
         for each in statements:
             decorators: list[ast.expr] = getattr(each, "decorator_list", [])
             first = decorators[0].lineno if decorators else each.lineno

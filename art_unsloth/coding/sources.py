@@ -12,6 +12,7 @@ from typing import IO
 
 from art_unsloth.coding.cells import read_json
 from art_unsloth.coding.download import benchmark_file
+from art_unsloth.coding.examples import shown_in
 from art_unsloth.coding.formats import TESTS, TEXTS, problem_from
 from art_unsloth.coding.problems import Problem, Suites
 from art_unsloth.config.schema import BenchmarkSettings
@@ -53,6 +54,12 @@ def select_problems(problems: Sequence[Problem], settings: BenchmarkSettings) ->
             "benchmark.start_index",
         )
     return chosen[: settings.max_problems]
+
+
+def has_hidden_tests(problem: Problem) -> bool:
+    """Whether any test has an input that the prompt does not show. It runs no program."""
+    suites, is_shown = problem.read_suites(), shown_in(problem.statement)
+    return not all(is_shown(case.input) for case in (*suites.base, *(suites.plus or ())))
 
 
 def _from_table(path: Path) -> Iterator[tuple[str, Problem]]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from art_unsloth.coding.assertions import Callee, called_name
-from art_unsloth.coding.examples import examples_in
+from art_unsloth.coding.examples import examples_in, typed_examples_in
 from art_unsloth.coding.literals import parsed
 from art_unsloth.coding.problems import Case, Statement
 from art_unsloth.coding.replies import Code
@@ -30,14 +30,17 @@ def callee_in(text: str, function: str) -> Callee:
     header = re.search(rf"\bdef {re.escape(function)} ?(\(.*?\))\s*(->[^:\n]*)?:", text, re.S)
     match header and parsed(f"def f{header[1]}: pass"):
         case ast.Module(body=[ast.FunctionDef(args=arguments)]):
-            return Callee(function, [each.arg for each in arguments.args if each.arg != "self"])
+            names = [each.arg for each in arguments.args if each.arg != "self"]
+            return Callee(function, names, takes_more=arguments.vararg is not None)
     return Callee(function)
 
 
 def statement_of(name: str, text: str, function: str | None, given: Sequence[Case]) -> Statement:
     """`given` are examples that come apart from the text, which must show them too."""
     if function is None:
-        return Statement(name, text, None, tuple(given))
+        known = [case.input[0].split() for case in given]
+        typed = (case for case in typed_examples_in(text) if case.input[0].split() not in known)
+        return Statement(name, text, None, (*given, *typed))
     read = examples_in(text, callee_in(text, function))
     examples = (*given, *(case for case in read if all(case.input != g.input for g in given)))
     code = _as_code(text)

@@ -5,6 +5,7 @@ import sys
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
+_SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _TALKS = {"print", "input", "stdin", "argv", "exit", "quit", "__name__", "doctest", "unittest"}
 
 
@@ -41,8 +42,16 @@ def bound_names(statement: ast.stmt) -> set[str]:
 def is_stub(statement: ast.stmt) -> bool:
     """A function whose body is still to be written."""
     return isinstance(statement, ast.FunctionDef) and all(
-        isinstance(each, (ast.Pass, *IMPORTS)) or _is_idle(each) for each in statement.body
+        isinstance(each, (ast.Pass, *IMPORTS)) or _is_idle(each) or _is_unwritten(each)
+        for each in statement.body
     )
+
+
+def _is_unwritten(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Raise(ast.Name(name) | ast.Call(ast.Name(name))):
+            return name == "NotImplementedError"
+    return False
 
 
 def _is_definition(statement: ast.stmt, function: str) -> bool:
@@ -60,10 +69,27 @@ def _is_idle(statement: ast.stmt) -> bool:
 
 
 def _mentioned(statement: ast.stmt) -> set[str]:
-    nodes = list(ast.walk(statement))
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    names = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-    return names | (attributes & _TALKS)
+    """The names that it takes from the module, so no parameters and no locals."""
+    names: set[str] = set()
+    waiting: list[tuple[ast.AST, set[str]]] = [(statement, set())]
+    while waiting:
+        node, local = waiting.pop()
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute) and node.attr in _TALKS:
+            names.add(node.attr)
+        inner = local | _locals(node) if isinstance(node, _SCOPES) else local
+        for child in ast.iter_child_nodes(node):
+            waiting.append((child, local if isinstance(child, ast.arguments) else inner))
+    return names
+
+
+def _locals(scope: ast.AST) -> set[str]:
+    nodes = list(ast.walk(scope))
+    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    inner = {node.name for node in nodes[1:] if isinstance(node, DEFINITIONS)}
+    shared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return (stored | inner | {node.arg for node in nodes if isinstance(node, ast.arg)}) - shared
 
 
 def _is_needless_import(statement: ast.stmt, used: set[str]) -> bool:

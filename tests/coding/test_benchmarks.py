@@ -10,12 +10,17 @@ from art_unsloth.config.schema import BenchmarkSettings
 
 pytestmark = pytest.mark.slow
 
+# These take most of the time, so they are left to `adapt --verify-references`.
+HEAVY = {f"Mbpp/{n}" for n in (84, 123, 255, 271, 300, 389, 392, 583, 589, 592, 599, 603, 630)}
+
 
 @pytest.fixture(scope="module")
 def problems(shared_data):
     files = ("humanevalplus/HumanEvalPlus-Mini.jsonl.gz", "mbppplus/MbppPlus.jsonl.gz")
     settings = (BenchmarkSettings(data_path=str(shared_data / file)) for file in files)
-    return {problem.statement.id: problem for each in settings for problem in load_problems(each)}
+    loaded = {p.statement.id: p for each in settings for p in load_problems(each)}
+    assert len(loaded) == 164 + 378
+    return {name: problem for name, problem in loaded.items() if name not in HEAVY}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def test_every_reference_verifies(problems, grader):
         faults = dict(
             zip(problems, pool.map(grader.verify_reference, problems.values()), strict=True)
         )
-    assert (len(faults), {name: why for name, why in faults.items() if why}) == (164 + 378, {})
+    assert {name: why for name, why in faults.items() if why} == {}
 
 
 def test_no_problem_is_passed_by_its_own_examples(problems, grader):

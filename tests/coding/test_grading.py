@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,15 +7,22 @@ import pytest
 
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.programs import program_in
-from art_unsloth.coding.sources import load_problems
+from art_unsloth.coding.sources import has_hidden_tests, load_problems
 from art_unsloth.config.schema import BenchmarkSettings
 from art_unsloth.sandbox import running
 from tests.coding.rows import ASSERTED, CONTEST, METHOD, OWN, STUB, SUM
+
+CHECK = "def check(candidate):\n    assert candidate(9) == 21\n"
 
 
 def verdicts(grader, problem, reply):
     grade = grader.grade(problem, program_in(reply, problem.statement))
     return grade.base, grade.plus
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("art_unsloth"), "propagate", True)
 
 
 @pytest.fixture
@@ -108,7 +116,8 @@ def test_integers_of_many_thousand_digits(tmp_path, grader):
         (CONTEST | {"solution": "print(3)"}, "test 2 of 3 fails"),
         (OWN | {"solution": "def add(a, b): return abs(a + b)"}, "it gave 11, not -11"),
         (STUB | {"canonical_solution": "    return ("}, "not valid Python"),
-        (STUB | {"canonical_solution": "    return 0"}, "example in the prompt"),
+        (STUB | {"canonical_solution": "    return 0", "test": CHECK}, "written assertion"),
+        (STUB | {"canonical_solution": "    raise MemoryError"}, "no result for 5"),
         (STUB | {"canonical_solution": "    return {4: 10}[n]"}, "no result for 4.*KeyError"),
         (STUB | {"canonical_solution": "    return 10 if n == 4 else iter([])"}, "be compared"),
         (
@@ -122,6 +131,64 @@ def test_a_broken_reference_does_not_verify(load, grader, row, words):
     assert re.search(words, grader.verify_reference(*load(row)))
 
 
-def test_an_input_that_the_reference_fails_on_is_no_test(load, grader):
+def test_an_input_that_the_reference_fails_on_is_no_test(load, grader, caplog):
     (problem,) = load(STUB | {"plus_input": [[-1], [25]]})
     assert grader.grade(problem, problem.reference).reason == "passed all 4 tests"
+    assert "1 of 2 inputs are left out" in caplog.text
+
+
+@pytest.mark.parametrize("heavy", ["while n > 999: pass", "n > 999 and bytes(2**40)"])
+def test_an_input_beyond_the_limits_is_a_note(load, sandbox, caplog, heavy):
+    (problem,) = load(STUB | {"canonical_solution": f"    {heavy}{STUB['canonical_solution']}"})
+    assert Grader(sandbox, 0.3, True).verify_reference(problem) is None
+    assert "Stub/0: note: 1 of 2 inputs are left out" in caplog.text
+
+
+def test_a_wrong_example_is_a_note(load, grader, caplog):
+    assert grader.verify_reference(*load(OWN | {"prompt": "Add. add(7, 7) == 15"})) is None
+    assert "example in the prompt: on [7, 7], it gave 14, not 15" in caplog.text
+
+
+def test_a_reference_may_return_a_match(load, grader):
+    row = ASSERTED | {
+        "prompt": "Find an a.\nassert turn('a')",
+        "canonical_solution": "import re\ndef turn(text): return re.search('a', text)",
+        "base_input": [["ba"], ["b"]],
+        "plus_input": [],
+        "assertion": "",
+    }
+    assert grader.verify_reference(*load(row)) is None
+
+
+PAIR = [{"input": 5, "output": 6}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "def f(x):\n    raise NotImplementedError", "tests": PAIR},
+        {"prompt": "def f(x):\n    raise NotImplementedError('to do')", "tests": PAIR},
+        {"prompt": "def f(x):\n    pass", "private_test_cases": PAIR},
+        {"prompt": "Add one.", "private_test_cases": ["assert f(5) == 6"]},
+        {"prompt": "def f(x, *rest):", "tests": [{"input": [5, 0, 0], "output": 6}]},
+        {"prompt": "Add one.", "tests": ["assert round(f(5.2)) == 6"]},
+        {"prompt": "Add one.", "tests": ["assert Solution().f(5) == 6"]},
+        {"prompt": "Add one.", "tests": ["assert f(1) == 2"], "hidden_tests": PAIR},
+    ],
+)
+def test_rows_that_ask_for_a_function(load, grader, row):
+    (problem,) = load(row)
+    replies = ("def f(x, *rest): return x + 1", "def f(x, *rest): return 2")
+    assert [verdicts(grader, problem, reply)[0] for reply in replies] == [True, False]
+
+
+def test_whether_any_test_is_hidden(load):
+    bare = {"prompt": OWN["prompt"], "entry_point": "add"}
+    rows = (
+        OWN,
+        STUB,
+        CONTEST,
+        bare | {"unit_tests": OWN["tests"]},
+        bare | {"tests": [[[1, 2], 3]]},
+    )
+    assert [has_hidden_tests(*load(row)) for row in rows] == [True, True, True, False, False]

@@ -56,6 +56,7 @@ def test_own_formats_as_json_and_as_a_table(load, grader, tmp_path, cells):
         ({"tests": [{"input": [1]}]}, "lacks an input or an output"),
         ({"tests": '[{"input": '}, "not valid JSON"),
         ({"tests": [{"input": [1], "output": 1}], "entry_point": None}, "no entry_point"),
+        ({"tests": [{"input": 5, "output": 6}], "entry_point": None}, "no entry_point"),
         ({"tests": [[[1, 2, 3], 6]], "prompt": "def add(xs):"}, "3 arguments"),
         ({"inputs": [[1, 2]], "solution": None}, "no solution"),
         ({"base_input": [[1]], "atol": "much"}, "'atol'"),

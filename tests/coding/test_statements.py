@@ -26,6 +26,7 @@ def stub(docstring):
         "f([1, 2], 'a)') should return (3, True).",
         "Input: xs = [1, 2], k = 'a)'\n    Output: (3, True)",
         "For xs = [1, 2], k = 'a)', the result should be (3, True)",
+        "\n    For example:\n    f([], '') = 0\n    Examples:\n    f([1, 2], 'a)') = (3, True)",
         "f([], '') = 0\n    Examples:\n    f([1, 2], 'a)') -> (3, True)",
     ],
 )
@@ -33,9 +34,33 @@ def test_notations_of_an_example(written):
     assert stub(written).examples == (Case(([1, 2], "a)"), (3, True)),)
 
 
-@pytest.mark.parametrize("written", ["f(xs, k) == 3", "f(1, 2) = 1 + n", "f(1, 2) returns it"])
+@pytest.mark.parametrize(
+    "written",
+    [
+        "f(xs, k) == 3",
+        "f(1, 2) = 1 + n",
+        "f(1, 2) returns it",
+        "f(1, 2) == 2**10",
+        "f(1, 2) == [0] * 3",
+    ],
+)
 def test_what_is_no_example(written):
     assert stub(written).examples == ()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Input:\n2\n1 2\nOutput:\n3\n\nBe quick.", [("2\n1 2\n", "3\n")]),
+        ("Input: 1\nOutput: 2\nInput: a\nOutput: b", [("1\n", "2\n"), ("a\n", "b\n")]),
+        ("Sample Input 1:\n```\nto be\n```\nSample Output 1:\n```\n2\n```", [("to be\n", "2\n")]),
+        ("Input: N\nOutput: 2N\nExample:\nInput: 1\nOutput: 2\nNote: so", [("1\n", "2\n")]),
+        ("Input: two numbers\nOutput: their sum", []),
+    ],
+)
+def test_examples_of_standard_input(text, expected):
+    examples = statement_of("id", f"Do it.\n{text}", None, ()).examples
+    assert [(case.input[0], case.expected) for case in examples] == expected
 
 
 @pytest.mark.parametrize(
