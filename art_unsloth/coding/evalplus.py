@@ -14,6 +14,12 @@ from art_unsloth.coding.problems import Case, Rule, Statement, Suites, Unknown
 
 Inputs = Sequence[Sequence[Any]]
 
+# An example in their prompts contradicts the task, the reference and the tests.
+WRONG_EXAMPLES = {
+    ("HumanEval/47", "median"),
+    ("HumanEval/116", "sort_array"),
+    ("HumanEval/148", "bf"),
+}
 # Their references list a set, in an order that the prompt does not ask for.
 _UNORDERED = {("Mbpp/579", "find_dissimilar"), ("Mbpp/769", "Diff")}
 

@@ -74,7 +74,7 @@ class Grader:
     def verify_reference(self, problem: Problem) -> str | None:
         """Why the reference solution does not pass as a model's reply would, or None if it does.
 
-        An example that it disagrees with, and inputs too heavy for it, are only logged.
+        A benchmark's known wrong examples, and inputs too heavy for it, are only logged.
         """
         statement = problem.statement
         if problem.reference is None:
@@ -86,8 +86,9 @@ class Grader:
         if wrong := self._wrong_on(statement, program, problem.read_suites().written):
             return f"a written assertion fails: {wrong[0]}"
         if wrong := self._wrong_on(statement, program, statement.examples):
-            note = "%s: note: the reference disagrees with an example in the prompt: %s"
-            logger.warning(note, statement.id, wrong[0])
+            if (statement.id, statement.function) not in evalplus.WRONG_EXAMPLES:
+                return f"an example in the prompt fails: {wrong[0]}"
+            logger.warning("%s: note: the prompt's example is wrong: %s", statement.id, wrong[0])
         keys = self._suites(problem)
         faults = [fault for key in keys for fault in key.faults]
         excused = sum(key.beyond_limits for key in keys) if any(k.hidden for k in keys) else 0

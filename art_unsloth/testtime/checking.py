@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from art_unsloth.coding import problems as coding
-from art_unsloth.coding.sources import load_problems, select_problems
+from art_unsloth.coding.sources import has_hidden_tests, load_problems, select_problems
 from art_unsloth.config import Config
 from art_unsloth.config.schema import DataSettings, EnvSettings, EvalSettings, SftSettings
 from art_unsloth.errors import Problem, collecting
@@ -54,6 +54,11 @@ def check_adaptation(
     else:
         with collecting(faults, "benchmark.data_path"):
             chosen = select_problems(load_problems(config.benchmark), config.benchmark)
+    if untested := [each.statement.id for each in chosen if not has_hidden_tests(each)]:
+        notes.append(
+            f"No hidden test can score {', '.join(untested[:5])}{' and more' * (len(untested) > 5)}. "
+            "Give inputs that the prompt does not show, in a column named tests."
+        )
     if not vram:
         with collecting(faults):
             Sandbox(config.sandbox)

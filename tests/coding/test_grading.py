@@ -144,9 +144,9 @@ def test_an_input_beyond_the_limits_is_a_note(load, sandbox, caplog, heavy):
     assert "Stub/0: note: 1 of 2 inputs are left out" in caplog.text
 
 
-def test_a_wrong_example_is_a_note(load, grader, caplog):
-    assert grader.verify_reference(*load(OWN | {"prompt": "Add. add(7, 7) == 15"})) is None
-    assert "example in the prompt: on [7, 7], it gave 14, not 15" in caplog.text
+def test_a_reference_must_agree_with_the_prompts_examples(load, grader):
+    fault = grader.verify_reference(*load(OWN | {"prompt": "Add. add(7, 7) == 15"}))
+    assert "in the prompt fails: on [7, 7], it gave 14, not 15" in fault
 
 
 def test_a_reference_may_return_a_match(load, grader):

@@ -207,6 +207,13 @@ def command(*arguments):
     return subprocess.run(program, capture_output=True, text=True)
 
 
+def test_check_says_when_no_hidden_test_could_score_a_problem(tiny_qwen, tmp_path):
+    row = {"prompt": "Write f.", "entry_point": "f", "unit_tests": "assert f(1) == 2"}
+    for rows, is_noted in ([row], True), ([humaneval_row(0)], False):
+        notes = au.check(settings(tiny_qwen, tmp_path / "problems.jsonl", rows)).notes
+        assert ("No hidden test" in "".join(notes)) == is_noted
+
+
 def test_verifying_takes_every_problem_and_no_model(tmp_path):
     rows = [humaneval_row(number) for number in range(7)]
     rows[6]["canonical_solution"] = "    return x * 3\n"
