@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import inspect
+import os
 import sys
 import threading
 import traceback
@@ -133,3 +134,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=serve, name="user-async", daemon=True).start()
     return loop
+
+
+if hasattr(os, "register_at_fork"):  # a vector environment's worker has the loop and not its thread
+    os.register_at_fork(after_in_child=_event_loop.cache_clear)

@@ -1,11 +1,4 @@
-"""A real llama-server on loopback, with SmolLM2 written as a GGUF file."""
-
-import json
-import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+"""SmolLM2 as a GGUF file."""
 
 import gguf
 from safetensors.torch import load_file
@@ -48,24 +41,3 @@ def write_gguf(model, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-
-@contextmanager
-def llama_server(program, model_file):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [program, "-m", model_file, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
-    with subprocess.Popen([*command, "-c", "4096"], stderr=subprocess.DEVNULL) as process:
-        try:
-            while not _is_ready(port):
-                assert process.poll() is None, "llama-server ended"
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
-
-
-def _is_ready(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health") as answer:
-        return json.load(answer)["status"] == "ok"
-    return False

@@ -91,3 +91,50 @@ def save_tiny_model(folder, family, model_type=None, **config):
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+_VISION_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def save_tiny_vision_model(folder):
+    """Qwen2.5-VL's architecture and processor."""
+    import torch
+    import transformers
+
+    tokenizer = tiny_tokenizer("qwen2")
+    tokens = {
+        "image_token_id": "<|image_pad|>",
+        "video_token_id": "<|video_pad|>",
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+    }
+    tokenizer.add_tokens(list(tokens.values()), special_tokens=True)
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    text = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "initializer_range": 0.2}
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    text["rope_parameters"] = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [2, 3, 3],
+    }
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=sizes | text,
+        vision_config=sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2_5_VLForConditionalGeneration(config).save_pretrained(folder)
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, _VISION_TEMPLATE).save_pretrained(
+        folder
+    )
+    return Path(folder)

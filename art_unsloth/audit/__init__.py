@@ -66,7 +66,7 @@ def _audit(
 ) -> Audit:
     settings = {each.name or each.use: each for each in config.rewards or ()}
     uses = {r.name: settings[r.name].use if r.name in settings else r.name for r in rewards}
-    unplayed = [r.name for r in rewards if uses[r.name] in (ENV, "tool_usage")]
+    unplayed = [r.name for r in rewards if uses[r.name] in (ENV, "tool_usage") or r in env.rewards]
     tried = [reward for reward in rewards if reward.name not in (*skipped, *unplayed)]
     trials = _trials(tasks, tried, config, count, seconds, "code" in uses.values())
     if env.is_users:  # these may need the environment, which a written reply does not have

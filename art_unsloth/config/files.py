@@ -139,7 +139,23 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         reference = split_reference(value) if isinstance(value, str) else None
         return f"{absolute_path(reference[0], folder)}:{reference[1]}" if reference else value
 
+    def game(options: Any) -> Any:
+        """The `gym` environment's options may name code and a teacher's model."""
+        if not isinstance(options, dict):
+            return options
+        anchors = {
+            "id": code,
+            "describe": code,
+            "teacher": game,
+            "model_path": file,
+            "vlm_model_dir": source,
+        }
+        return {key: anchors[key](x) if key in anchors else x for key, x in options.items()}
+
     anchored = dict(settings)
+    env = anchored.get("env")
+    if isinstance(env, dict) and "options" in env and env.get("use") in (None, "gym"):
+        anchored["env"] = {**env, "options": game(env["options"])}
     for section, key, anchor in [
         ("model", "name", source),
         ("model", "adapter", source),

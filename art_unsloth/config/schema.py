@@ -170,7 +170,7 @@ class EnvSettings(Section):
     max_reply_length: Int | None = Field(default=None, ge=1)
     """Tokens of one reply. One that is cut off here still gets its answer."""
     options: dict[str, JsonValue] = {}
-    """Passed to your environment's class as keyword arguments."""
+    """For `gym`, or passed to your environment's class as keyword arguments."""
     tools: list[str] = []
     """Built-in tools or file.py:function, offered beside the environment's own."""
     tool_timeout: Float = Field(default=30.0, gt=0, le=86400)

@@ -20,6 +20,7 @@ from art_unsloth.user_code import describe_failure, load_object, settle, split_r
 
 Function = Callable[..., Any]
 DEFAULT_TURNS = 8
+GYM = "gym"
 
 
 def _sql_tools(data: DataSettings) -> list[Function]:
@@ -48,8 +49,14 @@ def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
             spec, functions = EnvSpec(use), BUILT_IN_ENVS[use](config.data)
             if settings.options:
                 raise InputError(f"{use} takes no options.", "Remove them.", "env.options")
+        elif use == GYM:
+            from art_unsloth.envs.gym import gym_spec  # Gymnasium is slow to import
+
+            spec = gym_spec(settings.options)
         else:
-            spec = _users_env(_find(use, "environment", BUILT_IN_ENVS), settings.options)
+            spec = _users_env(
+                _find(use, "environment", dict.fromkeys([*BUILT_IN_ENVS, GYM])), settings.options
+            )
     for tool in tools:
         with collecting(problems, "env.tools"):
             found = _find(tool, "tool", BUILT_IN_TOOLS)

@@ -16,8 +16,18 @@ from art_unsloth.data.columns import with_known_role
 from art_unsloth.envs.tools import Tool, WrongArgumentsError, as_result, by_name
 from art_unsloth.envs.trl_style import TrlEnv
 from art_unsloth.envs.worker import Worker, run_now
-from art_unsloth.errors import ExplainedError, InputError, describe, excerpt
-from art_unsloth.types import Env, Message, Step, Task, ToolCall, ToolError, ToolSchema, as_messages
+from art_unsloth.errors import ExplainedError, InputError, RunError, describe, excerpt
+from art_unsloth.types import (
+    Env,
+    Message,
+    Reward,
+    Step,
+    Task,
+    ToolCall,
+    ToolError,
+    ToolSchema,
+    as_messages,
+)
 from art_unsloth.user_code import (
     KEEP_ON_MAIN_THREAD,
     describe_failure,
@@ -43,6 +53,7 @@ class EnvSpec:
     is_users: bool = False  # so its opening is only known once it is reset
     has_own_tools: bool = False
     has_return: bool = False
+    rewards: Sequence[Reward] = ()  # its own, beside its return
 
 
 class LiveEnv:
@@ -170,7 +181,8 @@ class LiveEnv:
             if isinstance(error, ExplainedError):
                 cause, fix = error.problems[0].cause, error.problems[0].fix
             where = f"The environment {self.spec.name!r} failed on the task {self._task.label}"
-            raise InputError(f"{where}: {cause}", fix) from error
+            kind = RunError if isinstance(error, RunError) else InputError
+            raise kind(f"{where}: {cause}", fix) from error
 
 
 def run_tools(turns: Sequence[tuple[LiveEnv, Sequence[ToolCall]]]) -> list[list[Message]]:

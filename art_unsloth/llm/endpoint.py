@@ -16,10 +16,10 @@ _LONGEST_RETRY_WAIT = 120.0  # the client gives up on a longer Retry-After
 
 
 class Endpoint:
-    def __init__(self, settings: JudgeSettings) -> None:
+    def __init__(self, settings: JudgeSettings, top_p: float | None = None, key: str = "") -> None:
         _require_no_secret(settings)
-        self._settings = settings
-        self._key = os.environ.get(settings.api_key_env, "").strip()
+        self._settings, self._top_p = settings, top_p
+        self._key = key or os.environ.get(settings.api_key_env, "").strip()
         self._client: Any = None
         self._slots = asyncio.Semaphore(settings.concurrency)
         # Servers differ in what they take. What one refuses is left out from then on.
@@ -51,6 +51,7 @@ class Endpoint:
         fields = {
             limit: settings.max_tokens,
             "temperature": settings.temperature,
+            "top_p": self._top_p,
             "response_format": {"type": "json_schema", "json_schema": shape},
         }
         return {k: v for k, v in fields.items() if v is not None and k not in self._refused}
@@ -102,7 +103,7 @@ def _names(error: Exception, field: str) -> bool:
 
 def _require_no_secret(settings: JudgeSettings) -> None:
     """Settings are stored and logged, so neither message repeats the value."""
-    fix = "Export the key, and put only the variable's name in judge.api_key_env."
+    fix = "Export the key, and put only the variable's name in api_key_env."
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
         raise InputError("This is not the name of a variable.", fix, "judge.api_key_env")
     try:

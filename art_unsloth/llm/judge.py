@@ -1,4 +1,4 @@
-"""The one client for judges: it caches, counts, and turns any failure into NoReplyError."""
+"""The one client for judges and teachers. It caches, counts, and fails with NoReplyError."""
 
 import asyncio
 import hashlib
@@ -12,7 +12,7 @@ from art_unsloth.config.schema import JudgeSettings
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.llm.endpoint import Endpoint
 from art_unsloth.llm.local import LocalChat
-from art_unsloth.llm.replies import NoReplyError, json_object
+from art_unsloth.llm.replies import Chat, NoReplyError, json_object
 from art_unsloth.types import Message
 
 T = TypeVar("T")
@@ -24,7 +24,15 @@ _TOKEN_LIKE = re.compile(r"<(?=[^\s=\d])|\[(?=/?[A-Z_]{3,}\])")
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings) -> None:
+    def __init__(self, model: Chat) -> None:
+        self._model = model
+        self._cache: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()
+        self.counts: Counter[str] = Counter()
+        self.failures_in_a_row = 0
+        self.last_failure = ""
+
+    @classmethod
+    def of(cls, settings: JudgeSettings) -> "Judge":
         if not settings.model:
             raise InputError(
                 "This reward needs a model to ask.",
@@ -32,11 +40,7 @@ class Judge:
                 "llama.cpp, Ollama or hosted), or without it to run that model here.",
                 "judge.model",
             )
-        self._model = Endpoint(settings) if settings.base_url else LocalChat(settings)
-        self._cache: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()
-        self.counts: Counter[str] = Counter()
-        self.failures_in_a_row = 0
-        self.last_failure = ""
+        return cls(Endpoint(settings) if settings.base_url else LocalChat(settings))
 
     async def ask(
         self, messages: list[Message], schema: dict[str, Any], read: Callable[[dict[str, Any]], T]

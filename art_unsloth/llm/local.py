@@ -69,11 +69,10 @@ class LocalModel:
 
 
 class LocalChat:
-    def __init__(self, settings: JudgeSettings) -> None:
-        self._model = LocalModel("chat", settings.model or "", settings.device)
-        self._max_tokens = settings.max_tokens
+    def __init__(self, settings: JudgeSettings, kind: str = "chat", **sampling: float) -> None:
+        self._model = LocalModel(kind, settings.model or "", settings.device)
+        self._options = {"max_tokens": settings.max_tokens, **sampling}
         self.close = self._model.close
 
     async def complete(self, messages: list[Message], schema: dict[str, Any]) -> Reply:
-        request = {"messages": messages, "schema": schema, "max_tokens": self._max_tokens}
-        return Reply(*await self._model.request(**request))
+        return Reply(*await self._model.request(messages=messages, schema=schema, **self._options))

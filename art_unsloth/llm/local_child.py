@@ -20,11 +20,17 @@ class Chat:
         dtype = "float32" if device == "cpu" else "auto"
         self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
 
-    def __call__(self, messages: list[Any], schema: dict[str, Any], max_tokens: int) -> list[Any]:
-        prompt = self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False
-        )
-        context = getattr(self._model.config, "max_position_embeddings", None)
+    def __call__(
+        self,
+        messages: list[Any],
+        schema: dict[str, Any],
+        max_tokens: int,
+        temperature: float = 0,
+        top_p: float = 1,
+    ) -> list[Any]:
+        self._temperature, self._top_p = temperature, top_p
+        prompt, self._images = self._read(messages)
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         if context and len(prompt) + max_tokens > context:
             raise ValueError(
                 f"{len(prompt)} tokens and a reply do not fit its context of {context}"
@@ -39,11 +45,22 @@ class Chat:
                 filled[name] = self._write(opening, min(max_tokens, field["maxLength"] // 4))
         return [json.dumps(filled), len(prompt), self._count + len(self._unread) - len(prompt)]
 
+    def _read(self, messages: list[Any]) -> tuple[list[int], dict[str, Any]]:
+        """The prompt, and what else the model needs with it."""
+        ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        return ids["input_ids"], {}
+
+    def _pick(self, logits: Any) -> int:
+        if not self._temperature:
+            return int(logits.argmax())
+        chances, order = (logits.float() / self._temperature).softmax(0).sort(descending=True)
+        return int(order[(chances * (chances.cumsum(0) - chances < self._top_p)).multinomial(1)])
+
     def _write(self, opening: str, limit: int) -> str:
         self._unread += self._ids(f'{opening} "')
         written: list[int] = []
         while len(written) < limit:
-            token = int(self._next_logits().argmax())
+            token = self._pick(self._next_logits())
             if token in self._tokenizer.all_special_ids or '"' in self._tokenizer.decode([token]):
                 break
             written.append(token)
@@ -57,7 +74,7 @@ class Chat:
         position = 0
         while len(left) > 1:
             tokens = sorted({ids[position] for ids, _ in left})
-            token = tokens[int(self._next_logits()[tokens].argmax()) if len(tokens) > 1 else 0]
+            token = tokens[self._pick(self._next_logits()[tokens]) if len(tokens) > 1 else 0]
             left = [(ids, value) for ids, value in left if ids[position] == token]
             self._unread.append(token)
             position += 1
@@ -68,13 +85,44 @@ class Chat:
         import torch
 
         ids = torch.tensor([self._unread], device=self._model.device)
-        output = self._model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        images = self._images if self._cache is None else {}
+        if (kinds := images.get("mm_token_type_ids")) is not None:  # the reply's tokens are text
+            images["mm_token_type_ids"] = torch.nn.functional.pad(
+                kinds, (0, ids.numel() - kinds.numel())
+            )
+        output = self._model(
+            ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1, **images
+        )
         self._count += len(self._unread)
         self._cache, self._unread = output.past_key_values, []
         return output.logits[0, -1]
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class VisionChat(Chat):
+    def __init__(self, name: str, device: str) -> None:
+        from transformers import AutoModelForImageTextToText, AutoProcessor
+
+        self._processor = AutoProcessor.from_pretrained(name)
+        self._tokenizer = self._processor.tokenizer
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            # SmolVLM would enlarge a small frame, and read it as up to 17 tiles.
+            self._processor.image_processor.do_image_splitting = False
+        dtype = "float32" if device == "cpu" else "auto"
+        self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device)
+
+    def _read(self, messages: list[Any]) -> tuple[list[int], dict[str, Any]]:
+        inputs = self._processor.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        ).to(self._model.device, self._model.dtype)
+        del inputs["attention_mask"]
+        return inputs.pop("input_ids")[0].tolist(), dict(inputs)
 
 
 class Classifier:
@@ -141,7 +189,9 @@ def _serve(kind: str, name: str, device: str, reply: Callable[..., None]) -> Non
 
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
-    model: Any = {"chat": Chat, "classifier": Classifier}[kind](name, device)
+    if device == "auto":
+        device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    model: Any = {"chat": Chat, "vision": VisionChat, "classifier": Classifier}[kind](name, device)
     for line in sys.stdin:
         try:
             reply(result=model(**json.loads(line)))

@@ -3,7 +3,9 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from art_unsloth.types import Message
 
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.S)
 _FENCED = re.compile(r"```(?:json)?\n(.*?)```", re.S | re.I)
@@ -18,6 +20,12 @@ class Reply:
     text: str
     prompt_tokens: int = 0
     completion_tokens: int = 0
+
+
+class Chat(Protocol):
+    async def complete(self, messages: list[Message], schema: dict[str, Any]) -> Reply: ...
+
+    def close(self) -> None: ...
 
 
 def json_object(text: str) -> dict[str, Any]:

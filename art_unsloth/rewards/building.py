@@ -74,7 +74,7 @@ def build_rewards(
         cause = f"{excerpt(sources)} is not a list of rewards."
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
-    get_judge = functools.cache(lambda: Judge(judge or JudgeSettings()))  # one, and only if needed
+    get_judge = functools.cache(lambda: Judge.of(judge or JudgeSettings()))  # only if needed
     # What a built-in reward gets by naming it as a parameter. These are not the user's options.
     supplied = {"get_judge": get_judge, "sandbox": sandbox or SandboxSettings(), "tasks": tasks}
     rewards: list[Reward] = []

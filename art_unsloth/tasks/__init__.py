@@ -3,9 +3,10 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from art_unsloth.config.schema import DataSettings
+from art_unsloth.config.schema import DataSettings, EnvSettings
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.tasks import addition, calculator, countdown, letters, sql
 from art_unsloth.types import Task, ToolCall, derive_seed
@@ -23,6 +24,14 @@ class BuiltInTask:
     columns: frozenset[str] = frozenset()  # that its rewards read
     env: str = "single_turn"
     solve: Callable[[Task], list[ToolCall]] | None = None  # the calls of a demonstration
+    env_settings: EnvSettings = field(default_factory=EnvSettings)
+
+    def env_with(self, settings: EnvSettings) -> EnvSettings:
+        """What is set there comes first, option by option."""
+        own, given = self.env_settings, settings.model_dump(exclude_none=True)
+        is_another_game = settings.options.get("id", own.options.get("id")) != own.options.get("id")
+        options = settings.options if is_another_game else own.options | settings.options
+        return own.model_copy(update={**given, "options": options})
 
     def generate(self, count: int, data: DataSettings, held_out: bool) -> list[Task]:
         """Distinct tasks. A question's own hash decides its side, whatever the seed."""
@@ -48,13 +57,24 @@ def _only_a_seed(rng: random.Random) -> Task:
     return Task([], seed=rng.getrandbits(31))
 
 
+def _game(turns: int, reply_tokens: int, **options: Any) -> BuiltInTask:
+    settings = EnvSettings(max_turns=turns, max_reply_length=reply_tokens, options=options)
+    return BuiltInTask(lambda _: _only_a_seed, env="gym", env_settings=settings)
+
+
 BUILT_IN_TASKS = {
     "addition": BuiltInTask(lambda _: addition.draw),
     "calculator": BuiltInTask(lambda _: calculator.draw, env="calculator", solve=calculator.solve),
     "countdown": BuiltInTask(
         lambda _: countdown.draw, (countdown.correctness,), frozenset({"numbers", "target"})
     ),
+    "frozenlake": _game(
+        6, 4, id="ArtUnsloth/RandomFrozenLake-v0", kwargs={"size": 3}, invalid_penalty=0.1
+    ),
     "letters": BuiltInTask(lambda _: letters.draw),
     "seeds": BuiltInTask(lambda _: _only_a_seed),
     "sql": BuiltInTask(sql.Questions, env="sql", solve=sql.solve),
+    "tetris": _game(
+        14, 8, id="ArtUnsloth/Tetris-v0", kwargs={"actions": "experts"}, invalid_penalty=0.1
+    ),
 }

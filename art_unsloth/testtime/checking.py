@@ -56,7 +56,7 @@ def check_adaptation(
             chosen = select_problems(load_problems(config.benchmark), config.benchmark)
     if untested := [each.statement.id for each in chosen if not has_hidden_tests(each)]:
         notes.append(
-            f"No hidden test can score {', '.join(untested[:5])}{' and more' * (len(untested) > 5)}. "
+            f"No hidden test can score {len(untested)} of the problems, such as {untested[0]}. "
             "Give inputs that the prompt does not show, in a column named tests."
         )
     if not vram:

@@ -89,7 +89,10 @@ def choose_env(config: Config, given: Given = NOTHING_GIVEN) -> EnvSpec:
     tools = config.env.tools if given.tools is None else given.tools
     if not isinstance(tools, list | tuple):
         raise InputError("This is not a list.", "Pass tools=[function, ...].", "env.tools")
-    return build_env(config, given.env or config.env.use or own, tools)
+    use = given.env or config.env.use or own
+    if built_in and use == built_in.env:
+        config = config.model_copy(update={"env": built_in.env_with(config.env)})
+    return build_env(config, use, tools)
 
 
 def task_key(tasks: Sequence[Task], env: EnvSpec | None) -> TaskKey:
@@ -140,6 +143,8 @@ def choose_rewards(
         sources = own if has_answers or not has_return else [ENV]
     if has_return and isinstance(sources, list | tuple) and ENV not in map(named_use, sources):
         sources = [*sources, ENV]
+    if env and isinstance(sources, list | tuple):
+        sources = [*sources, *env.rewards]
     return build_rewards(sources, tasks, config.grpo.max_steps, own, config.judge, config.sandbox)
 
 

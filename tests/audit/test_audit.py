@@ -134,7 +134,7 @@ def test_every_shipped_preset_passes(audit, preset, request):
         own = ["--train-file", request.getfixturevalue("shared_data") / "gsm8k" / "train.jsonl"]
     status, printed = audit("--preset", preset, *own)
     assert status == 0, printed
-    assert ("over the turns" in printed) == preset.endswith("agent")
+    assert ("over the turns" in printed) == preset.endswith(("agent", "frozenlake", "tetris"))
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,10 @@ def test_integers_of_many_thousand_digits(tmp_path, grader):
         (OWN | {"solution": "def add(a, b): return abs(a + b)"}, "it gave 11, not -11"),
         (STUB | {"canonical_solution": "    return ("}, "not valid Python"),
         (STUB | {"canonical_solution": "    return 0", "test": CHECK}, "written assertion"),
-        (STUB | {"canonical_solution": "    raise MemoryError"}, "no result for 5"),
+        (
+            STUB | {"canonical_solution": "    return 10 if n == 4 else [0] * 2**40"},
+            "no result for 4",
+        ),
         (STUB | {"canonical_solution": "    return {4: 10}[n]"}, "no result for 4.*KeyError"),
         (STUB | {"canonical_solution": "    return 10 if n == 4 else iter([])"}, "be compared"),
         (

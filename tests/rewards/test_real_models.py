@@ -7,9 +7,10 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.llm.llama_server import llama_server
 from art_unsloth.rewards.building import build_rewards, closing_models
 from art_unsloth.rewards.scoring import score_groups
-from tests.llama_cpp import llama_server, write_gguf
+from tests.llama_cpp import write_gguf
 from tests.runs_on_disk import short_run, step_rows
 
 pytestmark = pytest.mark.slow
@@ -33,11 +34,12 @@ def assert_judges(**settings):
     assert all(0 <= score <= 1 for rollout in group for score in rollout.scores.values())
 
 
-def test_a_judge_under_llama_server(smol, tmp_path):
-    if not (program := shutil.which("llama-server")):
+def test_a_judge_under_llama_server(smol, tmp_path, monkeypatch):
+    if not shutil.which("llama-server"):
         pytest.skip("needs llama.cpp's llama-server on PATH")
-    with llama_server(program, write_gguf(smol, tmp_path / "smol.gguf")) as url:
-        assert_judges(model="smol", base_url=url)
+    with llama_server(write_gguf(smol, tmp_path / "smol.gguf"), ["-t", 1, "-c", 4096]) as server:
+        monkeypatch.setenv("OPENAI_API_KEY", server.key)
+        assert_judges(model="smol", base_url=f"{server.url}/v1")
 
 
 def test_a_judge_that_runs_here(smol):

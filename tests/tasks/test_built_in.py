@@ -23,7 +23,7 @@ def test_tasks_are_seeded_distinct_and_never_on_both_sides(name):
     assert not {*training} & {*questions(name, 0, True), *questions(name, 1, True)}
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN_TASKS.keys() - {"seeds"}))
+@pytest.mark.parametrize("name", sorted(BUILT_IN_TASKS.keys() - {"seeds", "frozenlake", "tetris"}))
 def test_the_answer_scores_1_and_the_question_0(name):
     built_in = BUILT_IN_TASKS[name]
     tasks = built_in.generate(100, DataSettings(), held_out=False)

@@ -1,0 +1,80 @@
+"""llama.cpp's server, on loopback and behind a key that only its starter has."""
+
+import ctypes
+import http.client
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from art_unsloth.errors import InputError
+
+_START_SECONDS = 600
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # without /v1
+    key: str
+    is_running: Callable[[], bool]
+
+
+def find_program(name: str) -> str:
+    if not (program := shutil.which(name)):
+        raise InputError(
+            f"{name} is not on PATH.",
+            "Install llama.cpp: `conda install -c conda-forge llama.cpp`, "
+            "`brew install llama.cpp`, or a build from https://github.com/ggml-org/llama.cpp/releases.",
+        )
+    return program
+
+
+@contextmanager
+def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server]:
+    """On Linux it also dies with the thread that started it, however that ends."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, key = free.getsockname()[1], secrets.token_hex(16)
+    command = [find_program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", port]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            [*map(str, (*command, *options))],
+            env=environment | {"LLAMA_API_KEY": key},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=prctl and (lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)),
+        ) as process,
+    ):
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _is_ready(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    said = " ".join(log.read().decode(errors="replace").splitlines()[-4:])
+                    fix = "Check that the file is a whole GGUF model, and that it fits the memory."
+                    raise InputError(f"llama-server did not start with {model}: {said}", fix)
+                time.sleep(0.05)
+            yield Server(f"http://127.0.0.1:{port}", key, lambda: process.poll() is None)
+        finally:
+            process.kill()
+
+
+def _is_ready(port: int) -> bool:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.HTTPStatus.OK
+    return False

@@ -1,0 +1,24 @@
+# Qwen2.5-1.5B plays Tetris on an 8 GB card, by choosing among four experts' placements.
+model:
+  name: Qwen/Qwen2.5-1.5B-Instruct
+  load_in_4bit: true
+
+lora:
+  r: 16
+  lora_alpha: 32
+
+grpo:
+  num_generations: 8              # games with the same pieces
+  per_device_train_batch_size: 2  # games in one backward pass
+  gradient_accumulation_steps: 8  # so a step plays two sequences of pieces
+  max_completion_length: 2560     # a whole game, with the boards that it is shown
+  learning_rate: 2.0e-5
+  warmup_steps: 5
+  max_steps: 100
+  save_steps: 25
+
+data:
+  train: tetris  # built in: 14 pieces, for as many lines as they will give
+
+eval:
+  size: 128
