@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 
 ACTION_NAMES = ("left", "down", "right", "up")
@@ -38,6 +39,6 @@ class RandomFrozenLake(FrozenLakeEnv):
 
 def describe(lake: FrozenLakeEnv, position: int) -> str:
     """Gymnasium's own text shows the player by colour alone."""
-    cells = list(lake.desc.tobytes().decode().replace("S", ".").replace("F", "."))
+    cells = list(np.asarray(lake.desc).tobytes().decode().replace("S", ".").replace("F", "."))
     cells[position] = "P"
     return "\n".join("".join(cells[i : i + lake.ncol]) for i in range(0, len(cells), lake.ncol))

@@ -111,7 +111,9 @@ def test_a_game_and_its_description_can_come_from_beside_the_preset(tiny_qwen, t
     )
     job = au.check(au.load_config(file, {"model.name": str(tiny_qwen)})).require_job()
     assert job.metric == "env"
-    assert "leaning\nAnswer with one word: back or forth." in job.rules.chat.reply_text(job.probe_prompt())
+    assert "leaning\nAnswer with one word: back or forth." in job.rules.chat.reply_text(
+        job.probe_prompt()
+    )
 
 
 def test_a_game_trains(tiny_qwen, tmp_path):

@@ -1,5 +1,8 @@
 """`adapt` makes a trainer for each problem, all on one model and one engine."""
 
+import itertools
+import re
+
 import pytest
 
 import art_unsloth as au
@@ -13,8 +16,15 @@ def adapt(config, folder):
     from art_unsloth.testtime import prompts
     from art_unsloth.training import conducting
 
-    prompts.deduction = lambda *_: "What does"  # Triton's interpreter takes its time by the token
-    conducting.load_backend = with_writer(usual_reply, [])
+    def reply(prompt, rng):
+        """Right and wrong in turn, so that no group is dead."""
+        given = re.search(r"Say (\d+)", prompt)
+        return f"{int(given[1]) + next(errors)}" if given else usual_reply(prompt, rng)
+
+    errors = itertools.cycle([0, 1])
+    # Triton's interpreter takes its time by the token.
+    prompts.deduction = lambda _, triple, __: f"Say {triple.output}"
+    conducting.load_backend = with_writer(reply, [])
     au.adapt(config, output_dir=folder)
 
 

@@ -57,7 +57,7 @@ class Tetris(gymnasium.Env[Observation, Any]):
             "next_piece": spaces.Discrete(len(PIECES)),
         }
         if self._has_experts:
-            parts["proposals"] = spaces.Box(0, np.float32([_MOST] * len(experts.AIMS)))
+            parts["proposals"] = spaces.Box(0, np.array([_MOST] * len(experts.AIMS), np.float32))
             self.action_names = list(experts.AIMS)
         else:
             self.action_names = [f"r{a // WIDTH}c{a % WIDTH}" for a in range(_PLACEMENTS)]
