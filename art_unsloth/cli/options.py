@@ -38,6 +38,11 @@ _OPTIONS = [
 ]
 
 
+run_argument = click.argument("run", type=Path)
+checkpoint_option = click.option(
+    "--checkpoint", metavar="STEP|best", help="Take this one in place of the final adapter."
+)
+
 # What --train-file, --max-steps, --learning-rate and --max-samples set.
 _FLAG_KEYS: dict[Kind, tuple[str, ...]] = {
     "grpo": ("data.train", "grpo.max_steps", "grpo.learning_rate", "data.max_samples"),

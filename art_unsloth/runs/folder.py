@@ -19,6 +19,8 @@ from art_unsloth.types import Kind, Rollout
 
 FORMAT_VERSION = 1
 PROBLEM_RESULT = "result.json"
+BEST = "best"
+SELECTION = "selection.json"  # in the best adapter's folder
 _MANIFEST = "complete.json"
 _LOCK = ".lock"
 
@@ -33,6 +35,7 @@ class RunFolder:
         self.log = self.path / "run.log"
         self.summary = self.path / "summary.json"
         self.adapter = self.path / "adapter"
+        self.best = self.path / BEST
         self.start_adapter = self.path / "start_adapter"
         self.checkpoints = self.path / "checkpoints"
         self.evaluations = self.path / "evaluations"
@@ -139,10 +142,21 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint-{step}"
 
+    def checkpoint_steps(self) -> list[int]:
+        """Of the whole ones."""
+        steps = _numbers(self.checkpoints, "checkpoint-")
+        return [step for step in steps if _is_whole(self.checkpoint(step))]
+
     def last_checkpoint_step(self) -> int:
-        """Of the newest whole checkpoint; 0 if there is none."""
-        steps = reversed(_numbers(self.checkpoints, "checkpoint-"))
-        return next((step for step in steps if _is_whole(self.checkpoint(step))), 0)
+        return max(self.checkpoint_steps(), default=0)
+
+    def selection(self) -> Row:
+        """The `step` and `score` of the best adapter; empty if none is kept."""
+        file = self.best / SELECTION
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def best_step(self) -> int:
+        return self.selection().get("step", 0)
 
     def problem_results(self) -> list[Row]:
         """Of the problems that `adapt` has finished, in their order."""
@@ -164,6 +178,8 @@ class RunFolder:
         for later in _numbers(self.evaluations, "step-"):
             if later > step:
                 self.evaluation(later).unlink()
+        if self.best_step() > step:
+            shutil.rmtree(self.best)
         for partial in self.checkpoints.glob(".checkpoint-*"):
             shutil.rmtree(partial)
         last = (step, self.kind == "adapt" or self.evaluation(step).exists())

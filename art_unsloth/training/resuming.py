@@ -18,6 +18,7 @@ MAY_CHANGE = (
     *(f"wandb.{name}" for name in SECTIONS["wandb"].model_fields),
     *(f"health.{name}" for name in SECTIONS["health"].model_fields),
     *(f"judge.{name}" for name in SECTIONS["judge"].model_fields),  # a failed one has to be mended
+    *(f"grpo.{name}" for name in SECTIONS["grpo"].model_fields if name.startswith("vllm_")),
     "eval.every",
     "grpo.max_steps",
     "grpo.save_steps",

@@ -1,0 +1,66 @@
+"""One adapter of a run, for the commands that use it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from art_unsloth.config import Config, load_config
+from art_unsloth.errors import InputError
+from art_unsloth.runs.folder import BEST, RunFolder
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    adapter: Path  # as stock PEFT loads it
+    step: int
+
+    @classmethod
+    def find(cls, path: str | Path, checkpoint: str | int | None = None) -> "Trained":
+        """`path` is a run folder, or an adapter's folder in one. `checkpoint` is a step or best."""
+        path = Path(path).expanduser().resolve()
+        if path.parent.name == "checkpoints":
+            path, checkpoint = path.parents[1], checkpoint or path.name
+        elif path.name in ("adapter", BEST) and not (path / "run.json").exists():
+            path, checkpoint = path.parent, checkpoint or (BEST if path.name == BEST else None)
+        folder = RunFolder.existing(path)
+        if folder.kind == "adapt":
+            cause = f"{path} is a run of `adapt`, which has an adapter for each problem."
+            raise InputError(
+                cause, "Its scores are in summary.json, and its adapters in problems/."
+            )
+        kept = {str(step): (folder.checkpoint(step), step) for step in folder.checkpoint_steps()}
+        if step := folder.best_step():
+            kept[BEST] = folder.best, step
+        if checkpoint is None and folder.adapter.is_dir():
+            return cls(folder, folder.adapter, folder.info().get("adapter_step", 0))
+        if (name := str(checkpoint).removeprefix("checkpoint-")) in kept:
+            return cls(folder, *kept[name])
+        lacks = "no final adapter yet" if checkpoint is None else f"no checkpoint {name}"
+        fix = f"Give --checkpoint one of {', '.join(kept)}." if kept else "Resume its training."
+        if name == BEST:
+            fix += " A run keeps its best one if eval.every is set."
+        raise InputError(f"{path} has {lacks}.", fix)
+
+    @property
+    def is_best(self) -> bool:
+        return self.adapter == self.folder.best
+
+    @property
+    def name(self) -> str:
+        run = self.folder.path.name
+        return run if self.adapter == self.folder.adapter else f"{run}-{self.adapter.name}"
+
+    def config(self) -> Config:
+        return load_config(self.folder.config)
+
+    def measured(self) -> dict[str, Any] | None:
+        """Its gain on held-out tasks, as in summary.json, if the run measured that."""
+        if not self.folder.summary.exists():
+            return None
+        summary = json.loads(self.folder.summary.read_bytes())
+        best = summary.get(BEST) or {}
+        if self.is_best:
+            return best.get("eval") if best.get("step") == self.step else None
+        return summary.get("eval") if summary.get("steps") == self.step else None
