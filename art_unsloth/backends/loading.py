@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,7 +35,12 @@ class Backend(Protocol):
 
 
 def load_backend(
-    choice: Choice, config: Config, chat: ChatFormat, context_length: int, scratch: Path
+    choice: Choice,
+    config: Config,
+    chat: ChatFormat,
+    context_length: int,
+    scratch: Path,
+    cleanup: ExitStack | None = None,
 ) -> Backend:
     """`scratch` takes the files that the libraries insist on writing."""
     _hush_libraries()

@@ -161,6 +161,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         ("model", "adapter", source),
         ("sft", "data", source),
         ("judge", "model", source),
+        ("grpo", "vllm_adapter_dir", file),
         ("data", "database", file),
         ("benchmark", "data_path", file),
         ("env", "tools", code),

@@ -102,6 +102,22 @@ class GrpoSettings(Section):
     """How many of the newest checkpoints are kept."""
     seed: Int = Field(default=0, ge=0, lt=2**32)
     """Fixes the adapter's start, the order of the tasks and all sampling."""
+    vllm_mode: Literal["colocate", "server"] = "colocate"
+    """Sample in the trainer's process, or from a dedicated vLLM server."""
+    vllm_server_base_url: str | None = None
+    """A running server, such as http://sampler:8000. Unset, one is started on a second card."""
+    vllm_server_timeout: Float = Field(default=240.0, gt=0, le=86400)
+    """Seconds for which an outage of the server is retried, before the run saves and stops."""
+    vllm_server_gpu: Int = Field(default=1, ge=0)
+    """The card to start the server on, counted among the visible ones. The trainer has 0."""
+    vllm_adapter_dir: str | None = Field(default=None, min_length=1)
+    """A folder that the server can read, for the adapters. Unset, it is a temporary one."""
+    vllm_server_adapter_dir: str | None = Field(default=None, min_length=1)
+    """That folder's path on the server, if it is mounted elsewhere there."""
+
+    @property
+    def uses_server(self) -> bool:
+        return self.vllm_mode == "server"
 
     @property
     def rollouts_per_step(self) -> int:

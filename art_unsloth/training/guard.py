@@ -13,6 +13,7 @@ import torch
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.trainer import EpisodeTrainer
+from art_unsloth.config import Config
 from art_unsloth.errors import RunError
 from art_unsloth.types import Request, Sampler, Sampling, Transcript
 
@@ -21,6 +22,17 @@ _PROBE_TOKENS = 16
 _COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
 # In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
+# A stock vLLM server gives log-probs from before temperature and top-p. At 1 they are the same.
+_RAW_TEMPERATURE = 1.0
+_COLOCATED_FIX = (
+    "Run `doctor` to check the versions, and report the output of `doctor --gpu` if they "
+    "are right. --set model.backend=torch samples from the trainer's own weights."
+)
+_SERVER_FIX = (
+    "Check that the server holds the same weights as model.name, with --quantization "
+    "bitsandbytes exactly if model.load_in_4bit is true, and has no --logprobs-mode. "
+    "grpo.vllm_mode=colocate samples from the trainer's own weights."
+)
 
 
 @dataclass(frozen=True)
@@ -29,9 +41,23 @@ class GuardResult:
     tolerance: float  # half of what halving that adapter does
 
 
+def witness_temperature(config: Config) -> float:
+    """At which the sampler's log-probs are of the kind that the trainer gives."""
+    return _RAW_TEMPERATURE if config.grpo.uses_server else config.grpo.temperature
+
+
+def needs_witnesses(config: Config) -> bool:
+    """Whether the rollouts' own log-probs are of another kind, so that the gap needs probes."""
+    grpo = config.grpo
+    truncates = Sampling(grpo.temperature, grpo.top_p, grpo.top_k).truncates
+    return truncates or witness_temperature(config) != grpo.temperature
+
+
 def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
     """Raises RunError on a mismatch. The model's own adapter is back in place either way."""
-    with trainer.at_temperature(max(trainer.grpo.temperature, _COLDEST)):
+    grpo = trainer.grpo
+    temperature = _RAW_TEMPERATURE if grpo.uses_server else max(grpo.temperature, _COLDEST)
+    with trainer.at_temperature(temperature):
         return _guard(sampler, trainer, prompt)
 
 
@@ -45,13 +71,14 @@ def _guard(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> Guar
     with adapter.swapped(model, _probe_adapter(model, strength / 2)):
         half = _trained(trainer, probes)
     result = GuardResult(_distance(_sampled(probes), full), _distance(half, full) / 2)
-    _require_match(result.gap, result.tolerance, "with a test adapter")
+    fix = _SERVER_FIX if trainer.grpo.uses_server else _COLOCATED_FIX
+    _require_match(result.gap, result.tolerance, "with a test adapter", fix)
 
     # A sampler that keeps the first adapter it is given has passed so far.
     with sampler.session():
         probes = sample_probes(sampler, prompt, temperature)
     _require_match(
-        sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed"
+        sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed", fix
     )
     return result
 
@@ -72,14 +99,13 @@ def sampler_gap(trainer: EpisodeTrainer, transcripts: Sequence[Transcript]) -> f
     return _distance(_sampled(transcripts), _trained(trainer, transcripts))
 
 
-def _require_match(gap: float, tolerance: float, when: str) -> None:
+def _require_match(gap: float, tolerance: float, when: str, fix: str) -> None:
     if not gap <= tolerance:
         raise RunError(
             f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
             f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is rounding. "
             "Training would learn from the wrong model's samples.",
-            "Run `doctor` to check the versions, and report the output of `doctor --gpu` if they "
-            "are right. --set model.backend=torch samples from the trainer's own weights.",
+            fix,
         )
 
 
