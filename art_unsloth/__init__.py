@@ -1,6 +1,6 @@
 """Agent reinforcement trainer. Importing it loads no torch, so Unsloth can still come first."""
 
-from art_unsloth.api import adapt, check, sft, train
+from art_unsloth.api import adapt, check, evaluate, sft, train
 from art_unsloth.config import Config, load_config
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.privacy import switch_off_telemetry
@@ -21,6 +21,7 @@ __all__ = [
     "Task",
     "adapt",
     "check",
+    "evaluate",
     "group_reward",
     "load_config",
     "reward",

@@ -1,14 +1,16 @@
 """The functions that programs call."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from art_unsloth import dispatch
 from art_unsloth.config.loading import Source, load_config
+from art_unsloth.deploy.comparison import DEFAULT_SAMPLES, compare_models
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.trained import Trained
 from art_unsloth.training.conducting import RunResult
 from art_unsloth.training.job import Report
 from art_unsloth.training.workload import Given
@@ -79,6 +81,27 @@ def check(
     """Find what would stop `train`, without loading any weights."""
     given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
     return dispatch.check(load_config(config), given, vram=vram, fit=True)
+
+
+def evaluate(
+    run: str | Path,
+    *,
+    checkpoint: int | str | None = None,
+    against: str | Path | None = None,
+    tasks: Iterable[Any] | None = None,
+    rewards: Sequence[RewardSource] | None = None,
+    env: Any = None,
+    tools: Tools | None = None,
+    samples: int = DEFAULT_SAMPLES,
+    pass_score: float = 1.0,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """What `eval --json` prints. `tasks` take the place of the held-out ones."""
+    other = None if against is None else Trained.find(against)
+    given = Given(None, tasks, rewards, env, tools)
+    return compare_models(
+        Trained.find(run, checkpoint), other, given, overrides, samples, pass_score
+    )
 
 
 def _run(

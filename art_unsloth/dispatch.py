@@ -15,6 +15,7 @@ from art_unsloth.training.auditing import audit_job
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.conducting import RunResult
 from art_unsloth.training.job import Report
+from art_unsloth.training.launched import join_launch
 from art_unsloth.training.run import run_training
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Kind
@@ -36,6 +37,7 @@ def run(
     force: bool = False,
 ) -> RunResult:
     kind = resume.kind if resume else kind_of(config, asked, given)
+    join_launch(config, kind)
     if kind == "adapt":
         return run_adaptation(
             config, output_dir=output_dir, resume=resume, found=found, force=force

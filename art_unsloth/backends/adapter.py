@@ -76,6 +76,18 @@ def load(model: Any, folder: Path) -> None:
     assign(model, load_file(folder / WEIGHTS_FILE))
 
 
+def load_any(model: Any, source: StartAdapter | None) -> None:
+    """An adapter of up to the model's rank, padded with zeros. None gives the base model."""
+    own = model.peft_config["default"]
+    weights = {name: torch.zeros_like(weight) for name, weight in parameters(model).items()}
+    if source:
+        gain = source.gain * source.lora.lora_alpha / source.lora.r * own.r / own.lora_alpha
+        for name, weight in load_file(source.weights).items():
+            rows, columns = weight.shape
+            weights[name][:rows, :columns] = weight * (gain if ".lora_B." in name else 1)
+    assign(model, weights)
+
+
 def load_start(model: Any, start: StartAdapter) -> None:
     """Layers that the adapter leaves out keep their fresh weights, which change nothing."""
     weights = snapshot(model)

@@ -7,6 +7,7 @@ Unsloth rewrites GRPOTrainer as it is imported, so it must be imported before th
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,16 @@ def exact_arguments(
     return arguments
 
 
+@dataclass(frozen=True)
+class Work:
+    """A step's backward passes, or one process's share of them."""
+
+    step: int
+    groups: list[list[Rollout]] | None  # what can teach; None goes over the last ones again
+    tokens: int  # of the whole step, for the loss's divisor
+    loss_scaler: dict[str, Any] | None  # float16's
+
+
 class NotFiniteError(Exception):
     """Raised in place of an update, so the weights are still those of the step before."""
 
@@ -139,10 +150,16 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         play: Callable[[int], list[Rollout]],
         after_step: Callable[[int, dict[str, float]], None],
         checkpoint: Path | None = None,
+        backward: Callable[[Work], torch.Tensor] | None = None,
     ) -> None:
-        """`play` gets the steps taken so far. Either may end the run by raising."""
-        self._play, self._after_step = play, after_step
+        """`play` gets the steps taken so far. Any of the three may end the run by raising."""
+        self._play, self._after_step, self._backward = play, after_step, backward or self.backward
         self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+
+    @property
+    def measured(self) -> dict[str, list[float]]:
+        """What the loss has noted since the last step was logged."""
+        return self._metrics["train"]
 
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[list[float]]:
         """What the loss would see for each completion token; 0 where it is masked."""
@@ -179,11 +196,23 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         return logprobs
 
     def training_step(self, model: Any, _placeholders: Any, _count: Any = None) -> torch.Tensor:
-        step = self.state.global_step
+        self._prepared_model, step, size = model, self.state.global_step, self.grpo.num_generations
+        groups, tokens, scaler = None, 0, self.accelerator.scaler
         if step % self.grpo.num_iterations == 0 or not self._step:
-            self._prepare_passes(self._play(step))
+            rollouts = self._play(step)
+            tokens = sum(sum(rollout.loss_mask) for rollout in self._unmasked(rollouts))
+            groups = [self._teaching(rollouts[i : i + size]) for i in range(0, len(rollouts), size)]
         self._step += 1
-        torch.manual_seed(derive_seed(self.grpo.seed, "dropout", step))
+        return self._backward(Work(step, groups, tokens, scaler and scaler.state_dict()))
+
+    def backward(self, work: Work) -> torch.Tensor:
+        """Adds to the gradient, and returns the loss. Call it while `run` is under way."""
+        model = self._prepared_model
+        if work.loss_scaler:
+            self.accelerator.scaler.load_state_dict(work.loss_scaler)
+        if work.groups is not None:
+            self._prepare_passes([r for group in work.groups for r in group], work.tokens)
+        torch.manual_seed(derive_seed(self.grpo.seed, "dropout", work.step))
         model.train()
         total = torch.zeros((), device=self.args.device)
         if not self._passes:  # a zero gradient, not none: AdamW's momentum must still move on
@@ -205,7 +234,7 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         """Transformers calls this after each optimizer step, and once at the end."""
         if "loss" not in logs:
             return
-        measured = self._metrics["train"]
+        measured = self.measured
         wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(
             self.beta
         )
@@ -215,14 +244,12 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         measured.clear()
         self._after_step(self.state.global_step, metrics)
 
-    def _prepare_passes(self, rollouts: list[Rollout]) -> None:
-        counted = sum(sum(rollout.loss_mask) for rollout in self._unmasked(rollouts))
-        tokens = torch.tensor(counted, device=self.args.device)
-        self._passes = [self._tensors(part) for part in self.split(self._teaching(rollouts))]
+    def _prepare_passes(self, rollouts: list[Rollout], tokens: int) -> None:
+        self._passes = [self._tensors(part) for part in self.split(rollouts)]
         for inputs in self._passes:
             advantages = [rollout.advantage for rollout in inputs["transcripts"]]
             inputs["advantages"] = torch.tensor(advantages, device=self.args.device)
-            inputs["num_items_in_batch"] = tokens
+            inputs["num_items_in_batch"] = torch.tensor(tokens, device=self.args.device)
             if self.grpo.num_iterations > 1:
                 inputs["old_per_token_logps"] = self._frozen_logprobs(inputs)
         if self.beta:

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 
 import click
 
+from art_unsloth.backends.launch import Launch
 from art_unsloth.cli.audit import audit
 from art_unsloth.cli.dashboard import dashboard
 from art_unsloth.cli.doctor import doctor
+from art_unsloth.cli.evaluation import evaluate
+from art_unsloth.cli.export import export
+from art_unsloth.cli.serve import serve
 from art_unsloth.cli.training import adapt, check, score, sft, tasks, train
-from art_unsloth.errors import ExplainedError
+from art_unsloth.errors import ExplainedError, InputError
 from art_unsloth.training.terminal import say, show_log_messages
 
 _INTERRUPTED = 130  # what shells report for Ctrl-C
@@ -19,6 +23,9 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["train", *args]
+        if args[0] != "train" and (count := Launch.current().processes) > 1:
+            cause = f"`{args[0]}` runs in one process, and {count} were started."
+            raise InputError(cause, "Start it with plain python. Only `train` takes several.")
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -27,7 +34,20 @@ class _Commands(click.Group):
 
 
 commands = _Commands(
-    commands=[train, sft, adapt, check, audit, tasks, score, dashboard, doctor],
+    commands=[
+        train,
+        sft,
+        adapt,
+        check,
+        audit,
+        tasks,
+        score,
+        evaluate,
+        export,
+        serve,
+        dashboard,
+        doctor,
+    ],
     help="Make a language model better at your own task, with GRPO and LoRA on one GPU.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -84,6 +84,11 @@ def describe_result(result: RunResult) -> str:
     if "warm_start" in summary:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
     lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    if best := summary.get("best"):
+        lines.append(
+            f"Best checkpoint: step {best['step']}, chosen on {best['selection']['n']} of those "
+            f"tasks. On the others, {describe_gain(best['eval'])}"
+        )
     if memory := summary.get("memory"):
         planned = f", planned {memory['planned_gib']}" if memory["planned_gib"] else ""
         lines.append(f"Peak {memory['kind']}: {memory['measured_gib']} GiB{planned}.")
@@ -96,7 +101,7 @@ def describe_result(result: RunResult) -> str:
         lines += ["Next, go on with GRPO, adding your --preset or --config:"]
     else:
         options = f"--resume {folder} --max-steps {2 * summary['steps']}"
-        lines += ["Next, train it for longer:"]
+        lines += [f"Use it with `eval`, `export` or `serve` on {folder}, or train it for longer:"]
     return "\n".join([*lines, f"  {program_name()} {options}"])
 
 

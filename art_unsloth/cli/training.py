@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from art_unsloth import dispatch
+from art_unsloth.backends.launch import Launch
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr, describe_report, describe_result
 from art_unsloth.data.sources import load_completions
@@ -82,7 +83,8 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) ->
         result = dispatch.run(
             kind, config, output_dir=shared.output_dir, resume=folder, found=found, force=force
         )
-    click.echo(describe_result(result))
+    if not Launch.current().rank:
+        click.echo(describe_result(result))
 
 
 @click.command()

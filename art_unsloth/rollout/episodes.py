@@ -46,14 +46,16 @@ def play(
     seed: int,
     step: int = 0,
     seconds: defaultdict[str, float] | None = None,
+    first_index: int = 0,
 ) -> list[list[Rollout]]:
     """A scored group of rollouts for each task. Call it inside a session of the sampler.
 
-    The time that the rewards take is added to `seconds`.
+    The time that the rewards take is added to `seconds`. An episode's index seeds its sampling.
     """
     with ExitStack() as cleanup:
         each_task = (task for task in tasks for _ in range(group_size))
-        episodes = [_Episode(i, task, rules, step, cleanup) for i, task in enumerate(each_task)]
+        indexed = enumerate(each_task, first_index)
+        episodes = [_Episode(index, task, rules, step, cleanup) for index, task in indexed]
         while live := [episode for episode in episodes if not episode.is_over]:
             samples = sampler.sample([episode.request(seed) for episode in live], sampling)
             calls = [e.take_reply(sample) for e, sample in zip(live, samples, strict=True)]

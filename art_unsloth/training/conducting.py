@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
@@ -98,6 +98,7 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
         supervised_steps=job.lessons.steps if job.lessons else None,
         error=None,
         pid=os.getpid(),
+        processes=job.processes,
         id=known.get("id") or secrets.token_hex(4),
         started=known.get("started") or _now(),
         ended=None,
@@ -131,11 +132,11 @@ def _load_and_work(
     summary: dict[str, Any] = {}
     try:
         folder.record(wandb=wandb.info)
-        with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch, ExitStack() as cleanup:
             logger.info("Loading %s.", config.model.name)
             with stop.safe_to_interrupt(), explaining_failures(config, is_loading=True):
                 backend = load_backend(
-                    job.choice, config, job.rules.chat, job.context_length, Path(scratch)
+                    job.choice, config, job.rules.chat, job.context_length, Path(scratch), cleanup
                 )
             logger.info("Loaded on %s, in %s.", backend.model.device, backend.model.dtype)
             folder.record(device=str(backend.model.device), dtype=str(backend.model.dtype))
@@ -177,6 +178,8 @@ def _record_end(folder: RunFolder, error: BaseException) -> None:
         if folder.kind == "adapt":
             saved = f"problem {len(folder.problem_results())}"
         command = f"{program_name()} --resume {shlex.quote(str(folder.path))}"
+        if (count := folder.info().get("processes", 1)) > 1:
+            command = f"{command}\nunder the same launcher, with its {count} processes."
         logger.warning("The run is saved up to %s. Continue it with:\n  %s", saved, command)
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from art_unsloth.memory_plan.estimates import evaluated_at_once
 from art_unsloth.rewards.scoring import add_up, mean_of_scored, score_groups
@@ -16,12 +16,16 @@ from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.training.workload import TOTAL
 from art_unsloth.types import Reward, Rollout, Sampler, derive_seed
 
+T = TypeVar("T")
+
 # Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
-def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) -> list[Row]:
-    """A row for each task. Every call draws the same random numbers for the same task.
+def evaluate(
+    job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None, attempt: int = 0
+) -> list[Row]:
+    """A row for each task. Every call draws the same random numbers for a task and `attempt`.
 
     A relative reward scores a win over `baseline`, the rows of the run's first evaluation.
     """
@@ -32,7 +36,7 @@ def evaluate(job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None) 
     for start in range(0, len(job.eval_tasks), size):
         tasks, seed = (
             job.eval_tasks[start : start + size],
-            derive_seed(grpo.seed, "eval", start),
+            derive_seed(grpo.seed + attempt * 2**32, "eval", start),
         )
         with sampler.session():
             rollouts += [rollout for (rollout,) in play(tasks, 1, rules, sampler, sampling, seed)]
@@ -65,8 +69,17 @@ def _as_played(row: Row, like: Rollout) -> Rollout:
     )
 
 
+def choosing_half(items: Sequence[T]) -> Sequence[T]:
+    """Of the evaluation tasks or their rows: those that pick the best checkpoint."""
+    return items[::2]
+
+
+def measuring_half(items: Sequence[T]) -> Sequence[T]:
+    return items[1::2]
+
+
 def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
-    means = {name: mean_of_scored(_values(rows, name)) for name in [*rows[0]["scores"], TOTAL]}
+    means = {name: mean_of_scored(scores_of(rows, name)) for name in [*rows[0]["scores"], TOTAL]}
     means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
     if any("tools" in row for row in rows):
         means |= tool_metrics([row["completion"] for row in rows])
@@ -75,7 +88,7 @@ def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
 
 def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[str, Any]:
     """Over the tasks that were scored both times."""
-    both = zip(_values(before, metric), _values(after, metric), strict=True)
+    both = zip(scores_of(before, metric), scores_of(after, metric), strict=True)
     return paired(both, metric)
 
 
@@ -131,5 +144,5 @@ def _stepped_interval(gains: list[float], span: float) -> list[float]:
     return [min(gain, max(-span, centre - margin)), max(gain, min(span, centre + margin))]
 
 
-def _values(rows: Sequence[Row], name: str) -> list[float | None]:
+def scores_of(rows: Sequence[Row], name: str) -> list[float | None]:
     return [None if "error" in row else row["scores"].get(name, row[TOTAL]) for row in rows]

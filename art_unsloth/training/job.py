@@ -29,6 +29,7 @@ class Job:
     start: StartAdapter | None = None
     lessons: Lessons | None = None
     plan: Plan | None = None
+    processes: int = 1
 
     @property
     def steps(self) -> int:

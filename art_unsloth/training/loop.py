@@ -5,13 +5,25 @@ import logging
 import time
 from collections import defaultdict
 
+import torch
+
+from art_unsloth.backends.link import Link
+from art_unsloth.backends.trainer import Work
 from art_unsloth.rewards.scoring import assign_advantages, is_dead
 from art_unsloth.rollout.episodes import play
+from art_unsloth.training.best import keep_if_best
 from art_unsloth.training.evaluation import evaluate
-from art_unsloth.training.guard import guard_sampler, sample_probes, sampler_gap
+from art_unsloth.training.guard import (
+    guard_sampler,
+    needs_witnesses,
+    sample_probes,
+    sampler_gap,
+    witness_temperature,
+)
 from art_unsloth.training.metrics import rollout_metrics
 from art_unsloth.training.schedule import Schedule
 from art_unsloth.training.stage import Stage, Workplace
+from art_unsloth.training.team import Team
 from art_unsloth.training.watch import Watch
 from art_unsloth.types import Rollout, Transcript, derive_seed
 
@@ -22,11 +34,12 @@ _WITNESS_TOKENS = 64
 
 
 class GrpoLoop:
-    def __init__(self, place: Workplace) -> None:
+    def __init__(self, place: Workplace, link: Link | None = None) -> None:
         self._place, self._job, self._sampler = place, place.job, place.backend.sampler
         self._grpo = self._job.config.grpo
         self._schedule = Schedule(self._job.tasks, self._grpo.seed, self._grpo.curriculum)
         self._trainer = place.backend.make_trainer(self._job.config)
+        self._team = link and Team(link, self._job, place.backend, self._trainer)
         self._stage = Stage(place, self._trainer, self._grpo.max_steps, self._schedule)
         self._watch = Watch(place)
         self._probe_prompt = self._job.probe_prompt()
@@ -44,7 +57,13 @@ class GrpoLoop:
             self._evaluate()
         if stage.step < stage.steps:
             with stage.training():
-                self._trainer.run(self._play, self._after_step, stage.checkpoint)
+                self._trainer.run(self._play, self._after_step, stage.checkpoint, self._backward)
+
+    def _backward(self, work: Work) -> torch.Tensor:
+        if not self._team:
+            return self._trainer.backward(work)
+        with self._stage.between_steps():  # so that the run is saved if another process fails
+            return self._team.backward(work)
 
     def _play(self, steps_taken: int) -> list[Rollout]:
         grpo, seconds = self._grpo, defaultdict[str, float](float)
@@ -52,8 +71,9 @@ class GrpoLoop:
         with self._stage.between_steps(), self._sampler.session():
             self._groups = groups = self._play_until_alive(steps_taken, seconds)
             witnesses = []
-            if self._job.sampling().truncates:
-                witnesses = sample_probes(self._sampler, self._probe_prompt, grpo.temperature)
+            if needs_witnesses(config := self._job.config):
+                temperature = witness_temperature(config)
+                witnesses = sample_probes(self._sampler, self._probe_prompt, temperature)
         self._update_began, self._is_unlogged = time.perf_counter(), True
         # Dead groups only fill the places that are left, so that the batch keeps its size.
         batch = (
@@ -86,7 +106,10 @@ class GrpoLoop:
                 derive_seed(grpo.seed, "train", step, attempt),
             )
             size, rules = grpo.num_generations, self._job.rules
-            groups += play(tasks, size, rules, self._sampler, sampling, seed, step, seconds)
+            if self._team:
+                groups += self._team.play(tasks, seed, step, seconds)
+            else:
+                groups += play(tasks, size, rules, self._sampler, sampling, seed, step, seconds)
         return groups
 
     def _gap_before_update(
@@ -96,7 +119,8 @@ class GrpoLoop:
         if not witnesses and self._trainer.will_measure_gap(rollouts):
             return {}
         witnesses = witnesses or [rollouts[0].beginning(_WITNESS_TOKENS)]
-        return {"sampler_gap": sampler_gap(self._trainer, witnesses)}
+        with self._trainer.at_temperature(witness_temperature(self._job.config)):
+            return {"sampler_gap": sampler_gap(self._trainer, witnesses)}
 
     def _after_step(self, step: int, update: dict[str, float]) -> None:
         stage, now = self._stage, time.perf_counter()
@@ -131,3 +155,4 @@ class GrpoLoop:
         if self._job.eval_tasks:
             self._stage.evaluate(functools.partial(evaluate, self._job, self._sampler))
             self._stage.sound(self._watch.after_evaluation(self._stage.step))
+            keep_if_best(self._place, self._stage)

@@ -57,8 +57,12 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
         (*MAY_CHANGE, "sft.max_steps", "sft.num_train_epochs") if job.kind == "sft" else MAY_CHANGE
     )
     problems = changed_settings(stored, config, free)
-    if stored.grpo.rollouts_per_step != config.grpo.rollouts_per_step:
-        cause = f"Batch size times accumulation has to stay {stored.grpo.rollouts_per_step}."
+    processes = folder.info().get("processes", 1)
+    if (rollouts := stored.grpo.rollouts_per_step * processes) != job.config.grpo.rollouts_per_step:
+        times = f" times processes, of which there were {processes}," * (
+            processes * job.processes > 1
+        )
+        cause = f"Batch size times accumulation{times} has to stay {rollouts}."
         problems.append(Problem(cause, _KEEP_IT, "grpo.per_device_train_batch_size"))
     if job.steps < (done := folder.last_checkpoint_step()):
         cause = f"The run has already taken {done} steps."

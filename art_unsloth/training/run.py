@@ -4,9 +4,9 @@ import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from art_unsloth.audit import quick_audit
+from art_unsloth.backends.launch import Launch
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON, RewardSettings
 from art_unsloth.errors import Problem
@@ -14,13 +14,11 @@ from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.conducting import RunResult, conduct
 from art_unsloth.training.job import Job
+from art_unsloth.training.launched import across, assist, lead
 from art_unsloth.training.resuming import require_same_run
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Kind
-
-if TYPE_CHECKING:
-    from art_unsloth.training.stage import Workplace
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +35,21 @@ def run_training(
 ) -> RunResult:
     """`found` are the problems that the settings themselves had."""
     show_log_messages()
+    launch = Launch.current()
+    force = force or bool(resume and resume.info().get("forced"))
+    if launch.rank:
+        job = check_job(config, given, found, kind, force=force).require_job()
+        return assist(launch, across(job, launch))
     folder = resume or RunFolder.fresh(output_dir, config.name)
-    force = force or folder.info().get("forced", False)
     report = check_job(config, given, found, kind, force=force)
     job = report.require_job()
     for note in report.notes:
         logger.warning(note)
     if config.health.audit and job.kind == "grpo" and not resume:
         _warn_of_cheats(job)
-    stored = _as_stored(job, given)
+    stored, job = _as_stored(job, given), across(job, launch)
     require_same = functools.partial(require_same_run, folder, stored, job) if resume else None
-    return conduct(job, folder, stored, _run_stages, require_same, force)
-
-
-def _run_stages(place: "Workplace") -> dict[str, Any]:
-    from art_unsloth.training.stages import run_stages  # it imports TRL, so after Unsloth
-
-    return run_stages(place)
+    return lead(launch, lambda work: conduct(job, folder, stored, work, require_same, force))
 
 
 def _warn_of_cheats(job: Job) -> None:

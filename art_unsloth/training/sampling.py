@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from art_unsloth.backends.loading import load_backend
@@ -16,9 +17,13 @@ def sample_groups(job: Job, tasks: Sequence[Task]) -> list[list[Rollout]]:
     """A scored group for each task, from the model and model.adapter."""
     config, grpo = job.config, job.config.grpo
     groups: list[list[Rollout]] = []
-    with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch, explaining_failures(config):
+    with (
+        tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch,
+        ExitStack() as cleanup,
+        explaining_failures(config),
+    ):
         backend = load_backend(
-            job.choice, config, job.rules.chat, job.context_length, Path(scratch)
+            job.choice, config, job.rules.chat, job.context_length, Path(scratch), cleanup
         )
         if job.start:
             from art_unsloth.backends import adapter

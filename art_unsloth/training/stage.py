@@ -37,8 +37,11 @@ class Workplace:
 
     def save_adapter(self, path: Path) -> None:
         with files.whole_folder(path) as partial:
-            adapter.save(self.backend.model, partial)
-            self.backend.tokenizer.save_pretrained(partial)
+            self.write_adapter(partial)
+
+    def write_adapter(self, folder: Path) -> None:
+        adapter.save(self.backend.model, folder)
+        self.backend.tokenizer.save_pretrained(folder)
 
 
 class Stage:

@@ -4,22 +4,25 @@ import dataclasses
 from typing import Any
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.link import Link
 from art_unsloth.config.schema import WandbSettings
+from art_unsloth.runs.folder import BEST
 from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.training.best import report_best
 from art_unsloth.training.evaluation import compare
 from art_unsloth.training.loop import GrpoLoop
 from art_unsloth.training.stage import Workplace, read_evaluation
 from art_unsloth.training.supervised import train_supervised
 
 
-def run_stages(place: Workplace) -> dict[str, Any]:
+def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
     """Train to the end and save the adapter. Returns the comparisons for the summary."""
     job, folder = place.job, place.folder
     reach_start(place)
     if job.kind == "sft":
         train_supervised(place)
     else:
-        GrpoLoop(place).run()
+        GrpoLoop(place, link).run()
     place.save_adapter(folder.adapter)
     folder.record(adapter_step=job.steps)
     if not job.is_evaluated:
@@ -32,6 +35,8 @@ def run_stages(place: Workplace) -> dict[str, Any]:
         comparisons["warm_start"] = compare(
             read_evaluation(folder.warm_start, 0), before, job.metric
         )
+    if best := report_best(place):
+        comparisons[BEST] = best
     return comparisons
 
 

@@ -1,0 +1,70 @@
+"""What `torchrun` or `accelerate launch` has told this process.
+
+Its variables are taken out of the environment. Transformers, Unsloth and vLLM would each act on
+them, and only the adapter and its gradient have to travel.
+"""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.config.schema import ModelSettings
+from art_unsloth.errors import InputError
+
+_LAUNCHERS_OWN = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(TORCHELASTIC|ACCELERATE)_.*"
+)
+_SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
+_taken: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    processes: int = 1
+    local_rank: int = 0
+    local_processes: int = 1
+    address: tuple[str, int] = ("", 0)  # of the store where the processes meet
+    hosts_store: bool = False
+    restarts: str = "0"
+    sharding: str | None = None
+
+    @classmethod
+    def current(cls) -> "Launch":
+        if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            _taken.update(
+                {k: os.environ.pop(k) for k in [*os.environ] if _LAUNCHERS_OWN.fullmatch(k)}
+            )
+        if not _taken:
+            return cls()
+        asked = (name for name in _SHARDING if _taken.get(f"ACCELERATE_USE_{name}") == "true")
+        return cls(
+            rank := int(_taken["RANK"]),
+            int(_taken["WORLD_SIZE"]),
+            int(_taken.get("LOCAL_RANK", 0)),
+            int(_taken.get("LOCAL_WORLD_SIZE", 1)),
+            (_taken["MASTER_ADDR"], int(_taken["MASTER_PORT"])),
+            rank == 0 and _taken.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+            _taken.get("TORCHELASTIC_RESTART_COUNT", "0"),
+            next(asked, None),
+        )
+
+    def claim_card(self, model: ModelSettings) -> None:
+        """Hide the other cards, so that everything below sees a machine with one."""
+        if self.local_processes == 1 or model.device == "cpu" or "card" in _taken:
+            return
+        if not (count := len(nvidia_cards())):
+            return
+        if count < self.local_processes:
+            cause = f"{self.local_processes} processes need a card each, and there are {count}."
+            raise InputError(cause, f"Start {count}, as with --nproc-per-node {count}.")
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            cause = "CUDA was started before this process could pick its card."
+            raise InputError(cause, "Do not use CUDA or import unsloth before au.train.")
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            card = visible.split(",")[self.local_rank]
+        else:
+            os.environ["CUDA_DEVICE_ORDER"], card = "PCI_BUS_ID", str(self.local_rank)
+        os.environ["CUDA_VISIBLE_DEVICES"] = _taken["card"] = card

@@ -1,0 +1,39 @@
+"""The best adapter by periodic evaluation.
+
+The best of many noisy scores is too high. So every other task chooses, and the rest measure.
+"""
+
+from typing import Any
+
+from art_unsloth.runs import files
+from art_unsloth.runs.folder import SELECTION
+from art_unsloth.training.evaluation import choosing_half, compare, measuring_half
+from art_unsloth.training.stage import Stage, Workplace, read_evaluation
+
+
+def keep_if_best(place: Workplace, stage: Stage) -> None:
+    """Call it after an evaluation."""
+    job, folder = place.job, place.folder
+    if not (job.config.eval.every and stage.step and len(job.eval_tasks) > 1):
+        return
+    rows = choosing_half(read_evaluation(folder, stage.step))
+    score, best = compare(rows, rows, job.metric)["after"], folder.selection()
+    if score is None or (best and score <= best["score"]):
+        return
+    stage.save()  # so that no resume goes back to before this step
+    with files.whole_folder(folder.best) as partial:
+        place.write_adapter(partial)
+        selection = {"step": stage.step, "score": score, "n": len(rows)}
+        files.write_json(partial / SELECTION, selection)
+
+
+def report_best(place: Workplace) -> dict[str, Any] | None:
+    if not (selection := place.folder.selection()):
+        return None
+    steps = (0, selection["step"])
+    before, after = (measuring_half(read_evaluation(place.folder, step)) for step in steps)
+    return {
+        "step": selection["step"],
+        "selection": {"score": selection["score"], "n": selection["n"]},
+        "eval": compare(before, after, place.job.metric),
+    }

@@ -1,0 +1,86 @@
+"""A run under `torchrun` or `accelerate launch`."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from art_unsloth.backends.launch import Launch
+from art_unsloth.backends.loading import load_backend
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError
+from art_unsloth.rewards.building import closing_models
+from art_unsloth.training.conducting import RunResult, Work
+from art_unsloth.training.failures import explaining_failures
+from art_unsloth.training.job import Job
+from art_unsloth.types import Kind
+
+if TYPE_CHECKING:
+    from art_unsloth.training.stage import Workplace
+
+
+def join_launch(config: Config, kind: Kind) -> None:
+    """Refuses what cannot work, and picks this process's card."""
+    launch = Launch.current()
+    if launch.sharding:
+        cause = f"The launch asks for {launch.sharding}, and each process needs the whole model."
+        raise InputError(cause, "Launch with torchrun, or with `accelerate launch --multi_gpu`.")
+    if launch.processes > 1:
+        if kind != "grpo":
+            cause = f"`{kind}` runs in one process, and {launch.processes} were started."
+            raise InputError(cause, "Start it with plain python. Only `train` takes several.")
+        if config.grpo.vllm_mode == "server":
+            raise InputError(
+                "Several training processes cannot share one sampling server.",
+                "Set it to colocate, or start one trainer with plain python.",
+                "grpo.vllm_mode",
+            )
+        launch.claim_card(config.model)
+
+
+def across(job: Job, launch: Launch) -> Job:
+    """The batch settings are for each process, as in TRL."""
+    config = job.config.model_copy(deep=True)
+    config.grpo.gradient_accumulation_steps *= launch.processes
+    return replace(job, config=config, processes=launch.processes)
+
+
+def lead(launch: Launch, conduct: Callable[[Work], RunResult]) -> RunResult:
+    """The first process's part, and all there is to a run of one."""
+    links: list[Any] = []
+
+    def work(place: "Workplace") -> dict[str, Any]:
+        from art_unsloth.backends.link import Link  # these import torch and TRL, so after Unsloth
+        from art_unsloth.training.stages import run_stages
+
+        links.extend([Link(launch)] if launch.processes > 1 else [])
+        return run_stages(place, *links)
+
+    try:
+        result = conduct(work)
+        for link in links:
+            for rank in link.others:
+                link.send(rank, result)
+        return result
+    finally:
+        for link in links:
+            link.close()
+
+
+def assist(launch: Launch, job: Job) -> RunResult:
+    logging.getLogger("art_unsloth").setLevel(logging.WARNING)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(closing_models(job.rules.rewards))
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="art-unsloth-")))
+        with explaining_failures(job.config, is_loading=True):
+            backend = load_backend(
+                job.choice, job.config, job.rules.chat, job.context_length, scratch
+            )
+        from art_unsloth.backends.link import Link
+        from art_unsloth.training.assisting import Assistant
+
+        cleanup.callback((link := Link(launch)).close)
+        return Assistant(link, job, backend).run()

@@ -1,0 +1,122 @@
+import json
+import shutil
+
+import pytest
+
+import art_unsloth as au
+from art_unsloth.cli import main
+from art_unsloth.deploy.comparison.report import pass_at
+from art_unsloth.runs.trained import Trained
+from tests.runs_on_disk import letters, read_json, read_rows, short_run
+
+REWARDS = [{"use": "tests/runs_on_disk.py:letters"}]
+
+
+def train(model, folder, **changes):
+    settings = {"rewards": REWARDS, "eval__size": 8, "grpo__learning_rate": 0.05} | changes
+    return au.train(short_run(model, **settings), output_dir=folder).folder
+
+
+@pytest.fixture(scope="module")
+def run(tiny_qwen, tmp_path_factory):
+    return train(tiny_qwen, tmp_path_factory.mktemp("run"), eval__every=1, grpo__max_steps=6)
+
+
+def write_tasks(path, numbers):
+    path.write_text(
+        "".join(json.dumps({"prompt": f"Say {n}.", "answer": n}) + "\n" for n in numbers)
+    )
+    return path
+
+
+def test_one_sample_repeats_the_runs_own_evaluation(run):
+    result = au.evaluate(run, samples=1)
+    assert result["eval"] == read_json(run / "summary.json")["eval"]
+    assert result["eval"]["before"] != result["eval"]["after"]
+
+
+def test_the_table_and_the_json_agree(run, capfd):
+    main(["eval", str(run), "--samples=3", "--pass-score=0.5", "--json"])
+    result = json.loads(capfd.readouterr().out)
+    assert list(result["rewards"]) == ["letters", "total"]
+    rates = [result["pass_at_k"][k]["before"] for k in ("1", "2", "3")]
+    assert rates == sorted(rates) and rates[0] < rates[-1]
+    assert all(task["after"] > task["before"] for task in result["better"])
+    gains = sum(task["after"] - task["before"] for task in result["better"] + result["worse"])
+    assert gains / 8 == pytest.approx(result["eval"]["after"] - result["eval"]["before"])
+    main(["eval", str(run), "-k3", "--pass-score=0.5"])
+    table = capfd.readouterr().out
+    assert f"got better: {len(result['better'])}" in table and "pass@3" in table
+    assert f"{result['eval']['after']:.3f}" in table
+
+
+def test_a_model_differs_from_itself_by_nothing(run):
+    result = au.evaluate(run, against=run / "checkpoints" / "checkpoint-6", samples=1)
+    assert result["better"] == result["worse"] == []
+    assert result["verdict"] == "The difference is within noise."
+
+
+def test_another_run_may_have_another_rank_and_other_layers(run, tiny_qwen, tmp_path):
+    other = train(tiny_qwen, tmp_path, lora__r=2, lora__target_modules=["v_proj"])
+    result = au.evaluate(run, against=other, samples=1)["eval"]
+    scores = [read_json(each / "summary.json")["eval"]["after"] for each in (other, run)]
+    assert [result["before"], result["after"]] == pytest.approx(scores)
+
+
+def test_runs_of_two_base_models_are_refused(run, tiny_llama, tmp_path):
+    other = train(tiny_llama, tmp_path, grpo__max_steps=1, eval__size=0)
+    with pytest.raises(au.InputError, match="its own base"):
+        au.evaluate(run, against=other)
+    with pytest.raises(au.InputError, match="held no tasks out"):
+        au.evaluate(other)
+
+
+def test_the_best_checkpoint_is_chosen_on_one_half_and_measured_on_the_other(run):
+    def mean(step, half):
+        rows = read_json(run / "evaluations" / f"step-{step}.json")[half::2]
+        return sum(row["total"] for row in rows) / len(rows)
+
+    best = read_json(run / "summary.json")["best"]
+    assert best["step"] == max(range(1, 7), key=lambda step: mean(step, 0))
+    assert (best["eval"]["n"], best["eval"]["after"]) == (4, pytest.approx(mean(best["step"], 1)))
+    assert Trained.find(run / "best").measured() == best["eval"]
+    result = au.evaluate(run, checkpoint="best", samples=1)
+    assert result["eval"]["n"] == 4 and "4 of 8 tasks are left out" in result["notes"][-1]
+
+
+def test_the_best_adapter_outlives_its_checkpoint(tiny_qwen, tmp_path):
+    @au.reward(name="letters")
+    def worsening(_):
+        return next(scores)
+
+    scores = iter(range(0, -(10**6), -1))
+    config = short_run(tiny_qwen, eval__every=1, grpo__save_total_limit=1, health__audit=False)
+    summary = au.train(config, rewards=[worsening], output_dir=tmp_path).summary
+    assert summary["best"]["step"] == Trained.find(tmp_path, "best").step == 1
+    with pytest.raises(au.InputError, match=r"(?s)no checkpoint 1.*one of 4, best"):
+        Trained.find(tmp_path, 1)
+
+
+def test_a_file_is_taken_whole_but_for_what_was_trained_on(tiny_qwen, tmp_path, capfd):
+    file = write_tasks(tmp_path / "train.jsonl", range(10))
+    run = train(tiny_qwen, tmp_path / "run", data__train=str(file), grpo__max_steps=1)
+    assert len({row["answer"] for row in read_rows(run / "rollouts.jsonl")}) == 2
+    file.unlink()
+    run = shutil.move(run, tmp_path / "moved")
+    new = write_tasks(tmp_path / "new.jsonl", range(30))
+    main(["eval", str(run), "--eval-file", str(new), "-k1", "--json"])
+    assert json.loads(capfd.readouterr().out)["eval"]["n"] == 28
+
+
+def test_tasks_and_rewards_may_come_from_python(run):
+    result = au.evaluate(run, tasks=["Hi.", "Ho."], rewards=[letters], samples=1)
+    assert result["eval"]["n"] == 2
+
+
+@pytest.mark.parametrize(
+    ("k", "scores", "chance"),
+    [(1, [1, 0, 0, 0], 0.25), (2, [1, 0, 0, 0], 0.5), (2, [1, 1, 0], 1), (2, [0.9, None, 0], 0)],
+)
+def test_pass_at_k(k, scores, chance):
+    assert pass_at(k, scores, 1.0) == chance
+    assert pass_at(5, scores, 1.0) is None
