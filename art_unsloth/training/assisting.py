@@ -1,9 +1,7 @@
 """A process other than the first of a launch: it plays and computes what it is handed."""
 
-import signal
 import traceback
 from collections import Counter
-from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from art_unsloth.backends.link import Link
@@ -14,6 +12,7 @@ from art_unsloth.rewards.building import judge_of
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.guard import guard_sampler
 from art_unsloth.training.job import Job
+from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.team import Play, Played, identity, without_tasks
 
 
@@ -31,12 +30,17 @@ class Assistant:
     def run(self) -> Any:
         """Returns the first process's result."""
         guard_sampler(self._backend.sampler, self._trainer, self._job.probe_prompt())
-        with ExitStack() as cleanup, suppress(_DismissedError):
-            # The launcher passes Ctrl-C on to all, and the first may need us to end its step.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: None))
-            # Inside the trainer's first step, its model and its precision are set up as theirs.
-            self._trainer.run(self._serve, lambda *_: None)
+        # The launcher passes Ctrl-C on to all, and the first may need us to end its step.
+        with (stop := StopRequests(is_quiet=True)).listening():
+            try:
+                # Inside the trainer's first step, its model and its precision are set up.
+                self._trainer.run(self._serve, lambda *_: None)
+            except _DismissedError:
+                pass
+            except RunError:
+                if not stop.requested:
+                    raise
+                raise KeyboardInterrupt from None
         return self._result
 
     def _serve(self, _step: int) -> NoReturn:

@@ -11,8 +11,8 @@ logger = logging.getLogger(__name__)
 
 
 class StopRequests:
-    def __init__(self) -> None:
-        self.requested = False
+    def __init__(self, is_quiet: bool = False) -> None:
+        self.requested, self._is_quiet = False, is_quiet
         self._is_safe = False
 
     @contextmanager
@@ -38,7 +38,7 @@ class StopRequests:
             self._is_safe = False
 
     def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
-        if not self.requested and not self._is_safe:
+        if not (self.requested or self._is_safe or self._is_quiet):
             logger.warning("Stopping as soon as this step is saved.")
         self.requested = True
         if self._is_safe:
