@@ -1,8 +1,9 @@
 """What the two backends have in common, and the one way to get either."""
 
+import atexit
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -42,20 +43,29 @@ def load_backend(
     scratch: Path,
     cleanup: ExitStack | None = None,
 ) -> Backend:
-    """`scratch` takes the files that the libraries insist on writing."""
+    """`scratch` takes the files that the libraries insist on writing.
+
+    A vLLM server that it starts ends with `cleanup`, or else with the process.
+    """
     _hush_libraries()
+    server_sampler = None
+    if config.grpo.uses_server:
+        server_sampler = _connect(config, chat, context_length, scratch, cleanup)
     try:
         if choice.backend == "unsloth":
             from art_unsloth.backends.unsloth.importing import import_unsloth
 
-            import_unsloth(config.model)
+            import_unsloth(config.model, with_engine=server_sampler is None)
             from art_unsloth.backends.unsloth.backend import UnslothBackend
 
-            return UnslothBackend(config, chat, context_length, scratch)
+            return UnslothBackend(config, chat, context_length, scratch, server_sampler)
         with _hidden("vllm", "wandb"):
             from art_unsloth.backends.portable.backend import PortableBackend
 
-        return PortableBackend(config, chat, scratch)
+        backend = PortableBackend(config, chat, scratch)
+        if server_sampler:
+            backend.sampler = server_sampler(backend.model, None)
+        return backend
     except SafetensorError as error:
         cause = f"The weights of {config.model.name} are damaged: {error}"
         raise InputError(cause, "Download or save the model again.", "model.name") from error
@@ -65,6 +75,25 @@ def load_backend(
             "Check the connection, the free disk space and your access (`hf auth login`).",
             "model.name",
         ) from error
+
+
+def _connect(
+    config: Config, chat: ChatFormat, context_length: int, scratch: Path, cleanup: ExitStack | None
+) -> Callable[[Any, int | None], Sampler]:
+    """The server comes first, so that one that cannot start is known before the weights load."""
+    from art_unsloth.backends.vllm_server.connection import Connection
+
+    if cleanup is None:
+        cleanup = ExitStack()
+        atexit.register(cleanup.close)
+    server = Connection(config, context_length, cleanup)
+
+    def sampler(model: Any, pad_id: int | None) -> Sampler:
+        from art_unsloth.backends.vllm_server.sampler import ServerSampler  # loads torch
+
+        return ServerSampler(server, model, chat.stop_ids, scratch, cleanup, pad_id)
+
+    return sampler
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -64,7 +65,8 @@ def validate(settings: Settings) -> tuple[Config, list[Problem]]:
                     problem = _explain(detail)
                     found.setdefault(problem.key, problem)
             _remove(settings, details[0]["loc"])
-    return config, [*found.values(), *_conflicts(config.grpo, set(found))]
+    grpo, at_fault = config.grpo, set(found)
+    return config, [*found.values(), *_conflicts(grpo, at_fault), *_server_faults(grpo, at_fault)]
 
 
 def _remove(settings: Settings, location: tuple[Any, ...]) -> None:
@@ -151,3 +153,30 @@ def _conflicts(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Proble
             f"Make it a multiple of grpo.num_iterations, {grpo.num_iterations}.",
             "grpo.save_steps",
         )
+
+
+def _server_faults(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Problem]:
+    url, key = grpo.vllm_server_base_url, "grpo.vllm_server_base_url"
+    if url is not None and not _is_plain_address(url):  # not repeated, as it may hold a key
+        fix = "Write it as http://sampler:8000, and export a key as VLLM_API_KEY."
+        yield Problem("This is not an http or https address without a login or query.", fix, key)
+    if url and not grpo.uses_server and "grpo.vllm_mode" not in at_fault:
+        cause = "A server is named, but grpo.vllm_mode is colocate, so it would go unused."
+        yield Problem(cause, "Set grpo.vllm_mode to server, or this to null.", key)
+    if (theirs := grpo.vllm_server_adapter_dir) and grpo.uses_server:
+        key = "grpo.vllm_server_adapter_dir"
+        if not theirs.startswith("/"):
+            fix = "Give the folder's whole path on the server."
+            yield Problem("vLLM would take a relative path for a hub id.", fix, key)
+        if not (url and grpo.vllm_adapter_dir):
+            cause = "It is the path of grpo.vllm_adapter_dir at grpo.vllm_server_base_url."
+            yield Problem(cause, "Set both of those, or this to null.", key)
+
+
+def _is_plain_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        is_address = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return is_address and text.isprintable() and not set(text) & set("@?# ")

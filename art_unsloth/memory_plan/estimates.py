@@ -2,6 +2,7 @@
 
 from art_unsloth.backends.hardware import GIB, VLLM_MOST_SEQUENCES, cpu_has_fast_bfloat16
 from art_unsloth.backends.portable import sizes
+from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
 from art_unsloth.config import Config
 from art_unsloth.memory_plan.plan import Item, Load, Plan
 from art_unsloth.memory_plan.shapes import Shape
@@ -11,7 +12,7 @@ _CUDA_OVERHEAD = 1.4 * GIB
 _CUDA_CONTEXT = 0.4 * GIB  # the part of it that is taken before vLLM measures what is free
 _CUDA_GRAPHS = 0.6 * GIB
 _VLLM_BYTES_A_VOCABULARY_ENTRY = 6800  # its trial batch, which is mostly logits
-_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_SERVER_SHARE = 0.92  # stock vLLM's default
 # From what a card has, in GiB, to the share that Unsloth's standby gives vLLM.
 _STANDBY_SHARES = ((40, 0.879), (25, 0.855), (20, 0.784), (14, 0.76), (10, 0.736), (0, 0.713))
 _UNSLOTH_OFFLOADS_FROM = 512  # tokens
@@ -26,45 +27,70 @@ def evaluated_at_once(episode_tokens: int) -> int:
 
 
 def plan_memory(config: Config, load: Load) -> Plan:
+    """Of the trainer's device. With a server, nothing is sampled there."""
     return (_unsloth if load.target.backend == "unsloth" else _portable)(config, load)
+
+
+def plan_server(config: Config, load: Load) -> Plan:
+    """Of the card of a dedicated vLLM server, which is `load`'s target."""
+    items = [*_engine(config, load), Item("overhead", _CUDA_OVERHEAD)]
+    reserved = (config.model.gpu_memory_utilization or _SERVER_SHARE) * load.target.capacity_gib
+    return Plan(load.target, items, 0, _sequences(items, reserved * GIB), reserved)
 
 
 def _unsloth(config: Config, load: Load) -> Plan:
     shape, grpo, lora = load.shape, config.grpo, config.lora
-    length = _episode_length(config, load)
     rows = max(
-        grpo.per_device_train_batch_size * length * load.has_grpo,
+        grpo.per_device_train_batch_size * _episode_length(config, load) * load.has_grpo,
         config.sft.per_device_train_batch_size * load.transcript_tokens,
     )
-    length = max(length, load.transcript_tokens, config.model.max_seq_length or 0)
+    length = _context_length(config, load)
     trainable = shape.lora_parameters(lora.r, lora.target_modules)
     optimised = trainable * (16 if grpo.optim == "adamw_torch" else 10)
-    buffer_rank = next(rank for rank in _VLLM_RANKS if rank >= lora.r)
-    weights = _weights(config, shape, 2) + 2 * shape.lora_parameters(buffer_rank, shape.projections)
-    engine = _VLLM_BYTES_A_VOCABULARY_ENTRY * shape.vocabulary
-    sequence = 2 * shape.cached_values_a_token * length
 
     recompute = config.model.gradient_checkpointing is not False
     kept = 0 if length >= _UNSLOTH_OFFLOADS_FROM else 2 * shape.hidden * shape.layers
     layer = 2 * (8 * shape.hidden + 2 * shape.intermediate)
     activations = rows * (kept + 2 * layer if recompute else shape.layers * layer)
-    capacity = load.target.capacity_gib
-    usual = next(share for least, share in _STANDBY_SHARES if capacity >= least)
-    reserved = (config.model.gpu_memory_utilization or usual) * (capacity * GIB - _CUDA_CONTEXT)
+    weights, *engine = (
+        [Item("weights", _weights(config, shape, 2))] if grpo.uses_server else _engine(config, load)
+    )
     items = [
-        Item("weights", weights),
+        weights,
         Item("adapter and optimizer", optimised),
         Item("activations", activations + _dequantised(config, shape, 2), "update"),
         # Unsloth takes a few chunks of each rollout at a time, with their float32 copies.
         Item("logits", min(length / 4, 1024) * shape.vocabulary * 16, "update"),
-        Item("vLLM's activations", engine, "sampling"),
-        Item("KV cache", sequence, "sampling"),
-        Item("CUDA graphs", _CUDA_GRAPHS),
+        *engine,
         Item("overhead", _CUDA_OVERHEAD),
     ]
-    sequences = min(max(0, int((reserved - weights - engine) // sequence)), VLLM_MOST_SEQUENCES)
+    if grpo.uses_server:
+        return Plan(load.target, items, trainable)
+    capacity = load.target.capacity_gib
+    usual = next(share for least, share in _STANDBY_SHARES if capacity >= least)
+    reserved = (config.model.gpu_memory_utilization or usual) * (capacity * GIB - _CUDA_CONTEXT)
+    sequences = min(_sequences(items, reserved), VLLM_MOST_SEQUENCES)
     is_too_large = reserved + _CUDA_OVERHEAD + optimised > capacity * GIB
     return Plan(load.target, items, trainable, sequences, max(0, reserved / GIB), is_too_large)
+
+
+def _engine(config: Config, load: Load) -> list[Item]:
+    """What vLLM holds, with the cache of one sequence."""
+    shape = load.shape
+    buffer = shape.lora_parameters(lora_buffer_rank(config.lora.r), shape.projections)
+    sequence = 2 * shape.cached_values_a_token * _context_length(config, load)
+    return [
+        Item("weights", _weights(config, shape, 2) + 2 * buffer),
+        Item("vLLM's activations", _VLLM_BYTES_A_VOCABULARY_ENTRY * shape.vocabulary, "sampling"),
+        Item("KV cache", sequence, "sampling"),
+        Item("CUDA graphs", _CUDA_GRAPHS),
+    ]
+
+
+def _sequences(items: list[Item], reserved: float) -> int:
+    held = {item.name: item.bytes for item in items}
+    room = reserved - held["weights"] - held["vLLM's activations"]
+    return max(0, int(room // held["KV cache"]))
 
 
 def _portable(config: Config, load: Load) -> Plan:
@@ -126,7 +152,14 @@ def _portable(config: Config, load: Load) -> Plan:
         ),
         Item("overhead", _PROCESS_OVERHEAD if on_cpu else _CUDA_OVERHEAD),
     ]
+    if grpo.uses_server:
+        items = [item for item in items if item.phase != "sampling"]
     return Plan(load.target, items, trainable)
+
+
+def _context_length(config: Config, load: Load) -> int:
+    longest = max(_episode_length(config, load), load.transcript_tokens)
+    return max(longest, config.model.max_seq_length or 0)
 
 
 def _episode_length(config: Config, load: Load) -> int:

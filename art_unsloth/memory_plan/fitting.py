@@ -85,7 +85,8 @@ def _free_steps(config: Config, load: Load) -> list[list[Change]]:
         ]
 
     needed = max(load.prompt_tokens + config.grpo.max_completion_length, load.transcript_tokens)
-    shares = (0.7, 0.8, 0.6, 0.85, 0.5, 0.9) if load.target.backend == "unsloth" else ()
+    shares_the_card = load.target.backend == "unsloth" and not config.grpo.uses_server
+    shares = (0.7, 0.8, 0.6, 0.85, 0.5, 0.9) if shares_the_card else ()
     return [
         smaller_batches("grpo") if load.has_grpo else [],
         smaller_batches("sft") if load.transcript_tokens else [],

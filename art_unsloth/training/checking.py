@@ -22,7 +22,12 @@ from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import context_limit, fit_context, opening_of
 from art_unsloth.training.job import Job, Report
-from art_unsloth.training.planning import estimated_prompt_tokens, plan_target, report_plan
+from art_unsloth.training.planning import (
+    estimated_prompt_tokens,
+    plan_target,
+    report_plan,
+    report_server_plan,
+)
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Kind, Reward, Task
 
@@ -49,6 +54,8 @@ def check_job(
     check.run(kind)
     check.leave_room(prompt_room)
     check.check_memory(kind, fit)
+    if config.grpo.uses_server:
+        check.check_server()
     if check.report.ok and not vram:
         check.report.job = check.job(kind)
     return check.report
@@ -114,11 +121,16 @@ class _Check:
                     raise
                 self.notes.append(error.problems[0].cause)
 
+    def context_lengths(self) -> tuple[int, int]:
+        """For an episode, and for the longest of episodes and transcripts."""
+        completion = self.config.grpo.max_completion_length
+        context = self.config.model.max_seq_length or self.prompt_tokens + completion
+        return context, max(context, self.lessons.context_length if self.lessons else 0)
+
     def job(self, kind: Kind) -> Job:
         assert self.choice and self.architecture and self.chat and self.env
         completion = self.config.grpo.max_completion_length
-        context = self.config.model.max_seq_length or self.prompt_tokens + completion
-        longest = max(context, self.lessons.context_length if self.lessons else 0)
+        context, longest = self.context_lengths()
         return Job(
             kind,
             self.config,
@@ -205,6 +217,17 @@ class _Check:
         load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated)
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
+        if config.grpo.uses_server and not (config.grpo.vllm_server_base_url or self.vram):
+            report_server_plan(config, load, self.report, self.force)
+
+    def check_server(self) -> None:
+        from art_unsloth.backends.vllm_server.inspecting import require_usable_server
+
+        if self.vram:
+            self.notes.append("The plan is for the trainer's card. The vLLM server is not tried.")
+        elif not any(key.startswith("grpo.vllm_") for key in self.at_fault):
+            with self.part():
+                require_usable_server(self.config, self.context_lengths()[1])
 
     def adopt(self, start: StartAdapter) -> None:
         self.start, asked = start, self.config.lora.model_dump()

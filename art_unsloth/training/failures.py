@@ -91,6 +91,8 @@ def _training_fixes(config: Config, text: str) -> list[str]:
 
 def _smaller_share(config: Config) -> list[str]:
     model = config.model
+    if config.grpo.uses_server:
+        return []  # the share is of the server's card
     is_automatic = model.backend == "auto" and model.device in ("auto", "cuda")
     if not (model.backend == "unsloth" or (is_automatic and nvidia_cards())):
         return []  # only vLLM reads the setting

@@ -1,12 +1,14 @@
 """What the memory plan needs to know about a job, and what it adds to the check."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from art_unsloth.backends.choice import Choice
 from art_unsloth.backends.hardware import has_other_gpu, nvidia_cards, ram_gib
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import Problem
+from art_unsloth.memory_plan.estimates import plan_server
 from art_unsloth.memory_plan.fitting import propose
 from art_unsloth.memory_plan.plan import Load, Plan, Target
 from art_unsloth.training.job import Report
@@ -69,3 +71,22 @@ def report_plan(
         )
         fix = f"{advice} `train --force` tries it as it is."
         report.problems.append(Problem(f"The run does not fit: {plan.headline}.", fix, key))
+
+
+def report_server_plan(config: Config, load: Load, report: Report, force: bool) -> None:
+    """For the card on which the run starts its own server."""
+    cards, index = nvidia_cards(), config.grpo.vllm_server_gpu
+    if index >= len(cards) or not cards[index].memory_gib:
+        return
+    card = Target(load.target.backend, "VRAM", cards[index].memory_gib)
+    plan = plan_server(config, replace(load, target=card))
+    report.facts["server_memory"] = plan.as_dict()
+    if plan.verdict != "does not fit" or force:
+        report.notes.append(f"The vLLM server starts on card {index}, where {plan.headline}.")
+        return
+    fix = (
+        "Choose a larger card, set model.load_in_4bit to true, raise model.gpu_memory_utilization "
+        "or lower grpo.max_completion_length. `train --force` tries it as it is."
+    )
+    cause = f"The vLLM server does not fit card {index}: {plan.headline}."
+    report.problems.append(Problem(cause, fix, "grpo.vllm_server_gpu"))

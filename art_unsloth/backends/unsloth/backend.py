@@ -1,6 +1,6 @@
 """Loading a model with Unsloth, and refusing each fallback that it would take in silence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Transcript
+from art_unsloth.types import Sampler, Transcript
 
 # Short probes are sampled before the run, whatever the length of its own episodes.
 _MIN_CONTEXT = 32
@@ -25,15 +25,24 @@ _MIN_CONTEXT = 32
 
 class UnslothBackend:
     def __init__(
-        self, config: Config, chat: ChatFormat, context_length: int, scratch: Path
+        self,
+        config: Config,
+        chat: ChatFormat,
+        context_length: int,
+        scratch: Path,
+        server_sampler: Callable[[Any, int], Sampler] | None = None,
     ) -> None:
+        """With `server_sampler`, which takes the model and its pad token, no engine starts here."""
         self._scratch = scratch
         # Given to loading, the adapter and the trainer alike, as each has a default of its own.
         self._recompute: str | bool = config.model.gradient_checkpointing is not False and "unsloth"
         context_length = max(context_length, _MIN_CONTEXT)
         _require_support(config.model)
-        base, self.tokenizer = _load(config, context_length, self._recompute)
-        _require_what_was_asked(base, config, context_length)
+        with_engine = server_sampler is None
+        base, self.tokenizer = _load(config, context_length, self._recompute, with_engine)
+        if with_engine:
+            _require_engine(base, context_length)
+        _require_4bit(base, config.model)
         self.model = FastLanguageModel.get_peft_model(
             base,
             **config.lora.model_dump(),
@@ -42,7 +51,12 @@ class UnslothBackend:
             temporary_location=str(scratch),
         )
         self.tokenizer.pad_token = _pick_pad_token(chat, self.tokenizer.pad_token)
-        self.sampler = VllmSampler(self.model, chat.stop_ids, self.tokenizer.pad_token_id, scratch)
+        pad_id = self.tokenizer.pad_token_id
+        self.sampler = (
+            server_sampler(self.model, pad_id)
+            if server_sampler
+            else VllmSampler(self.model, chat.stop_ids, pad_id, scratch)
+        )
 
     def make_trainer(self, config: Config) -> "UnslothTrainer":
         arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
@@ -54,7 +68,8 @@ class UnslothBackend:
     def make_supervised_trainer(
         self, config: Config, transcripts: Sequence[Transcript], steps: int
     ) -> SupervisedTrainer:
-        self.sampler.sleep()  # Unsloth's GRPO trainer sees to this, but its SFT trainer does not
+        if isinstance(self.sampler, VllmSampler):
+            self.sampler.sleep()  # Unsloth's GRPO trainer sees to this, but not its SFT trainer
         arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
         trainer = SupervisedTrainer(self.model, self.tokenizer, transcripts, arguments)
         self.model.for_training()
@@ -97,8 +112,16 @@ def _require_support(settings: ModelSettings) -> None:
         raise InputError(cause, "Set it to auto or float16.", "model.dtype")
 
 
-def _load(config: Config, context_length: int, recompute: str | bool) -> tuple[Any, Any]:
+def _load(
+    config: Config, context_length: int, recompute: str | bool, with_engine: bool
+) -> tuple[Any, Any]:
     settings, utilization = config.model, config.model.gpu_memory_utilization
+    engine = {
+        "fast_inference": True,
+        "max_lora_rank": config.lora.r,
+        "max_num_seqs": VLLM_MOST_SEQUENCES,
+        **({} if utilization is None else {"gpu_memory_utilization": utilization}),
+    }
     try:
         return FastLanguageModel.from_pretrained(
             settings.name,
@@ -108,11 +131,9 @@ def _load(config: Config, context_length: int, recompute: str | bool) -> tuple[A
             dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
             max_seq_length=context_length,
             use_gradient_checkpointing=recompute,
-            fast_inference=True,
-            max_lora_rank=config.lora.r,
-            max_num_seqs=VLLM_MOST_SEQUENCES,
             random_state=config.grpo.seed,
-            **({} if utilization is None else {"gpu_memory_utilization": utilization}),
+            # Left to itself, Unsloth may spread the model over the server's card too.
+            **(engine if with_engine else {"device_map": {"": 0}}),
         )
     except RuntimeError as error:
         if "one instance per process" not in str(error):
@@ -121,15 +142,18 @@ def _load(config: Config, context_length: int, recompute: str | bool) -> tuple[A
         raise InputError(cause, "Start a new process for each run.", "model.backend") from error
 
 
-def _require_what_was_asked(model: Any, config: Config, context_length: int) -> None:
+def _require_4bit(model: Any, settings: ModelSettings) -> None:
+    is_4bit = any(type(module).__name__ == "Linear4bit" for module in model.modules())
+    if settings.load_in_4bit and not is_4bit:
+        cause = f"Unsloth did not load {settings.name} in 4 bits."
+        fix = "Set it to false if the model is already quantised in another format."
+        raise InputError(cause, fix, "model.load_in_4bit")
+
+
+def _require_engine(model: Any, context_length: int) -> None:
     if getattr(model, "vllm_engine", None) is None:
         cause = "Unsloth did not start vLLM for this model and card, and would sample slowly."
         raise InputError(cause, MEND, "model.backend")
-    is_4bit = any(type(module).__name__ == "Linear4bit" for module in model.modules())
-    if config.model.load_in_4bit and not is_4bit:
-        cause = f"Unsloth did not load {config.model.name} in 4 bits."
-        fix = "Set it to false if the model is already quantised in another format."
-        raise InputError(cause, fix, "model.load_in_4bit")
     granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
     if granted < context_length:
         raise InputError(

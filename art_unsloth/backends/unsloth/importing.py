@@ -11,7 +11,7 @@ from art_unsloth.errors import InputError, describe
 MEND = f"Run `doctor`, which prints the command that mends the installation. {USE_PORTABLE}"
 
 
-def import_unsloth(settings: ModelSettings) -> None:
+def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
     if "unsloth" not in sys.modules and "art_unsloth.backends.trainer" in sys.modules:
         raise InputError(
             "The torch backend has run in this process, so Unsloth cannot patch it any more.",
@@ -22,7 +22,8 @@ def import_unsloth(settings: ModelSettings) -> None:
     os.environ.setdefault(
         "UNSLOTH_COMPILE_LOCATION", str(cache_folder() / "unsloth_compiled_cache")
     )
-    os.environ["UNSLOTH_VLLM_STANDBY"] = "1"  # vLLM gives its cache back during the update
+    # vLLM gives its cache back during the update. That costs torch its expandable segments.
+    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(with_engine))
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
     # With 16-bit weights it would sample from a merged copy: that rounds a small adapter away,
     # and drops the prefix cache on every turn.

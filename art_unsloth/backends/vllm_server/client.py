@@ -1,0 +1,147 @@
+"""HTTP calls to a vLLM server, many at once, telling an outage from a slow answer."""
+
+import asyncio
+import functools
+import os
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx
+from anyio.from_thread import start_blocking_portal
+
+from art_unsloth.backends.vllm_server.launching import KEY_VARIABLE
+from art_unsloth.errors import InputError, describe
+
+Body = dict[str, Any]
+_Result = TypeVar("_Result")
+
+_MOST_IN_FLIGHT = 256  # as many as vLLM decodes at once by default
+_QUICK_SECONDS = 10.0  # for what a server answers without its engine
+_LONGEST_ANSWER_SECONDS = 3600.0  # an engine can hang behind a healthy front
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class OutageError(Exception):
+    """Asking again later may work."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: Body  # empty unless it is a JSON object
+    complaint: str  # empty on success
+
+    @property
+    def ok(self) -> bool:
+        return self.status == HTTPStatus.OK
+
+    @property
+    def is_passing_failure(self) -> bool:
+        busy = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        return self.status in busy or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+@dataclass(frozen=True)
+class Client:
+    url: str  # without /v1
+    key: str = field(repr=False)
+    quick_seconds: float = _QUICK_SECONDS
+
+    @classmethod
+    def of(cls, base_url: str, timeout: float, key: str | None = None) -> "Client":
+        key = key or os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            fix = "Export the server's key again."
+            raise InputError(f"{KEY_VARIABLE} holds characters that HTTP cannot carry.", fix)
+        return cls(base_url.rstrip("/").removesuffix("/v1"), key, min(timeout, _QUICK_SECONDS))
+
+    def ask(self, path: str, body: Body | None = None) -> Answer:
+        """For what is answered at once. A GET unless there is a body."""
+        return self._run(lambda http: self._send(http, path, body, self.quick_seconds))
+
+    def post(self, path: str, body: Body) -> Answer:
+        answers: list[Answer] = []
+        self.post_each(path, {0: body}, lambda _, answer: answers.append(answer))
+        return answers[0]
+
+    def post_each(
+        self, path: str, bodies: Mapping[int, Body], take: Callable[[int, Answer], None]
+    ) -> None:
+        """Waits for as long as the server is healthy. Any failure, `take`'s too, ends the rest."""
+
+        async def post_all(http: httpx.AsyncClient) -> None:
+            slots = asyncio.Semaphore(_MOST_IN_FLIGHT)
+
+            async def post_one(index: int) -> None:
+                async with slots:
+                    answer = await self._send(http, path, bodies[index], _LONGEST_ANSWER_SECONDS)
+                take(index, answer)
+
+            try:
+                async with asyncio.TaskGroup() as group:
+                    waiting = {group.create_task(post_one(index)) for index in bodies}
+                    while waiting and (
+                        waiting := (await asyncio.wait(waiting, timeout=self.quick_seconds))[1]
+                    ):
+                        await self._require_health(http)
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+
+        self._run(post_all)
+
+    async def _require_health(self, http: httpx.AsyncClient) -> None:
+        answer = await self._send(http, "/health", None, self.quick_seconds)
+        if answer.is_passing_failure:  # a proxy that does not pass /health on says nothing
+            raise OutageError(answer.complaint)
+
+    def _run(self, work: Callable[[httpx.AsyncClient], Awaitable[_Result]]) -> _Result:
+        """On a thread of its own, as a notebook's has a loop already.
+
+        Ctrl-C closes the connections, which makes vLLM drop their requests.
+        """
+
+        async def connected() -> _Result:
+            async with httpx.AsyncClient(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
+                # httpx looks through every idle connection for each request.
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+                verify=_certificates(),
+                trust_env=urlsplit(self.url).hostname not in _LOOPBACK,  # no proxy for this machine
+            ) as http:
+                return await work(http)
+
+        with start_blocking_portal() as portal:
+            return portal.call(connected)
+
+    async def _send(
+        self, http: httpx.AsyncClient, path: str, body: Body | None, seconds: float
+    ) -> Answer:
+        timeout = httpx.Timeout(seconds, connect=self.quick_seconds)
+        try:
+            method = "GET" if body is None else "POST"
+            response = await http.request(method, path, json=body, timeout=timeout)
+        except httpx.RequestError as error:
+            raise OutageError(describe(error)) from None
+        try:
+            parsed = response.json()
+        except ValueError:
+            parsed = None
+        content = parsed if isinstance(parsed, dict) else {}
+        if response.status_code == HTTPStatus.OK:
+            return Answer(HTTPStatus.OK, content, "")
+        failure = content.get("error")
+        said = str(failure.get("message") if isinstance(failure, dict) else response.text)
+        said = said.replace(self.key, "[key]") if self.key else said  # it goes into the run folder
+        complaint = " ".join(f"status {response.status_code}, {said}".split())
+        return Answer(response.status_code, content, complaint.rstrip(",.")[:400])
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    """Reading them takes longer than a call does."""
+    return httpx.create_ssl_context()

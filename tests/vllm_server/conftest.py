@@ -1,0 +1,51 @@
+import json
+import os
+import sys
+
+import pytest
+
+from art_unsloth.backends.vllm_server import launching
+from tests.vllm_server.servers import USUAL_OPTIONS, StandIn
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["test_*"]  # where vLLM is installed
+
+
+@pytest.fixture(scope="session")
+def server(tiny_qwen):
+    """Its defaults would make every reply the same, if a request left anything to them."""
+    defaults = {"temperature": 0.1, "top_k": 1, "top_p": 0.1, "min_p": 0.9}
+    defaults |= {"repetition_penalty": 3.0, "eos_token_id": list(range(99))}
+    options = [*USUAL_OPTIONS, "--override-generation-config", json.dumps(defaults)]
+    with StandIn(tiny_qwen, options) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def cards(tmp_path_factory, monkeypatch):
+    """Makes nvidia-smi list cards of these sizes in GiB."""
+    folder = tmp_path_factory.mktemp("driver")
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def install(*sizes):
+        rows = [
+            f"echo '{i}, GPU-{i}, RTX, {gib * 1024}, 8.6, 580.1'" for i, gib in enumerate(sizes)
+        ]
+        (folder / "nvidia-smi").write_text("\n".join(["#!/bin/sh", *rows]))
+        (folder / "nvidia-smi").chmod(0o755)
+
+    return install
+
+
+@pytest.fixture
+def vllm_program(tmp_path_factory, monkeypatch):
+    """Puts Python source in the place of the `vllm` program."""
+    program = tmp_path_factory.mktemp("programs") / "vllm"
+    monkeypatch.setattr(launching, "find_vllm", lambda: str(program))
+
+    def install(source):
+        program.write_text(f"#!{sys.executable}\n{source}")
+        program.chmod(0o755)
+        return program
+
+    return install
