@@ -1,0 +1,89 @@
+"""Uploading a finished export to the Hugging Face hub."""
+
+import logging
+from dataclasses import dataclass
+from fnmatch import fnmatch
+
+from art_unsloth.deploy.export.destination import CARD, Destination
+from art_unsloth.errors import InputError, RunError, describe
+
+logger = logging.getLogger(__name__)
+
+_ACCESS = "Run `hf auth login` with a token that may write, and check the connection."
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    public: bool
+
+    @classmethod
+    def reach(cls, name: str | None, public: bool) -> "Repository | None":
+        """Finds before the export, which may take long, what would stop its upload."""
+        if name is None:
+            if public:
+                raise InputError("--public is for an upload.", "Add --push OWNER/NAME.")
+            return None
+        from huggingface_hub import HfApi
+        from huggingface_hub.utils import validate_repo_id
+
+        try:
+            validate_repo_id(name)
+        except ValueError as error:
+            cause = f"--push cannot be {name!r}."
+            raise InputError(cause, "Name a repository as OWNER/NAME.") from error
+        try:
+            user = HfApi().whoami()["name"]
+            repository = cls(name if "/" in name else f"{user}/{name}", public)
+            repository._existing_files()
+        except InputError:
+            raise
+        except Exception as error:  # the client lets its HTTP library's own errors through
+            raise InputError(f"Cannot push to {name}: {_reason(error)}", _ACCESS) from error
+        return repository
+
+    def upload(self, export: Destination) -> str:
+        """In one commit, so that the repository never holds half of it."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+        logger.info("Uploading to %s.", self.name)
+        added = {CARD if file == export.card else file.name: file for file in export.files()}
+        try:
+            url = HfApi().create_repo(self.name, private=not self.public, exist_ok=True)
+            # Transformers would load an earlier export's single file in place of new shards.
+            stale = [
+                CommitOperationDelete(name)
+                for name in self._existing_files()
+                if export.format == "merged"
+                and fnmatch(name, "model*.safetensors*")
+                and name not in added
+            ]
+            HfApi().create_commit(
+                self.name,
+                [*stale, *(CommitOperationAdd(name, file) for name, file in added.items())],
+                commit_message=f"Upload the {export.format} export",
+            )
+        except Exception as error:
+            cause = f"{export.path} is written and checked, but not uploaded: {_reason(error)}"
+            raise RunError(cause, f"{_ACCESS} Then send it with `hf upload`.") from error
+        return str(url)
+
+    def _existing_files(self) -> list[str]:
+        """Its visibility is never changed, since that would also apply to what it holds."""
+        from huggingface_hub import HfApi, errors
+
+        try:
+            found = HfApi().model_info(self.name)
+        except errors.RepositoryNotFoundError:
+            return []
+        if not found.private and not self.public:
+            fix = "Add --public to upload there all the same, or name another repository."
+            raise InputError(f"{self.name} exists and is public.", fix)
+        if found.private and self.public:
+            fix = "Leave --public out, or make it public in its settings on the hub."
+            raise InputError(f"{self.name} exists and is private.", fix)
+        return [file.rfilename for file in found.siblings or ()]
+
+
+def _reason(error: Exception) -> str:
+    return describe(error).strip().splitlines()[0]

@@ -1,0 +1,140 @@
+"""Ollama's Modelfile. Its Go template is pieced together from what the model's own one writes."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from art_unsloth.deploy.export.chat_files import stop_ids
+from art_unsloth.deploy.export.gguf_vocabulary import Vocabulary
+from art_unsloth.errors import InputError
+from art_unsloth.types import Message, ToolCall, ToolSchema
+
+# Each stands in for a text while the template is rendered, and is then cut out again.
+_SYSTEM, _MARK, _TOOL = "SystemPromptMark", "ContentMark", "ToolNameMark"
+_FUNCTION = {"name": _TOOL, "description": "?", "parameters": {}}
+_TOOLS = [{"type": "function", "function": _FUNCTION}] * 2
+# A conversation that ends with each pair of roles that can be neighbours.
+_TALKS = (
+    ("user", "assistant"),
+    ("user", "assistant", "user"),
+    ("user", "assistant", "tool"),
+    ("user", "assistant", "tool", "tool"),
+    ("user", "assistant", "tool", "user"),
+    ("user", "assistant", "tool", "assistant"),
+)
+
+
+def modelfile(gguf_name: str, vocabulary: Vocabulary, system_prompt: str | None) -> str:
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_Template(vocabulary, system_prompt)}"""']
+    if system_prompt and _is_quotable(system_prompt):  # else the template alone holds it
+        lines.append(f'SYSTEM """{system_prompt}"""')
+    stops = map(vocabulary.tokenizer.id_to_token, stop_ids(vocabulary.chat))
+    lines += [f'PARAMETER stop """{stop}"""' for stop in stops if stop and _is_quotable(stop)]
+    # Ollama's default of 1.1 punishes the numbers and names that an answer has to repeat.
+    lines.append("PARAMETER repeat_penalty 1")
+    return "\n".join(lines) + "\n"
+
+
+class _Template:
+    def __init__(self, vocabulary: Vocabulary, system_prompt: str | None) -> None:
+        self._vocabulary, self._system_prompt = vocabulary, system_prompt
+        # Llama's template writes a tool's result as a JSON string.
+        result = self._render(_talk(("user", "assistant")) + _talk(("tool",), f'{_TOOL}"'))
+        self._quotes_results = f'"{_TOOL}\\""' in result
+
+    def __str__(self) -> str:
+        opening = _either("$.Tools", self._opening(_TOOLS), self._opening(()))
+        leads = [_either('eq $last ""', opening)]
+        for talk in _TALKS:
+            follows = f'and (eq $last "{talk[-2]}") (eq .Role "{talk[-1]}")'
+            leads.append(_either(follows, _literal(self._pieces(talk)[-2])))
+        content = "{{ .Content }}"
+        if self._quotes_results:
+            content = _either('eq .Role "tool"', "{{ json .Content }}", content)
+        message = "".join([*leads, content, self._calls(), "{{ $last = .Role }}"])
+        messages = "{{ range .Messages }}" + _either('ne .Role "system"', message) + "{{ end }}"
+        cues = (
+            _either(f'eq $last "{talk[-1]}"', _literal(self._pieces(talk)[-1]))
+            for talk in (("user",), ("user", "assistant", "tool"))
+        )
+        return "".join(['{{ $last := "" }}', messages, *cues])
+
+    def _opening(self, tools: Sequence[ToolSchema]) -> str:
+        """All that comes before the text of the user's first message."""
+        given = _with_slots(self._before_first_message(_SYSTEM, tools))
+        default = _with_slots(self._before_first_message(self._system_prompt, tools))
+        return _either("$.System", given, default)
+
+    def _before_first_message(self, system: str | None, tools: Sequence[ToolSchema]) -> str:
+        try:
+            text = self._render(_talk(("system",), system) + _talk(("user",)), tools)
+        except InputError:  # it has no system role, so the user's first message holds the prompt
+            text = self._render(_talk(("user",), f"{system}\n\n{_MARK}"), tools)
+        return text.partition(_MARK)[0]
+
+    def _calls(self) -> str:
+        """Ollama also learns from this part how a call begins in a reply."""
+        calls = self._vocabulary.chat.calls
+        before, _, rest = calls.write(ToolCall(_MARK, {})).partition(_MARK)
+        middle, after = rest.split("{}")
+        name, arguments = "{{ .Function.Name }}", "{{ json .Function.Arguments }}"
+        call = "".join([_literal(before), name, _literal(middle), arguments, _literal(after)])
+        listed = _each(".ToolCalls", call, _escaped(calls.separator))
+        return _either(".ToolCalls", _either(".Content", _escaped("\n")) + listed)
+
+    def _pieces(self, roles: Sequence[str]) -> list[str]:
+        """The text before, between and after the contents of such messages."""
+        quote = '"?' if self._quotes_results else ""
+        pieces = re.split(f"{quote}{_MARK}{quote}", self._render(_talk(roles)))
+        if len(pieces) != len(roles) + 1:
+            cause = "The chat template drops or repeats messages, which Ollama's cannot follow."
+            raise InputError(cause, "Export it with --format gguf.")
+        return pieces
+
+    def _render(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        ids = self._vocabulary.chat.prompt_ids(messages, tools)
+        skipped = int(self._vocabulary.adds_bos)  # Ollama adds that itself
+        return self._vocabulary.tokenizer.decode(ids[skipped:], skip_special_tokens=False)
+
+
+def _talk(roles: Sequence[str], content: str | None = _MARK) -> list[Message]:
+    return [{"role": role, "content": content} for role in roles if content]
+
+
+def _with_slots(text: str) -> str:
+    """With Ollama's variables where the marks of the system prompt and of the tools are."""
+
+    def slotted(part: str) -> str:
+        return "{{ $.System }}".join(map(_literal, part.split(_SYSTEM)))
+
+    for schema, variable in ((_TOOLS[0], "."), (_FUNCTION, ".Function")):
+        at_any_indent = r"\s*".join(map(re.escape, json.dumps(schema, indent=1).split()))
+        if len(parts := re.split(at_any_indent, text)) == len(_TOOLS) + 1:
+            before, separator, after = map(slotted, parts)
+            return before + _each("$.Tools", "{{ json " + variable + " }}", separator) + after
+    return slotted(text)
+
+
+def _either(condition: str, then: str, otherwise: str = "") -> str:
+    rest = "{{ else }}" + otherwise if otherwise else ""
+    return "{{ if " + condition + " }}" + then + rest + "{{ end }}"
+
+
+def _each(items: str, body: str, separator: str) -> str:
+    return "{{ range $i, $_ := " + items + " }}" + _either("$i", separator) + body + "{{ end }}"
+
+
+def _is_quotable(text: str) -> bool:
+    """A Modelfile has no escapes, and its parser drops what is not printable."""
+    return '"""' not in text and re.sub("[\n\t]", "", text).isprintable()
+
+
+def _literal(text: str) -> str:
+    """Text that neither the Modelfile's parser nor Go's templates read as anything else."""
+    is_plain = _is_quotable(text) and "{{" not in text and not text.endswith("{")
+    return text if is_plain else _escaped(text)
+
+
+def _escaped(text: str) -> str:
+    safe = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
+    return '{{ "' + "".join(safe) + '" }}'
