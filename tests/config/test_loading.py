@@ -37,7 +37,8 @@ def test_preset_model_and_test_mode(preset, model, test_mode, base, name, is_sho
     expected.model.name = name
     if is_shortened:
         expected.grpo.max_steps, expected.grpo.warmup_steps, expected.eval.size = 2, 0, 8
-        expected.sft.max_steps = 2
+        expected.sft.max_steps = expected.adapt.max_adaptation_steps = 2
+        expected.adapt.max_cycles = expected.benchmark.max_problems = 1
     assert load_config(preset, model=model, test_mode=test_mode) == expected
 
 

@@ -28,6 +28,7 @@ def test_a_good_server_passes_and_is_left_as_it_was(tiny_qwen, server, tmp_path)
 def test_all_that_does_not_match_is_named_at_once(tiny_llama, server):
     found = problems(tiny_llama, **server.settings, lora__r=24, model__max_seq_length=600)
     assert "holds another model" in found
+    assert problems(tiny_llama, **server.settings, eval__temperature=2.5).startswith("eval.temp")
     assert "--max-model-len 600" in found
     assert "lora.r: " in found and "--max-lora-rank 32" in found
 
