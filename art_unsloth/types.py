@@ -291,7 +291,7 @@ class Request:
 @dataclass
 class Sample:
     token_ids: list[int]  # with the stop token, if one was drawn
-    logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
+    logprobs: list[float]  # after temperature and top-p, but from a vLLM server before them
     finish_reason: Literal["stop", "length"]
 
 

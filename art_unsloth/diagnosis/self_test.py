@@ -63,7 +63,7 @@ class _Trial:
     def load(self) -> str:
         job = self._job
         backend = load_backend(
-            job.choice, job.config, job.rules.chat, job.context_length, self._scratch
+            job.choice, job.config, job.rules.chat, job.context_length, self._scratch, self._cleanup
         )
         from art_unsloth.backends.memory import PeakMemory
 
@@ -114,12 +114,14 @@ class _Trial:
 
     def sleep_and_wake(self) -> str:
         from art_unsloth.backends.memory import used_gib
-        from art_unsloth.training.guard import sample_probes, sampler_gap
+        from art_unsloth.training.guard import sample_probes, sampler_gap, witness_temperature
 
+        temperature = witness_temperature(self._job.config)
         with self._sampler.session():
-            probes = sample_probes(self._sampler, self._prompt, self._grpo.temperature)
+            probes = sample_probes(self._sampler, self._prompt, temperature)
             awake = used_gib(self._model.device)
-        asleep, gap = used_gib(self._model.device), sampler_gap(self._trainer, probes)
+        with self._trainer.at_temperature(temperature):
+            asleep, gap = used_gib(self._model.device), sampler_gap(self._trainer, probes)
         if not gap <= self._guard.tolerance:
             cause = f"After the update, the sampler is {gap:.3f} a token away from the trainer."
             raise RunError(cause, _REPORT)

@@ -1,6 +1,7 @@
 """One adapter of a run, for the commands that use it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,10 @@ class Trained:
         run = self.folder.path.name
         return run if self.adapter == self.folder.adapter else f"{run}-{self.adapter.name}"
 
-    def config(self) -> Config:
-        return load_config(self.folder.config)
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        """Without the server that the run may have sampled from, which can be long gone."""
+        own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
+        return load_config(self.folder.config, {**own_engine, **(overrides or {})})
 
     def measured(self) -> dict[str, Any] | None:
         """Its gain on held-out tasks, as in summary.json, if the run measured that."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from art_unsloth.backends.loading import load_backend
 from art_unsloth.backends.start_adapter import StartAdapter
-from art_unsloth.config import Config, load_config
+from art_unsloth.config import Config
 from art_unsloth.deploy.comparison.report import summarise
 from art_unsloth.deploy.comparison.tasks import unseen_job
 from art_unsloth.errors import InputError
@@ -39,18 +39,17 @@ def compare_models(
     if samples < 1:
         raise InputError(f"There cannot be {samples} samples of a task.", "Take 1 or more.")
     show_log_messages()
-    overrides = overrides or {}
-    # The server that the run sampled from may be long gone.
-    own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
-    config = load_config(trained.folder.config, {**own_engine, **overrides})
+    config = trained.config(overrides)
     if against and (theirs := against.config().model.name) != (ours := trained.config().model.name):
         cause = f"{trained.name} adapts {ours}, and {against.name} adapts {theirs}."
         raise InputError(cause, "Evaluate each against its own base, with the same --eval-file.")
     sides = [against, trained]
-    adapters = [side and StartAdapter.load(str(side.adapter), config.lora) for side in sides]
+    adapters = [StartAdapter.load(str(s.adapter), config.lora) if s else None for s in sides]
     _make_room(config, [each for each in adapters if each])
     notes: list[str] = []
-    job = unseen_job(config, given, [s for s in sides if s], "data.eval" in overrides, notes)
+    job = unseen_job(
+        config, given, [s for s in sides if s], "data.eval" in (overrides or {}), notes
+    )
     for note in notes:
         logger.warning(note)
     names = [side.name if side else config.model.name for side in sides]
