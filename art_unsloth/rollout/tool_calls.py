@@ -22,6 +22,7 @@ class CallFormat:
     read: Callable[..., tuple[str, list[ToolCall]]]
     write: Callable[[ToolCall], str]
     separator: str
+    opening: str  # every call starts with it
 
     def text_of(self, reply: Message) -> str:
         calls = self.separator.join(map(self.write, ToolCall.all_in(reply)))
@@ -98,8 +99,10 @@ def _as_json(call: ToolCall, key: str) -> str:
 
 
 # Qwen2.5's, and Llama 3.1's.
-TAGGED = CallFormat(_read_tagged, lambda c: f"{OPEN}\n{_as_json(c, 'arguments')}\n{CLOSE}", "\n")
-BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ")
+TAGGED = CallFormat(
+    _read_tagged, lambda call: f"{OPEN}\n{_as_json(call, 'arguments')}\n{CLOSE}", "\n", OPEN
+)
+BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ", "{")
 
 
 def with_calls_read(messages: Sequence[Message]) -> list[Message]:

@@ -1,15 +1,15 @@
 """Who may reach the page, and what it may load. Whoever reaches it can run code, by a preset."""
 
 import base64
-import ipaddress
 import os
 import re
 import secrets
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from art_unsloth.deploy.serve.addresses import is_loopback, names_loopback
 
 USER = "art"
 PASSWORD_VARIABLE = "ART_UNSLOTH_PASSWORD"
@@ -26,14 +26,6 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
-
-
-def is_loopback(host: str) -> bool:
-    """Any name but localhost counts as foreign, as its owner can point it anywhere."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def password_for(host: str) -> str | None:
@@ -66,7 +58,7 @@ class Guard:
     def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
         host = headers.get("host", "")
-        if self._is_local and not _names_loopback(host):
+        if self._is_local and not names_loopback(host):
             return PlainTextResponse("Open the dashboard as localhost or 127.0.0.1.", 403)
         # Another port of this machine is another site.
         if headers.get("origin", f"http://{host}") not in (f"http://{host}", f"https://{host}"):
@@ -83,10 +75,3 @@ class Guard:
         if not _ROUTES.fullmatch(scope["path"]) or ".." in scope["path"].split("/"):
             return PlainTextResponse("The dashboard has no such page, and serves no files.", 404)
         return None
-
-
-def _names_loopback(host_header: str) -> bool:
-    try:
-        return "@" not in host_header and is_loopback(urlsplit(f"//{host_header}").hostname or "")
-    except ValueError:
-        return False

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from pathlib import Path
 
 import gradio as gr
@@ -10,22 +9,21 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from art_unsloth.errors import InputError
+from art_unsloth.deploy.serve.addresses import is_loopback, listen, url_of
 from art_unsloth.training.terminal import say
 from art_unsloth.ui import app, safety
 
 
 def serve(host: str, port: int, presets: Path, runs: Path) -> None:
-    listener = _listen(host, port)
+    listener = listen(host, port)
     password = safety.password_for(host)
     guarded = safety.Guard(build_application(presets, runs), host, password)
-    address = f"[{host}]" if ":" in host else host
-    say(f"The dashboard is at http://{address}:{listener.getsockname()[1]}. Ctrl-C closes it.")
+    say(f"The dashboard is at {url_of(host, listener)}. Ctrl-C closes it.")
     if password:
         is_chosen = os.environ.get(safety.PASSWORD_VARIABLE)
         shown = f"in {safety.PASSWORD_VARIABLE}" if is_chosen else password
         say(f"Log in as {safety.USER} with the password {shown}")
-    if not safety.is_loopback(host):
+    if not is_loopback(host):
         say("The connection is not encrypted, and whoever logs in can run code here.", "yellow")
     # An open page holds a stream for good, which would keep Ctrl-C waiting.
     config = uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=1)
@@ -53,12 +51,3 @@ def build_application(presets: Path, runs: Path) -> ASGIApp:
         pwa=False,
         mcp_server=False,
     )
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        fix = "Choose another --port, or a --host that is an address of this machine."
-        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.", fix) from error

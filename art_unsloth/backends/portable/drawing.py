@@ -2,11 +2,20 @@
 
 import random
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import torch
 
 from art_unsloth.errors import RunError
 from art_unsloth.types import Request, Sample, Sampling
+
+
+class Drawing(Protocol):
+    """What picks a batch's tokens, and decides when each row is done."""
+
+    def advance(self, logits: torch.Tensor) -> list[int]: ...
+
+    def last_tokens(self) -> list[int]: ...
 
 
 class Draws:

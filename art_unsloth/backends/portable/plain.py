@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from art_unsloth.backends.portable.drawing import Draws
+from art_unsloth.backends.portable.drawing import Drawing, Draws
 from art_unsloth.types import Request, Sample, Sampling, Transcript
 
 
@@ -24,8 +24,14 @@ class PlainPolicy:
         finally:
             self._model.train(was_training)
 
-    @torch.no_grad()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        draws = Draws(requests, sampling, self._stop_ids)
+        for _ in self.steps(requests, draws):
+            pass
+        return draws.samples
+
+    @torch.no_grad()
+    def steps(self, requests: Sequence[Request], draws: Drawing) -> Iterator[None]:
         """Each distinct prompt is computed once, and a finished row leaves the batch."""
         device = self._model.device
         prompts = {ids: i for i, ids in enumerate({tuple(r.token_ids): 0 for r in requests})}
@@ -34,8 +40,8 @@ class PlainPolicy:
         output = self._forward(tokens.clamp(min=0), mask, cache=None)
         rows = [prompts[tuple(request.token_ids)] for request in requests]
         logits = output.logits[rows, -1]
-        draws = Draws(requests, sampling, self._stop_ids)
         while staying := draws.advance(logits):
+            yield
             rows = [rows[row] for row in staying]
             if rows != list(range(len(mask))):
                 output.past_key_values.reorder_cache(torch.tensor(rows, device=device))
@@ -43,7 +49,6 @@ class PlainPolicy:
             tokens = torch.tensor(draws.last_tokens(), device=device)[:, None]
             output = self._forward(tokens, mask, output.past_key_values)
             logits, rows = output.logits[:, -1], list(range(len(rows)))
-        return draws.samples
 
     def _forward(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> Any:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from art_unsloth.backends.portable.drawing import Draws
+from art_unsloth.backends.portable.drawing import Drawing, Draws
 from art_unsloth.backends.portable.sizes import EPISODES_PER_TREE
 from art_unsloth.backends.portable.tuned.decoder import Adapter, Decoder
 from art_unsloth.backends.portable.tuned.native import NativeDecoder, can_decode_natively
@@ -82,17 +82,24 @@ class TreeSampler:
         finally:
             self._adapter, self._trees, self._native = [], {}, None
 
-    @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        draws = Draws(requests, sampling, self._stop_ids)
+        for _ in self.steps(requests, draws):
+            pass
+        return draws.samples
+
+    @torch.inference_mode()
+    def steps(self, requests: Sequence[Request], draws: Drawing) -> Iterator[None]:
+        """Pauses after each token. If it is dropped there, a later call goes on from the cache."""
         self._forget_finished(requests)
         places = [self._place(request.episode) for request in requests]
         tips = [
             tree.insert(row, request.token_ids, fresh_from=tree.computed)[-1]
             for (tree, row), request in zip(places, requests, strict=True)
         ]
-        draws = Draws(requests, sampling, self._stop_ids)
         logits = self._logits([tree for tree, _ in places], tips)
         while staying := draws.advance(logits):
+            yield
             places = [places[index] for index in staying]
             tips = [
                 tree.extend(row, tips[index], token, fresh_from=tree.computed)
@@ -102,7 +109,6 @@ class TreeSampler:
             ]
             step = self._native_logits if self._native else self._logits
             logits = step([tree for tree, _ in places], tips)
-        return draws.samples
 
     def _forget_finished(self, requests: Sequence[Request]) -> None:
         """A tree that no request carries on only holds episodes that are over."""

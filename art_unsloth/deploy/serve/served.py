@@ -1,0 +1,77 @@
+"""What is known about the served run before any weights are loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from art_unsloth.backends.architecture import Architecture
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.config import Config
+from art_unsloth.errors import InputError
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.runs.trained import Trained
+
+Backend = Literal["vllm", "torch"]
+
+# vLLM does not start unless one whole context fits beside the weights, also on a small card.
+_USUAL_CONTEXT: dict[Backend, int] = {"vllm": 4096, "torch": 8192}
+
+
+@dataclass(frozen=True)
+class Served:
+    backend: Backend
+    config: Config
+    chat: ChatFormat
+    adapter: StartAdapter
+    trained_name: str
+    context_length: int
+    vocabulary_size: int | None
+
+    @classmethod
+    def load(cls, trained: Trained, backend: str, context_length: int | None) -> "Served":
+        config = trained.config()
+        chosen = _choose_backend(backend, config)
+        adapter = StartAdapter.load(str(trained.adapter), config.lora)
+        config.lora = adapter.lora
+        if config.model.device != "cpu":  # the run may come from another machine
+            config.model.device = "auto"
+        architecture = Architecture.load(config.model.name)
+        return cls(
+            chosen,
+            config,
+            ChatFormat.load(config.model.name),
+            adapter,
+            trained.name + "-trained" * (trained.name == config.model.name),
+            _context(context_length, config, architecture, _USUAL_CONTEXT[chosen]),
+            architecture.config.get("vocab_size"),
+        )
+
+    @property
+    def base_name(self) -> str:
+        return self.config.model.name
+
+    @property
+    def adapter_folder(self) -> Path:
+        return self.adapter.weights.parent
+
+
+def _choose_backend(asked: str, config: Config) -> Backend:
+    if asked == "torch" or (asked == "auto" and config.model.device == "cpu"):
+        return "torch"
+    if nvidia_cards():
+        return "vllm"
+    if asked == "vllm":
+        cause = "vLLM needs an NVIDIA card, and nvidia-smi shows none."
+        raise InputError(cause, "Run `doctor` to see why, or use --backend torch.")
+    return "torch"
+
+
+def _context(asked: int | None, config: Config, architecture: Architecture, usual: int) -> int:
+    native = architecture.context_length
+    if asked and native and asked > native:
+        fix = f"Set --context-length to {native} or less."
+        raise InputError(f"The model's context ends at {native} tokens.", fix)
+    of_the_run = config.model.max_seq_length or 2 * config.grpo.max_completion_length
+    wanted = asked or max(usual, of_the_run)
+    return min(wanted, native or wanted)

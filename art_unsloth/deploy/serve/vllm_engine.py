@@ -1,0 +1,103 @@
+"""Stock vLLM as an engine, on a loopback port and behind a key that only the front has."""
+
+import json
+import os
+import secrets
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from art_unsloth.backends.vllm_server.launching import VllmServer, engine_options, vllm_serve
+from art_unsloth.deploy.serve.engine import Order
+from art_unsloth.deploy.serve.guard import VllmGuard
+from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve.wire import ApiError
+from art_unsloth.errors import RunError
+
+_TRAINED, _BASE = "trained", "base"  # only the front sees these names
+
+
+@contextmanager
+def vllm_engine(served: Served) -> Iterator["VllmEngine"]:
+    # vLLM imports the guard, and a checkout is not installed.
+    search = (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3]))
+    with vllm_serve(
+        served.base_name,
+        vllm_options(served),
+        key=secrets.token_hex(16),
+        environment={"PYTHONPATH": os.pathsep.join(filter(None, search))},
+    ) as server:
+        yield VllmEngine(server, served.chat.stop_ids)
+
+
+def vllm_options(served: Served) -> list[str]:
+    return [
+        *engine_options(served.config, served.context_length),
+        # As JSON, since vLLM misreads name=path if the path has a comma.
+        *("--lora-modules", json.dumps({"name": _TRAINED, "path": str(served.adapter_folder)})),
+        *("--served-model-name", _BASE),
+        # Or Qwen's repetition penalty and top-k would apply, which training never had.
+        *("--generation-config", "vllm"),
+        *("--middleware", f"{VllmGuard.__module__}.{VllmGuard.__name__}"),
+        "--disable-uvicorn-access-log",
+    ]
+
+
+class VllmEngine:
+    def __init__(self, server: VllmServer, stop_ids: frozenset[int]) -> None:
+        self._server, self._stop_ids = server, stop_ids
+        self._client = openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1",
+            api_key=server.key,
+            timeout=None,  # a request may wait long in vLLM's queue
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # no proxy for loopback
+        )
+
+    async def generate(self, order: Order) -> AsyncGenerator[list[int], None]:
+        try:
+            # vLLM stops a reply whose connection closes.
+            async with await self._client.post(
+                "/completions",
+                body=self._body(order),
+                cast_to=object,
+                stream=True,
+                stream_cls=openai.AsyncStream[dict[str, Any]],
+            ) as chunks:
+                async for chunk in chunks:
+                    for choice in chunk["choices"]:
+                        if token_ids := choice["token_ids"]:
+                            yield token_ids
+        except openai.BadRequestError as error:
+            reason = error.body.get("message") if isinstance(error.body, dict) else error.message
+            raise ApiError(f"vLLM refuses the request: {reason}") from error
+
+    def failure(self) -> RunError | None:
+        if self._server.is_running():
+            return None
+        return RunError(
+            f"vLLM has ended. Its log ends:\n{self._server.log_end()}",
+            "If it lacked memory, close other programs on the card or lower --context-length. "
+            "--backend torch serves without vLLM.",
+        )
+
+    def _body(self, order: Order) -> dict[str, Any]:
+        return {
+            "model": _TRAINED if order.is_trained else _BASE,
+            "prompt": order.token_ids,
+            "stream": True,
+            "max_tokens": order.max_tokens,
+            "temperature": order.sampling.temperature,
+            "top_p": order.sampling.top_p,
+            "top_k": order.sampling.top_k,
+            "seed": order.seed,
+            "frequency_penalty": order.frequency_penalty,
+            "presence_penalty": order.presence_penalty,
+            "logit_bias": {str(token): bias for token, bias in order.logit_bias.items()} or None,
+            "response_format": order.response_format,
+            "stop_token_ids": sorted(self._stop_ids),  # the end of turn may not be the model's EOS
+            "return_token_ids": True,
+        }

@@ -1,0 +1,75 @@
+"""The vllm backend, as far as it goes without a card."""
+
+import http.client
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from art_unsloth.backends.vllm_server import launching
+from art_unsloth.deploy.serve import served as served_module
+from art_unsloth.deploy.serve.addresses import listen
+from art_unsloth.deploy.serve.app import build_app
+from art_unsloth.deploy.serve.running import Server
+from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve.vllm_engine import vllm_engine
+from art_unsloth.errors import RunError
+from art_unsloth.runs.trained import Trained
+from tests.deploy.serving import ask, both_ways, front, save_run
+
+
+@pytest.fixture
+def served(tmp_path, tiny_qwen, monkeypatch):
+    monkeypatch.setattr(served_module, "nvidia_cards", lambda: ["a card"])
+    run = save_run(tmp_path / "a,b=c", tiny_qwen, model={"load_in_4bit": True})
+    return Served.load(Trained.find(run), "auto", None)
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """The pretended program's arguments, and then its requests, a line each."""
+    program, record = tmp_path / "vllm", tmp_path / "record.jsonl"
+    source = Path(__file__).with_name("pretend_vllm.py")
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{source}" "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setattr(launching, "find_vllm", lambda: str(program))
+    monkeypatch.setenv("PRETEND_VLLM_RECORD", str(record))
+    return lambda: [json.loads(line) for line in record.read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_vllm_is_started_guarded_asked_and_missed_when_it_ends(served, record, tiny_qwen):
+    assert served.backend == "vllm"
+    with vllm_engine(served) as engine:
+        with front(served, engine) as client:
+            said = [
+                both_ways(client, model=model.id, logit_bias={"5": 1}).choices[0].message.content
+                for model in client.models.list()
+            ]
+            assert said == ["trained ✓", "base ✓"]
+            with pytest.raises(openai.BadRequestError, match="no grammar"):
+                ask(client, response_format={"type": "json_object"})
+
+        args, request, *_ = record()
+        assert (args["model_tag"], args["host"]) == (str(tiny_qwen), "127.0.0.1")
+        assert args["enable_lora"] and args["lora_modules"] == {
+            "trained": str(served.adapter_folder)
+        }
+        assert (args["max_lora_rank"], args["quantization"]) == (16, "bitsandbytes")
+        assert (args["max_model_len"], args["generation_config"]) == (4096, "vllm")
+        assert args["key"] not in str(args["argv"])
+        assert request["prompt"] == served.chat.prompt_ids([{"role": "user", "content": "Hi."}])
+        assert served.chat.end_of_turn in request["stop_token_ids"]
+
+        for key, status in [("", 401), (args["key"], 200)]:
+            connection = http.client.HTTPConnection("127.0.0.1", args["port"])
+            connection.request("POST", "/invocations", headers={"Authorization": f"Bearer {key}"})
+            assert connection.getresponse().status == status
+
+        os.kill(args["pid"], signal.SIGKILL)
+        with listen("127.0.0.1", 0) as listener, pytest.raises(RunError, match="vLLM has ended"):
+            Server(build_app(served, engine, None), engine).answer(listener)
