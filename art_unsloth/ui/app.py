@@ -4,7 +4,7 @@ from pathlib import Path
 
 import gradio as gr
 
-from art_unsloth.ui import lab_tab, metrics_tab, presets_tab, rollouts_tab, runs_tab
+from art_unsloth.ui import lab_tab, metrics_tab, presets_tab, rollouts_tab, runs_tab, use_tab
 from art_unsloth.ui.context import Context
 
 # Gradio's own themes fetch their fonts from Google.
@@ -20,10 +20,11 @@ _TABS = {
     "runs": ("Runs", runs_tab),
     "metrics": ("Metrics", metrics_tab),
     "rollouts": ("Rollouts", rollouts_tab),
+    "use": ("Use", use_tab),
 }
 _MASTHEAD = (
     '<header class="masthead"><h1>art-unsloth</h1>'
-    "<span>Set up a run, prove its reward, start it, and see whether it learns.</span></header>"
+    "<span>Set up a run, prove its reward, see whether it learns, and use it.</span></header>"
 )
 
 

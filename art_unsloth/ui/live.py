@@ -5,8 +5,10 @@ from typing import Any
 
 import gradio as gr
 
+from art_unsloth.errors import InputError
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.text import Html, escape, join
+from art_unsloth.ui.text import Html, escape, join, problems
+from art_unsloth.workbench.launching import GpuInUseError
 
 # One listener on the panel, as its buttons come and go with every refresh.
 _REPORT_CLICKS = """
@@ -60,6 +62,13 @@ def keep_fresh(
         trigger_mode="always_last",
         concurrency_limit=None,
     )
+
+
+def refusal(error: InputError) -> tuple[Any, Any]:
+    """The message, and the update of the button that overrules a warning."""
+    is_warning = isinstance(error, GpuInUseError)
+    message = problems(error.problems, "warn" if is_warning else "bad")
+    return message, gr.update(visible=is_warning)
 
 
 def picking_panel(elem_id: str) -> gr.HTML:

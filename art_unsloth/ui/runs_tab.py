@@ -8,11 +8,10 @@ import gradio as gr
 
 from art_unsloth.errors import InputError
 from art_unsloth.types import Kind
-from art_unsloth.ui import text
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, ticks
+from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, refusal, ticks
 from art_unsloth.ui.run_views import run_details, run_log, run_table, run_title
-from art_unsloth.workbench.launching import GpuInUseError, resume_run, start_run, stop_run
+from art_unsloth.workbench.launching import resume_run, start_run, stop_run
 from art_unsloth.workbench.presets import list_presets, preset_path
 from art_unsloth.workbench.run_list import list_runs, run_path
 
@@ -47,6 +46,7 @@ def build(context: Context) -> None:
             resume_anyway = gr.Button("Resume anyway", variant="stop", visible=False)
             with gr.Row():
                 see_metrics, see_rollouts = gr.Button("See metrics"), gr.Button("See rollouts")
+                use = gr.Button("Use it")
             details = gr.HTML()
         log = gr.HTML(elem_id="run-log", scale=1)
 
@@ -106,6 +106,7 @@ def build(context: Context) -> None:
     table.select(on_pick, None, of_run, **quiet)
     see_metrics.click(lambda: gr.Tabs(selected="metrics"), None, context.tabs, **quiet)
     see_rollouts.click(lambda: gr.Tabs(selected="rollouts"), None, context.tabs, **quiet)
+    use.click(lambda: gr.Tabs(selected="use"), None, context.tabs, **quiet)
     context.preset.change(lambda name: name or gr.skip(), context.preset, preset, **quiet)
     context.page.load(newest, None, context.run, **quiet)
     triggers = [*ticks(context, "runs", _REFRESH_SECONDS), context.run.change]
@@ -119,9 +120,7 @@ def _attempt(action: Callable[[], str | None]) -> tuple[Any, ...]:
     try:
         return action() or gr.skip(), "", gr.update(visible=False)
     except InputError as error:
-        is_warning = isinstance(error, GpuInUseError)
-        message = text.problems(error.problems, "warn" if is_warning else "bad")
-        return gr.skip(), message, gr.update(visible=is_warning)
+        return gr.skip(), *refusal(error)
 
 
 def _steps(typed: str | None) -> int | None:

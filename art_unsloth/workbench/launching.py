@@ -13,12 +13,12 @@ from pathlib import Path
 
 import psutil
 
-import art_unsloth
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config.loading import assemble
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.types import Kind
+from art_unsloth.workbench.commands import child_environment, latest
 from art_unsloth.workbench.processes import LAUNCH_LOG, Launch, find_process
 from art_unsloth.workbench.run_list import PROBLEMS, list_runs, read_run
 
@@ -42,7 +42,7 @@ def start_run(
     arguments = ["sft" if kind == "sft" else "train", "--config", str(preset.resolve())]
     with _launching:
         if not share_gpu:
-            _require_free_gpu(runs, device)
+            require_free_gpu(runs, device)
         path = _new_folder(runs, preset.stem)
         _launch(path, [*arguments, "--output-dir", str(path)], max_steps, device)
     return path.name
@@ -64,7 +64,7 @@ def resume_run(path: Path, *, max_steps: int | None = None, share_gpu: bool = Fa
         folder = RunFolder.existing(path)
         device = _device_setting(folder.config)
         if not share_gpu:
-            _require_free_gpu(path.parent, device)
+            require_free_gpu(path.parent, device)
         command = "sft" if folder.kind == "sft" else "train"
         _launch(folder.path, [command, "--resume", str(folder.path)], max_steps, device)
 
@@ -102,10 +102,6 @@ def _new_folder(runs: Path, preset_name: str) -> Path:
 def _launch(path: Path, arguments: list[str], max_steps: int | None, device: str) -> None:
     if max_steps is not None:
         arguments = [*arguments, "--max-steps", str(max_steps)]
-    environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
-    # A checkout is not installed, and the dashboard may have been started from any folder.
-    search = (str(Path(art_unsloth.__file__).parent.parent), os.environ.get("PYTHONPATH"))
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     previous_pid = RunFolder(path).info().get("pid")
     try:
         (path / LAUNCH_LOG).unlink(missing_ok=True)
@@ -115,7 +111,7 @@ def _launch(path: Path, arguments: list[str], max_steps: int | None, device: str
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=child_environment(),
                 start_new_session=True,  # out of reach of the dashboard's Ctrl-C and terminal
             )
     except OSError as error:
@@ -140,9 +136,16 @@ def _device_setting(file: Path) -> str:
     return config.model.device
 
 
-def _require_free_gpu(runs: Path, device: str) -> None:
-    if (wanted := _gpu(device, os.environ)) is None:
+def require_free_gpu(runs: Path, device: str) -> None:
+    if (wanted := gpu_for(device)) is None:
         return
+    for command in [*latest.values()]:
+        if command.is_alive and command.gpu == wanted:
+            user = "The chat with" if command.name == "serve" else f"`{command.name}` of"
+            raise GpuInUseError(
+                f"{user} {command.trained.name} is using the same GPU, and both may not fit.",
+                "Unload or stop it in the Use tab. If the card has room, go ahead anyway.",
+            )
     for run in list_runs(runs):
         if run.is_alive and _gpu_of_run(run.path) == wanted:
             raise GpuInUseError(
@@ -159,10 +162,10 @@ def _gpu_of_run(path: Path) -> str | None:
         device = device or (launch.device if launch else _device_setting(folder.config))
         if process := find_process(path):
             environment = process.environ()
-    return _gpu(device or "auto", environment)
+    return gpu_for(device or "auto", environment)
 
 
-def _gpu(device: str, environment: Mapping[str, str]) -> str | None:
+def gpu_for(device: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """A name that two runs share if they take the same card."""
     if device == "auto":
         device = "cuda" if nvidia_cards() else "mps" if sys.platform == "darwin" else "cpu"

@@ -22,9 +22,13 @@ def last_rows(path: Path, count: int) -> list[Row]:
 
 
 def last_text(path: Path, count: int) -> str:
-    """As a terminal would leave it: of a progress bar, only its last state."""
     lines, _ = _last_lines(path, _FIRST_READ)
-    shown = (line.rstrip().rpartition(b"\r")[2].decode(errors="replace") for line in lines[-count:])
+    return as_shown(lines[-count:])
+
+
+def as_shown(lines: list[bytes]) -> str:
+    """As a terminal would leave them: of a progress bar, only its last state."""
+    shown = (line.rstrip().rpartition(b"\r")[2].decode(errors="replace") for line in lines)
     return _ESCAPE_CODES.sub("", "\n".join(shown)).strip()
 
 
