@@ -1,9 +1,11 @@
 """Messages, adapters and gradients between the processes of one launch."""
 
 import itertools
+import logging
 import os
 import pickle
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,7 +18,11 @@ from art_unsloth.backends import adapter
 from art_unsloth.backends.launch import Launch
 from art_unsloth.errors import RunError
 
+logger = logging.getLogger(__name__)
+
 _PATIENCE = timedelta(days=7)  # the others wait out a warm start; a death is noticed at once
+_JOIN_SECONDS = 3600  # another machine may have the model to download
+_QUIET_SECONDS = 20
 _runs = itertools.count()
 
 
@@ -29,9 +35,10 @@ class Link:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         with _explained():
             store = distributed.TCPStore(
-                *launch.address, is_master=launch.hosts_store, timeout=_PATIENCE, multi_tenant=True
+                *launch.address, is_master=launch.hosts_store, multi_tenant=True
             )
             own = distributed.PrefixStore(f"art-unsloth/{launch.restarts}/{next(_runs)}", store)
+            _wait_for_all(own, launch)
             self._group: Any = distributed.ProcessGroupGloo(
                 own, launch.rank, launch.processes, _PATIENCE
             )
@@ -68,6 +75,20 @@ class Link:
 
     def close(self) -> None:
         self._group = None
+
+
+def _wait_for_all(store: Any, launch: Launch) -> None:
+    """In Python, so that Ctrl-C works. One that failed on another machine would never come."""
+    store.set(f"loaded/{launch.rank}", "")
+    began, has_said = time.monotonic(), False
+    while late := [n for n in range(launch.processes) if not store.check([f"loaded/{n}"])]:
+        if (waited := time.monotonic() - began) > _JOIN_SECONDS:
+            cause = f"Process {late[0]} did not join within {_JOIN_SECONDS // 60} minutes."
+            raise RunError(cause, "Read its own message, and start all of them again.")
+        if waited > _QUIET_SECONDS and not has_said:
+            has_said = True
+            logger.warning("Waiting for process %d to load its model.", late[0])
+        time.sleep(0.05)
 
 
 def _flat(tensors: Sequence[Any]) -> torch.Tensor:

@@ -52,6 +52,14 @@ def episode_key(task: Task) -> Hashable:
     return prompt_key(task), _frozen(task.info), _frozen(task.answer)
 
 
+def seeded_key(task: Task) -> Hashable:
+    """For environments that make the whole problem from the seed."""
+    return episode_key(task), task.seed
+
+
+TASK_KEYS = (prompt_key, episode_key, seeded_key)
+
+
 def _frozen(value: object) -> Hashable:
     if isinstance(value, dict):
         return frozenset((name, _frozen(item)) for name, item in value.items())

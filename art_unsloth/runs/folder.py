@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 PROBLEM_RESULT = "result.json"
 BEST = "best"
 SELECTION = "selection.json"  # in the best adapter's folder
+SEEN_TASKS = "seen_tasks.txt"
 _MANIFEST = "complete.json"
 _LOCK = ".lock"
 

@@ -46,7 +46,8 @@ class Trained:
 
     @property
     def is_best(self) -> bool:
-        return self.adapter == self.folder.best
+        """Also as a numbered checkpoint. The final adapter was not chosen by any score."""
+        return self.adapter != self.folder.adapter and self.step == self.folder.best_step()
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import SELECTION
 from art_unsloth.training.evaluation import choosing_half, compare, measuring_half
+from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stage import Stage, Workplace, read_evaluation
 
 
@@ -23,6 +24,7 @@ def keep_if_best(place: Workplace, stage: Stage) -> None:
     stage.save()  # so that no resume goes back to before this step
     with files.whole_folder(folder.best) as partial:
         place.write_adapter(partial)
+        record_seen(partial, job, choosing_half(job.eval_tasks))
         selection = {"step": stage.step, "score": score, "n": len(rows)}
         files.write_json(partial / SELECTION, selection)
 

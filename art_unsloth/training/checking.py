@@ -54,6 +54,8 @@ def check_job(
     check.run(kind)
     check.leave_room(prompt_room)
     check.check_memory(kind, fit)
+    if config.grpo.uses_server or (check.plan and check.plan.target.backend == "unsloth"):
+        check.problems += _too_hot_for_vllm(config)
     if config.grpo.uses_server:
         check.check_server()
     if check.report.ok and not vram:
@@ -314,6 +316,15 @@ class _Check:
                 "transcripts": len(self.lessons.training),
                 "sft_steps": self.lessons.steps,
             }
+
+
+def _too_hot_for_vllm(config: Config) -> list[Problem]:
+    temperatures = {"grpo": config.grpo.temperature, "eval": config.eval.temperature or 0}
+    return [
+        Problem("vLLM takes at most 2.", "Lower it.", f"{section}.temperature")
+        for section, temperature in temperatures.items()
+        if temperature > 2
+    ]
 
 
 def _check_target_modules(config: Config, architecture: Architecture) -> None:

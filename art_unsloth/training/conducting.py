@@ -22,12 +22,13 @@ from art_unsloth.config.files import to_yaml
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files
-from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 from art_unsloth.runs.step_log import last_step, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
 from art_unsloth.training.resuming import fingerprint
+from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import copying_to
 
@@ -110,6 +111,8 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
         # Kept across the rewind below, as W&B cannot take rows back.
         furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),
     )
+    if job.kind != "adapt" and not (folder.path / SEEN_TASKS).exists():
+        record_seen(folder.path, job)
     step = folder.saved_step()
     folder.rewind(step)
     logger.info("Run folder: %s", folder.path)

@@ -41,6 +41,11 @@ class Job:
     def is_evaluated(self) -> bool:
         return bool(self.eval_tasks or (self.lessons and self.lessons.held_out))
 
+    @property
+    def has_win_rate(self) -> bool:
+        """Whether the metric only says which of two rollouts is the better."""
+        return any(reward.relative and reward.name == self.metric for reward in self.rules.rewards)
+
     def sampling(self, temperature: float | None = None) -> Sampling:
         grpo = self.config.grpo
         return Sampling(

@@ -56,7 +56,8 @@ def lead(launch: Launch, conduct: Callable[[Work], RunResult]) -> RunResult:
         from art_unsloth.backends.link import Link  # these import torch and TRL, so after Unsloth
         from art_unsloth.training.stages import run_stages
 
-        links.extend([Link(launch)] if launch.processes > 1 else [])
+        with place.stop.safe_to_interrupt():
+            links.extend([Link(launch)] if launch.processes > 1 else [])
         return run_stages(place, *links)
 
     try:

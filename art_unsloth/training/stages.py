@@ -29,7 +29,7 @@ def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
         return {"eval": None}
     before, after = (read_evaluation(folder, step) for step in (0, job.steps))
     comparisons = {"eval": compare(before, after, job.metric)}
-    if any(reward.relative and reward.name == job.metric for reward in job.rules.rewards):
+    if job.has_win_rate:
         comparisons["eval"]["win_rate"] = comparisons["eval"]["after"]
     elif job.kind == "grpo" and job.lessons:  # kept apart, so that its gain is never GRPO's
         comparisons["warm_start"] = compare(

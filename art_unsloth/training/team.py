@@ -7,6 +7,7 @@ of step with it, and a checkpoint does not depend on how many there are.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -104,10 +105,12 @@ class Team:
 
 
 def identity(job: Job) -> object:
-    """What every process has to agree on."""
+    """What every process has to agree on. Paths may differ between machines."""
+    config, env = job.config, job.config.env
     rewards = [(reward.name, reward.weight) for reward in job.rules.rewards]
-    config = job.config
-    return fingerprint(job), config.grpo, config.lora, config.model.load_in_4bit, rewards
+    model = Path(config.model.name).name, config.model.load_in_4bit
+    episodes = job.rules.env.max_turns, env.max_reply_length, len(job.rules.env.tools)
+    return fingerprint(job), config.grpo, config.lora, model, episodes, rewards
 
 
 def without_tasks(groups: Groups) -> Groups:

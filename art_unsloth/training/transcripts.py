@@ -36,6 +36,7 @@ class Lessons:
     training: list[Transcript]
     steps: int
     held_out: list[Transcript] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)  # that the training transcripts answer
 
     @property
     def context_length(self) -> int:
@@ -178,7 +179,8 @@ def prepare_lessons(
     sft = config.sft
     batches = math.ceil(len(training) / sft.per_device_train_batch_size)
     steps = sft.num_train_epochs * math.ceil(batches / sft.gradient_accumulation_steps)
-    return Lessons(training, sft.max_steps or steps, fitting(held[: config.eval.size]))
+    answered = [each.task for each in kept]
+    return Lessons(training, sft.max_steps or steps, fitting(held[: config.eval.size]), answered)
 
 
 def _is_run(source: str) -> bool:

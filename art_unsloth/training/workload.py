@@ -7,7 +7,14 @@ from typing import Any
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
-from art_unsloth.data.split import TaskKey, drop_overlap, episode_key, hold_out, prompt_key
+from art_unsloth.data.split import (
+    TaskKey,
+    drop_overlap,
+    episode_key,
+    hold_out,
+    prompt_key,
+    seeded_key,
+)
 from art_unsloth.envs.building import build_env
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, suggest
@@ -101,7 +108,7 @@ def task_key(tasks: Sequence[Task], env: EnvSpec | None) -> TaskKey:
         return prompt_key
     if len(set(map(episode_key, tasks))) > 1:
         return episode_key
-    return lambda task: (episode_key(task), task.seed)
+    return seeded_key
 
 
 def separate(

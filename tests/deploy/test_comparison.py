@@ -5,9 +5,9 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.deploy.comparison.report import pass_at
+from art_unsloth.deploy.comparison.report import pass_at, summarise
 from art_unsloth.runs.trained import Trained
-from tests.runs_on_disk import letters, read_json, read_rows, short_run
+from tests.runs_on_disk import letters, read_json, short_run
 
 REWARDS = [{"use": "tests/runs_on_disk.py:letters"}]
 
@@ -80,8 +80,9 @@ def test_the_best_checkpoint_is_chosen_on_one_half_and_measured_on_the_other(run
     assert best["step"] == max(range(1, 7), key=lambda step: mean(step, 0))
     assert (best["eval"]["n"], best["eval"]["after"]) == (4, pytest.approx(mean(best["step"], 1)))
     assert Trained.find(run / "best").measured() == best["eval"]
+    assert Trained(Trained.find(run).folder, run / "checkpoints" / "any", best["step"]).is_best
     result = au.evaluate(run, checkpoint="best", samples=1)
-    assert result["eval"]["n"] == 4 and "4 of 8 tasks are left out" in result["notes"][-1]
+    assert result["eval"] == best["eval"] and "4 of 8 tasks are left out" in result["notes"][-1]
 
 
 def test_the_best_adapter_outlives_its_checkpoint(tiny_qwen, tmp_path):
@@ -100,12 +101,41 @@ def test_the_best_adapter_outlives_its_checkpoint(tiny_qwen, tmp_path):
 def test_a_file_is_taken_whole_but_for_what_was_trained_on(tiny_qwen, tmp_path, capfd):
     file = write_tasks(tmp_path / "train.jsonl", range(10))
     run = train(tiny_qwen, tmp_path / "run", data__train=str(file), grpo__max_steps=1)
-    assert len({row["answer"] for row in read_rows(run / "rollouts.jsonl")}) == 2
     file.unlink()
     run = shutil.move(run, tmp_path / "moved")
     new = write_tasks(tmp_path / "new.jsonl", range(30))
     main(["eval", str(run), "--eval-file", str(new), "-k1", "--json"])
-    assert json.loads(capfd.readouterr().out)["eval"]["n"] == 28
+    assert json.loads(capfd.readouterr().out)["eval"]["n"] == 30 - 8
+
+
+def test_what_shaped_the_adapter_that_a_run_started_from_is_not_held_out(tiny_qwen, tmp_path):
+    class Rewording(au.Env):
+        def reset(self, task):
+            return f"Solve: {task.question}"
+
+        def step(self, _):
+            return au.Step(done=True)
+
+    config = short_run(tiny_qwen, grpo__max_steps=1, sft__max_steps=1, eval__size=0)
+    transcript = [{"role": "user", "content": "One?"}, {"role": "assistant", "content": "1"}]
+    config.model.adapter = str(
+        au.sft(config, transcripts=[transcript], output_dir=tmp_path / "first").folder
+    )
+    objects = {"rewards": [letters], "env": Rewording}
+    run = au.train(config, tasks=["Two?", "Three?"], output_dir=tmp_path / "second", **objects)
+    result = au.evaluate(run.folder, tasks=["One?", "Two?", "Four?"], samples=1, **objects)
+    assert result["eval"]["n"] == 1
+
+
+def test_a_built_in_task_gives_as_many_tasks_as_the_run_held_out(run):
+    assert au.evaluate(run, overrides={"data.eval": "letters"}, samples=1)["eval"]["n"] == 8
+
+
+def test_a_win_rate_has_no_pass_at_k():
+    tie, win = ({"prompt": [], "answer": 1, "completion": [], "total": x} for x in (0.5, 1))
+    sides = ([[row | {"scores": {"ruler": row["total"]}}] * 9] for row in (tie, win))
+    figures = summarise(*sides, "ruler", None)
+    assert (figures["eval"]["win_rate"], figures["pass_at_k"]) == (1, {})
 
 
 def test_tasks_and_rewards_may_come_from_python(run):

@@ -22,7 +22,6 @@ from art_unsloth.errors import InputError, Problem, collecting
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _URL_KEY = "grpo.vllm_server_base_url"
-_HOTTEST = 2
 _MIN_CONTEXT = 32  # the guard's probes, whatever the length of the run's own episodes
 
 
@@ -35,12 +34,7 @@ def sampler_options(config: Config, context_length: int) -> list[str]:
 def require_usable_server(config: Config, context_length: int) -> None:
     """Raises InputError with all that is wrong with the server, or with starting one."""
     grpo = config.grpo
-    temperatures = {"grpo": grpo.temperature, "eval": config.eval.temperature or 0}
-    problems = [
-        Problem(f"vLLM takes at most {_HOTTEST}.", "Lower it.", f"{section}.temperature")
-        for section, temperature in temperatures.items()
-        if temperature > _HOTTEST
-    ]
+    problems: list[Problem] = []
     with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch:
         if not grpo.vllm_server_base_url:
             with collecting(problems, "grpo.vllm_server_gpu"):

@@ -47,16 +47,20 @@ def compare_models(
     adapters = [StartAdapter.load(str(s.adapter), config.lora) if s else None for s in sides]
     _make_room(config, [each for each in adapters if each])
     notes: list[str] = []
-    job = unseen_job(
+    job, counted = unseen_job(
         config, given, [s for s in sides if s], "data.eval" in (overrides or {}), notes
     )
     for note in notes:
         logger.warning(note)
     names = [side.name if side else config.model.name for side in sides]
     samples = samples if job.sampling(config.eval.temperature).temperature else 1
-    before, after = _play_both(job, adapters, names, samples)
+    before, after = (
+        [[rows[place] for place in counted] for rows in attempts]
+        for attempts in _play_both(job, adapters, names, samples)
+    )
+    figures = summarise(before, after, job.metric, None if job.has_win_rate else pass_score)
     models = {"before": names[0], "after": names[1]}
-    return {"models": models, **summarise(before, after, job.metric, pass_score), "notes": notes}
+    return {"models": models, **figures, "notes": notes}
 
 
 def _make_room(config: Config, adapters: Sequence[StartAdapter]) -> None:

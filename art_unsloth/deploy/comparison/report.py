@@ -12,16 +12,21 @@ from art_unsloth.training.workload import TOTAL
 Attempts = Sequence[Sequence[Row]]  # each has a row for every task
 
 
-def summarise(before: Attempts, after: Attempts, metric: str, pass_score: float) -> dict[str, Any]:
-    """A task counts once, with the mean of its attempts: they are not independent of each other."""
+def summarise(
+    before: Attempts, after: Attempts, metric: str, pass_score: float | None
+) -> dict[str, Any]:
+    """A task counts once, with the mean of its attempts: they are not independent of each other.
+
+    Without `pass_score` the metric is a win over the other side, and nothing passes or fails.
+    """
 
     def means(name: str) -> list[tuple[float | None, float | None]]:
         sides = ([*map(mean_of_scored, _by_task(side, name))] for side in (before, after))
         return list(zip(*sides, strict=True))
 
-    def passing(k: int) -> dict[str, Any]:
+    def passing(k: int, least: float) -> dict[str, Any]:
         old, new = (
-            [pass_at(k, scores, pass_score) for scores in _by_task(side, metric)]
+            [pass_at(k, scores, least) for scores in _by_task(side, metric)]
             for side in (before, after)
         )
         return paired(zip(old, new, strict=True), f"pass@{k}")
@@ -40,6 +45,8 @@ def summarise(before: Attempts, after: Attempts, metric: str, pass_score: float)
         if old is not None and new is not None and abs(new - old) > DEAD_SPREAD
     ]
     changes.sort(key=lambda each: -abs(each["after"] - each["before"]))
+    if pass_score is None:
+        rewards[metric]["win_rate"] = rewards[metric]["after"]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         "eval": rewards[metric],
@@ -47,7 +54,7 @@ def summarise(before: Attempts, after: Attempts, metric: str, pass_score: float)
         "samples": samples,
         "rewards": rewards,
         "pass_score": pass_score,
-        "pass_at_k": {str(k): passing(k) for k in ks},
+        "pass_at_k": {} if pass_score is None else {str(k): passing(k, pass_score) for k in ks},
         "better": [each for each in changes if each["after"] > each["before"]],
         "worse": [each for each in changes if each["after"] < each["before"]],
     }
