@@ -97,11 +97,12 @@ class ChatFormat:
             return ids[ids.index(self.end_of_turn) + 1 :]  # the model has ended its turn itself
         return ids
 
-    def call_opening_ids(self, name: str | None) -> list[int]:
-        """The start of a reply that calls this tool, or whichever the model goes on to name."""
-        written = self.calls.write(ToolCall(name or _REPLY))
+    def call_opening_ids(self, name: str | None, argument: str | None) -> list[int]:
+        """The start of a reply that calls a tool, up to the first thing that is left open."""
+        arguments = self._as_text({argument: 0}) if argument else {}
+        written = self.calls.write(ToolCall(name or _REPLY, arguments))
         # Cut where tokenizers split anyway: they join a space to what follows it.
-        return self._encode(written[: written.rindex(" {}" if name else _REPLY)])
+        return self._encode(written[: written.rindex(" " if name else _REPLY)])
 
     def reply_text(self, token_ids: Sequence[int]) -> str:
         shown = [i for i in token_ids if i not in self._hidden_ids and i not in self.stop_ids]

@@ -21,7 +21,10 @@ from art_unsloth.runs.trained import Trained
 ROOT = Path(__file__).parents[2]
 ADD = {
     "type": "function",
-    "function": {"name": "add", "parameters": {"type": "object", "properties": {"a": {}, "b": {}}}},
+    "function": {
+        "name": "add",
+        "parameters": {"properties": {"a": {}, "b": {}}, "required": ["a"]},
+    },
 }
 
 

@@ -200,11 +200,12 @@ def test_an_edited_template_still_has_its_calls_read(served, tiny_qwen):
     [
         ("required", '{"name": "', 'sub", "arguments": {"a": 1}}\n</tool_call>'),
         (SUB, '{"name": "sub", "arguments":', ' {"a": 1}}\n</tool_call>'),
+        (ADD, '{"name": "add", "arguments": {"a":', " 1}}\n</tool_call>"),
     ],
 )
 def test_a_call_that_is_demanded_is_begun_for_the_model(client, served, choice, opening, rest):
     made = reply_to(client, rest, tools=[ADD, SUB], tool_choice=choice)
-    assert calls_in(made) == [("sub", {"a": 1})]
+    assert calls_in(made) == [("add" if choice is ADD else "sub", {"a": 1})]
     assert served.chat.reply_text(client.script.orders[-1].token_ids).endswith(opening)
 
 

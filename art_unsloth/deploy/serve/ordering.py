@@ -30,10 +30,8 @@ def model_named(name: str | None, served: Served) -> str:
 
 
 def plan(request: ChatRequest, served: Served) -> Plan:
-    model, tools = model_named(request.model, served), request.callable_tools
-    opening = []
-    if request.must_call:
-        opening = served.chat.call_opening_ids(tools[0] if len(tools) == 1 else None)
+    model = model_named(request.model, served)
+    opening = _call_opening_ids(request, served) if request.must_call else []
     ids = _prompt_ids(request, served) + opening
     max_tokens = _max_tokens(request, len(ids), served.context_length)
     if (size := served.vocabulary_size) and max(request.logit_bias, default=0) >= size:
@@ -55,6 +53,15 @@ def plan(request: ChatRequest, served: Served) -> Plan:
         for choice in range(request.n)
     ]
     return Plan(model, orders, opening)
+
+
+def _call_opening_ids(request: ChatRequest, served: Served) -> list[int]:
+    """As much of the call as is certain, since a small model soon loses the format."""
+    name = request.callable_tools[0] if len(request.callable_tools) == 1 else None
+    match next((t["function"] for t in request.tools if t["function"]["name"] == name), None):
+        case {"parameters": {"required": [str(argument), *_]}}:
+            return served.chat.call_opening_ids(name, argument)
+    return served.chat.call_opening_ids(name, None)
 
 
 def _prompt_ids(request: ChatRequest, served: Served) -> list[int]:
