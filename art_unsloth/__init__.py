@@ -2,6 +2,7 @@
 
 from art_unsloth.api import adapt, check, evaluate, sft, train
 from art_unsloth.config import Config, load_config
+from art_unsloth.deploy.export import export
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.privacy import switch_off_telemetry
 from art_unsloth.rewards.functions import group_reward, reward
@@ -22,6 +23,7 @@ __all__ = [
     "adapt",
     "check",
     "evaluate",
+    "export",
     "group_reward",
     "load_config",
     "reward",
