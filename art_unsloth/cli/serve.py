@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -33,6 +34,12 @@ from art_unsloth.runs.trained import Trained
     metavar="N",
     help="Tokens of prompt and reply together. Usually 4096 on vllm and 8192 on torch.",
 )
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="Usually the run's, or float32 for a small model on a CPU. 16 bits are faster, but then "
+    "a reply's wording can change with the server's load.",
+)
 def serve(
     run: Path,
     host: str,
@@ -41,10 +48,11 @@ def serve(
     api_key: str | None,
     backend: str,
     context_length: int | None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None,
 ) -> None:
     """Serve the trained and the base model behind an OpenAI-compatible API."""
     switch_off_telemetry()
     from art_unsloth.deploy.serve import running
 
     trained = Trained.find(run, checkpoint)
-    running.serve(trained, host, port, api_key, backend, context_length, announce=click.echo)
+    running.serve(trained, host, port, api_key, backend, context_length, click.echo, dtype)

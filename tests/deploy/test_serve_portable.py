@@ -13,7 +13,9 @@ import pytest
 from art_unsloth.cli import main
 from art_unsloth.deploy.serve import KEY_VARIABLE, batching
 from art_unsloth.deploy.serve.portable_engine import portable_engine
+from art_unsloth.deploy.serve.served import Served
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.runs.trained import Trained
 from tests.deploy.serving import (
     ADD,
     ask,
@@ -89,6 +91,25 @@ def test_16_clients_at_once_get_their_own_answers(client, tiny_llama, monkeypatc
     with ThreadPoolExecutor(16) as clients:
         assert list(clients.map(one, range(16))) == alone
     assert len(set(alone)) == 16
+
+
+@pytest.mark.parametrize(
+    ("of_the_run", "asked", "width", "expected"),
+    [
+        ("auto", None, 576, "float32"),
+        ("auto", None, 3584, "auto"),
+        ("auto", "bfloat16", 576, "bfloat16"),
+        ("bfloat16", None, 576, "bfloat16"),
+    ],
+)
+def test_a_small_model_on_a_cpu_is_served_in_float32_unless_told_otherwise(
+    tmp_path, tiny_qwen, of_the_run, asked, width, expected
+):
+    model = shutil.copytree(tiny_qwen, tmp_path / "base")
+    run = save_run(tmp_path / "run", model, model={"dtype": of_the_run, "device": "cpu"})
+    settings = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(settings | {"hidden_size": width}))
+    assert Served.load(Trained.find(run), "auto", None, asked).config.model.dtype == expected
 
 
 def test_a_short_reply_overtakes_a_long_one_which_stops_when_its_client_leaves(client):

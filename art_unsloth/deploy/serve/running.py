@@ -13,7 +13,7 @@ from art_unsloth.deploy.serve import KEY_VARIABLE
 from art_unsloth.deploy.serve.addresses import is_loopback, listen, url_of
 from art_unsloth.deploy.serve.app import build_app
 from art_unsloth.deploy.serve.engine import Engine
-from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve.served import Dtype, Served
 from art_unsloth.errors import InputError
 from art_unsloth.runs.trained import Trained
 
@@ -30,13 +30,14 @@ def serve(
     backend: str,
     context_length: int | None,
     announce: Callable[[str], None],
+    dtype: Dtype | None = None,
 ) -> None:
     """`announce` gets the base URL once the model is loaded. Returns on Ctrl-C or SIGTERM."""
     _check_key(key, host)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The port comes first, so that one in use is reported before the minutes of loading.
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
-        served = Served.load(trained, backend, context_length)
+        served = Served.load(trained, backend, context_length, dtype)
         logger.info("Loading %s on the %s backend.", served.base_name, served.backend)
         with _engine(served) as engine:
             _describe(served, host)

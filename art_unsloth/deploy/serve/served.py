@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from art_unsloth.backends.architecture import Architecture
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import has_other_gpu, nvidia_cards
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError
@@ -13,9 +13,11 @@ from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.trained import Trained
 
 Backend = Literal["vllm", "torch"]
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 # vLLM does not start unless one whole context fits beside the weights, also on a small card.
 _USUAL_CONTEXT: dict[Backend, int] = {"vllm": 4096, "torch": 8192}
+_WIDEST_IN_FLOAT32 = 1024  # hidden size: models of up to about 0.6B parameters, or 2.4 GB
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Served:
     vocabulary_size: int | None
 
     @classmethod
-    def load(cls, trained: Trained, backend: str, context_length: int | None) -> "Served":
+    def load(
+        cls, trained: Trained, backend: str, context_length: int | None, dtype: Dtype | None = None
+    ) -> "Served":
         config = trained.config()
         chosen = _choose_backend(backend, config)
         adapter = StartAdapter.load(str(trained.adapter), config.lora)
@@ -37,6 +41,11 @@ class Served:
         if config.model.device != "cpu":  # the run may come from another machine
             config.model.device = "auto"
         architecture = Architecture.load(config.model.name)
+        if dtype:
+            config.model.dtype = dtype
+        elif config.model.dtype == "auto" and _is_small_and_on_cpu(config, architecture):
+            # In 16 bits, a batch's size changes the rounding enough to reword greedy replies.
+            config.model.dtype = "float32"
         return cls(
             chosen,
             config,
@@ -65,6 +74,11 @@ def _choose_backend(asked: str, config: Config) -> Backend:
         cause = "vLLM needs an NVIDIA card, and nvidia-smi shows none."
         raise InputError(cause, "Run `doctor` to see why, or use --backend torch.")
     return "torch"
+
+
+def _is_small_and_on_cpu(config: Config, architecture: Architecture) -> bool:
+    is_small = 0 < architecture.config.get("hidden_size", 0) <= _WIDEST_IN_FLOAT32
+    return is_small and (config.model.device == "cpu" or not (nvidia_cards() or has_other_gpu()))
 
 
 def _context(asked: int | None, config: Config, architecture: Architecture, usual: int) -> int:
