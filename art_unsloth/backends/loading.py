@@ -47,7 +47,7 @@ def load_backend(
 
     A vLLM server that it starts ends with `cleanup`, or else with the process.
     """
-    _hush_libraries()
+    hush_libraries()
     server_sampler = None
     if config.grpo.uses_server:
         server_sampler = _connect(config, chat, context_length, scratch, cleanup)
@@ -108,7 +108,7 @@ def _hidden(*packages: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-def _hush_libraries() -> None:
+def hush_libraries() -> None:
     """These warn on every start, about things that no user can or needs to change."""
     for name in (
         "torch.utils._pytree",

@@ -15,9 +15,7 @@ from art_unsloth.training.terminal import as_plain_text
 @click.command()
 @run_argument
 @click.option("--format", required=True, metavar="|".join(FORMATS), help="What to write.")
-@click.option(
-    "--out", required=True, type=Path, metavar="PATH", help="A folder; for gguf, the file."
-)
+@click.option("--out", required=True, metavar="PATH", help="A folder; for gguf, the file.")
 @checkpoint_option
 @click.option(
     "--quantization",

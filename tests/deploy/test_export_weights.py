@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import art_unsloth as au
@@ -107,7 +107,6 @@ def test_a_base_that_is_stored_in_4_bits_is_unpacked(tiny_llama, tmp_path):
     "options",
     [
         {"format": "merged"},
-        {"format": "merged", "base_weights": "original"},
         {"format": "gguf", "quantization": "Q8_0"},
     ],
 )
@@ -118,6 +117,39 @@ def test_an_export_that_lost_the_adapter_fails(options, tiny_qwen, tmp_path, mon
     with pytest.raises(au.RunError, match="nearer to the base model"):
         export(run, out=tmp_path / "out", **options)
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_16_bit_weights_that_drown_an_adapter_from_4_bits_fail(tiny_qwen, tmp_path):
+    run = write_run(tmp_path / "run", tiny_qwen, 0.001, model__load_in_4bit=True)
+    with pytest.raises(au.RunError, match=r"(?s)nearer to the base.*--base-weights trained"):
+        export(run, "merged", tmp_path / "out", base_weights="original")
+    assert export(run, "merged", tmp_path / "out").check.survived > 0.9
+
+
+def test_a_head_that_is_stored_beside_tied_embeddings_is_kept(tiny_qwen, tmp_path):
+    base = shutil.copytree(tiny_qwen, tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].flip(0)
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    edit_json(base / "generation_config.json", repetition_penalty=1.05)
+    run = write_run(tmp_path / "run", base)
+    out = export(run, "merged", tmp_path / "out").path
+    assert gap(load(out), load(base, run / "adapter")) < 0.02
+    assert read_json(out / "generation_config.json")["repetition_penalty"] == 1
+
+
+def test_a_share_that_is_only_noise_is_not_given(tiny_qwen, tmp_path):
+    run = write_run(tmp_path / "run", tiny_qwen, 3e-6)
+    check = export(run, "gguf", tmp_path / "out.gguf", quantization="Q8_0").check
+    assert check.survived is None and "lost in this precision's rounding" in check.notes[0]
+
+
+@pytest.mark.parametrize("out", ["run/adapter/adapter_model.safetensors", "new/", "x" * 300])
+def test_a_gguf_takes_no_other_files_place(out, tiny_qwen, tmp_path):
+    run = write_run(tmp_path / "run", tiny_qwen)
+    with pytest.raises(au.InputError):
+        export(run, "gguf", f"{tmp_path}/{out}", overwrite=True)
 
 
 def test_bfloat16_rounds_away_what_float16_keeps(tiny_qwen, tmp_path):

@@ -35,7 +35,7 @@ def export(
     options = Options.read(format, quantization, dtype, base_weights)
     trained = Trained.find(run, checkpoint)
     inputs = [trained.adapter, Path(trained.config().model.name)]
-    destination = Destination.claim(Path(out), options.format, overwrite, keep=inputs)
+    destination = Destination.claim(out, options.format, overwrite, keep=inputs)
     repository = Repository.reach(push, public)
     with destination.staged() as (folder, scratch):
         check = write_unpatched((trained, options, destination, folder, scratch))

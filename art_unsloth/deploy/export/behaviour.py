@@ -34,12 +34,13 @@ def judge(
     # Tokens count as far as any of the models would write them.
     weights = (base.exp() + trained.exp() + exported.exp()) / 3
 
-    def product(one: torch.Tensor, other: torch.Tensor) -> float:
+    def product(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        """At each position."""
         means = (weights * one).sum(-1, keepdim=True)  # a shift of all tokens alike is no change
-        return (weights * (one - means) * other).sum(-1).mean().item()
+        return (weights * (one - means) * other).sum(-1)
 
     def size(shift: torch.Tensor) -> float:
-        return math.sqrt(max(0, product(shift, shift)))
+        return math.sqrt(max(0, product(shift, shift).mean().item()))
 
     adapters = trained - base
     change, drift = size(adapters), size(exported - trained)
@@ -59,7 +60,17 @@ def judge(
             "the adapter changes it, so the share is taken against the base model exported in "
             "the same way. The adapter format keeps so small a change exactly.",
         )
-    survived = product(exported - base, adapters) / change**2
+        if options.onto_original and size(exported - base) < drift:
+            cause = "The export is nearer to the base model's 16-bit weights than to the trained."
+            raise RunError(cause, _remedy(options))
+    shares = product(exported - base, adapters) / change**2
+    survived = shares.mean().item()
+    # Of a ratio of two means, so that the adapter's own unevenness over positions is no error.
+    residuals = shares - survived * product(adapters, adapters) / change**2
+    margin = 2 * residuals.std().item() / math.sqrt(len(shares)) if len(shares) > 1 else 0
+    if margin > 0.5:
+        note = "Its change is lost in this precision's rounding. The adapter format keeps it."
+        return Check(None, change, drift, conversations, len(base), (note,))
     check = Check(survived, change, drift, conversations, len(base), notes)
     if not survived >= 0.5:
         cause = f"The export is nearer to the base model than to the trained one. {check}"

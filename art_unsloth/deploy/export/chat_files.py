@@ -53,7 +53,11 @@ def write_chat_files(chat: ChatFormat, model: str, folder: Path) -> None:
     ending = {"eos_token": load_tokenizer(model).id_to_token(chat.end_of_turn)}
     changes: dict[str, dict] = {
         "tokenizer_config.json": {**ending, "chat_template": template},
-        "generation_config.json": {"eos_token_id": stops, "_from_model_config": False},
+        "generation_config.json": {
+            "eos_token_id": stops,
+            "repetition_penalty": 1.0,  # Qwen ships one, and training had none
+            "_from_model_config": False,
+        },
     }
     if find_model_file(model, "special_tokens_map.json"):
         changes["special_tokens_map.json"] = ending

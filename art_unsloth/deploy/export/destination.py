@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from art_unsloth.errors import InputError, RunError
+from art_unsloth.errors import InputError, RunError, excerpt
 from art_unsloth.runs import files
 from art_unsloth.training.stopping import StopRequests
 
@@ -27,10 +27,19 @@ class Destination:
     overwrite: bool
 
     @classmethod
-    def claim(cls, out: Path, format: str, overwrite: bool, keep: Sequence[Path]) -> "Destination":
+    def claim(
+        cls, out: str | Path, format: str, overwrite: bool, keep: Sequence[Path]
+    ) -> "Destination":
         """Nothing is written yet. `keep` are what the export is made from."""
-        destination = cls(out.expanduser().resolve(), format, overwrite)
-        path = destination.path
+        try:
+            path = Path(out).expanduser().resolve()
+            path.exists()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"--out cannot be {excerpt(str(out))}: {error}", _ELSEWHERE) from error
+        destination = cls(path, format, overwrite)
+        if destination.is_file and str(out).endswith(os.sep):
+            fix = f"Name the file itself, such as {path / 'model.gguf'}."
+            raise InputError(f"{out} is a folder, and this export is a file.", fix)
         nearest = next((each for each in path.parents if os.path.exists(each)), path)  # noqa: PTH110
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise InputError(f"Cannot write into {nearest}.", _ELSEWHERE)
@@ -91,6 +100,8 @@ class Destination:
             if self.is_file and not target.is_file():
                 fix = f"Name the file itself, such as {self.path / 'model.gguf'}."
                 raise InputError(f"{target} is not a file, and this export is one.", fix)
+            if self.is_file and target == self.path and self.overwrite and not _is_gguf(target):
+                raise InputError(f"{target} is not an earlier export.", _ELSEWHERE)
             if not self.is_file:
                 if not target.is_dir():
                     raise InputError(f"{target} is a file, and this export a folder.", _ELSEWHERE)
@@ -132,3 +143,8 @@ class Destination:
             for source, target in reversed(done):
                 target.rename(source)
             raise
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"GGUF", b"")

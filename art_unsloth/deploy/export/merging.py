@@ -67,6 +67,7 @@ def write_safetensors(model: Model, source: str, dtype: str, folder: Path) -> No
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         files.write_json(folder / "model.safetensors.index.json", index)
     config = read_model_json(source, "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    config["tie_word_embeddings"] = getattr(model.config, "tie_word_embeddings", False)
     for key in ("quantization_config", "_name_or_path"):
         config.pop(key, None)
     files.write_json(folder / "config.json", config)

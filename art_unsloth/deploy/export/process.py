@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from art_unsloth.backends.loading import _hush_libraries
+from art_unsloth.backends.loading import hush_libraries
 from art_unsloth.deploy.export.destination import Destination
 from art_unsloth.deploy.export.options import Options
 from art_unsloth.deploy.export.results import Check
@@ -37,7 +37,7 @@ def write_unpatched(order: Order) -> Check:
 
 
 def _write(order: Order) -> Check:
-    _hush_libraries()
+    hush_libraries()
     from art_unsloth.deploy.export.exporting import write_checked  # loads torch
 
     return write_checked(*order)

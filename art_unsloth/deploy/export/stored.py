@@ -35,9 +35,19 @@ def open_model(name: str) -> Model:
     files, needed = _weight_files(name), shapes(config)
     can_stream = all(file.suffix == ".safetensors" or zipfile.is_zipfile(file) for file in files)
     places = {key: file for file in files for key in _keys(file)} if can_stream else {}
+    if _has_head_of_its_own(places, needed):
+        config.tie_word_embeddings = False
     if needed.keys() <= places.keys():
         return Model(config, _reader(places, lambda key: _tensor(places[key], key)))
     return Model(config, _load_whole(name))
+
+
+def _has_head_of_its_own(places: dict[str, Path], needed: Collection[str]) -> bool:
+    """Transformers then uses it, although the config says that it is tied."""
+    names = head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    if head in needed or not set(names) <= places.keys():
+        return False
+    return not _tensor(places[head], head).equal(_tensor(places[embedding], embedding))
 
 
 def is_stored_in_4bit(model: Model) -> bool:
