@@ -1,4 +1,6 @@
 # Qwen2.5-7B on a 16 GB card. A bare `python train_agent.py` runs this.
+format_version: 1
+
 model:
   name: Qwen/Qwen2.5-7B-Instruct
   load_in_4bit: true

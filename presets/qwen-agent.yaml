@@ -1,5 +1,6 @@
 # Qwen2.5-1.5B learns to answer questions from a SQLite database, on an 8 GB card.
 # It knows the form of a tool call already, so it needs no warm start.
+format_version: 1
 extends: qwen-test
 
 grpo:

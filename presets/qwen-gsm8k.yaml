@@ -1,4 +1,5 @@
 # School maths word problems, for an 8 GB card. The data set comes from the hub.
+format_version: 1
 extends: qwen-test
 
 grpo:

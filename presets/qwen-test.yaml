@@ -1,4 +1,6 @@
 # A short run for an 8 GB card: the quickest way to see the whole path work.
+format_version: 1
+
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
   load_in_4bit: true

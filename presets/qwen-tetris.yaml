@@ -1,4 +1,6 @@
 # Qwen2.5-1.5B plays Tetris on an 8 GB card, by choosing among four experts' placements.
+format_version: 1
+
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
   load_in_4bit: true

@@ -1,4 +1,5 @@
 # A small model learns to use a calculator, on a laptop's CPU: a short warm start, then GRPO.
+format_version: 1
 extends: smol-demo
 
 sft:

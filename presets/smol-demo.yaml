@@ -1,4 +1,6 @@
 # A model small enough to learn visibly on a laptop's CPU, in a few minutes.
+format_version: 1
+
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   load_in_4bit: false  # the 16-bit weights take only 270 MB

@@ -1,4 +1,6 @@
 # A model small enough for a laptop's CPU learns to cross a frozen lake, in a few minutes.
+format_version: 1
+
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   load_in_4bit: false

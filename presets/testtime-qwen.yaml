@@ -1,4 +1,6 @@
 # Qwen2.5-7B adapts to each coding problem in turn, on a 16 GB card: `python train_agent.py adapt`.
+format_version: 1
+
 model:
   name: Qwen/Qwen2.5-7B-Instruct
   load_in_4bit: true

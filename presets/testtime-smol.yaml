@@ -1,4 +1,6 @@
 # Test-time adaptation on a laptop's CPU. It shows the method; a model this small may gain nothing.
+format_version: 1
+
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   load_in_4bit: false

@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from art_unsloth.config.schema import SECTIONS, Config
+from art_unsloth.config.version import refuse_newer_format
 from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.text_files import read_text
 from art_unsloth.user_code import load_module, load_object, split_reference
@@ -83,6 +84,7 @@ def as_settings(content: object, origin: str) -> Settings:
             f"{origin} holds {excerpt(content)}, not settings.",
             "Write sections of `key: value` lines, as the shipped presets do.",
         )
+    refuse_newer_format(content, origin)
     return {
         str(key): {str(k): v for k, v in value.items()} if isinstance(value, Mapping) else value
         for key, value in content.items()

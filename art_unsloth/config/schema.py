@@ -6,8 +6,8 @@ from pydantic import Field, JsonValue, model_validator
 
 from art_unsloth.config.adapt_schema import AdaptSettings, BenchmarkSettings
 from art_unsloth.config.section import Float, Int, Section
+from art_unsloth.config.version import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 # Stands in a run's config.yaml for what was handed to `au.train` as a Python object.
 FROM_PYTHON = "<python>"
@@ -279,8 +279,8 @@ class WandbSettings(Section):
 
 
 class Config(Section):
-    format_version: Int = Field(default=FORMAT_VERSION, ge=1)
-    """The version of the preset format."""
+    format_version: Int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    """The version of the preset format. It may be left out; a newer one is refused."""
     name: str = Field(default="run", pattern=r"^[^/\\]+$")
     """Starts the name of the run folder. Unset, it is the name of the preset's file."""
     model: ModelSettings = Field(default_factory=ModelSettings)

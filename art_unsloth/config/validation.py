@@ -10,16 +10,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from art_unsloth.config.files import Settings
-from art_unsloth.config.schema import (
-    FORMAT_VERSION,
-    SECTIONS,
-    UNUSABLE,
-    Config,
-    GrpoSettings,
-    RewardSettings,
-)
+from art_unsloth.config.schema import SECTIONS, UNUSABLE, Config, GrpoSettings, RewardSettings
 from art_unsloth.config.section import Section
-from art_unsloth.errors import InputError, Problem, excerpt, suggest
+from art_unsloth.errors import Problem, excerpt, suggest
 
 # Keys from older tutorials, which no spelling match would lead to their successors.
 _SUCCESSORS = {
@@ -45,13 +38,6 @@ _BATCH_KEYS = {
 
 def validate(settings: Settings) -> tuple[Config, list[Problem]]:
     """Bad values fall back to their defaults, so that the rest can still be checked."""
-    version = settings.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"These settings have format {version}, and this release reads up to {FORMAT_VERSION}.",
-            "Upgrade art-unsloth.",
-            "format_version",
-        )
     settings = dict(settings)
     found: dict[str | None, Problem] = {}
     while True:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth import Config, InputError, load_config
-from art_unsloth.config.files import parse_yaml, preset_names, to_yaml
+from art_unsloth.config.files import PRESETS, parse_yaml, preset_names, to_yaml
 
 
 def test_sections_merge_and_lists_replace_down_a_chain(write):
@@ -52,13 +52,28 @@ def test_a_learning_rate_without_a_point_is_a_number(write):
         ("# to do", "holds no settings"),
         ("name: a\nextends:\u00a0smol-demo\nlora: {}", "Line 2 has a no-break space"),
         ("a: &a [*a]", "expands to more than"),
-        ("format_version: 99", "Upgrade"),
     ],
 )
 def test_a_broken_file_is_explained(write, text, said):
     with pytest.raises(InputError) as caught:
         load_config(write("c.yaml", text))
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize("version", ["2", "'2'", "1.1"])
+@pytest.mark.parametrize("named", ["new.yaml", "mine.yaml"])
+def test_a_newer_format_is_refused_before_its_keys_are_read(write, version, named):
+    write("new.yaml", f"format_version: {version}\nextends: [a, b]\nnovelty: 1")
+    write("mine.yaml", "format_version: 1\nextends: new.yaml")
+    with pytest.raises(InputError, match=r"new\.yaml has format .* reads up to 1") as caught:
+        load_config(named)
+    assert [problem.fix for problem in caught.value.problems] == ["Upgrade art-unsloth."]
+
+
+def test_shipped_presets_and_stored_settings_state_their_format():
+    stored = to_yaml(load_config({"lora": {"r": 4}}))
+    for text in [stored, *(path.read_text() for path in PRESETS.glob("*.yaml"))]:
+        assert parse_yaml(text, "The preset")["format_version"] == 1
 
 
 def test_a_python_config_may_hold_a_config_and_paths(write, tmp_path):
