@@ -16,6 +16,7 @@ from art_unsloth.backends.hardware import (
 )
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
+from art_unsloth.extras import install_command
 
 USE_PORTABLE = "--set model.backend=torch takes the slower portable backend instead."
 _USE_CPU = "--set model.device=cpu trains without the card."
@@ -84,8 +85,7 @@ def _require_unsloth(model: ModelSettings, card: Card) -> None:
     if missing := [name for name in needed if not _is_installed(name)]:
         raise InputError(
             f"{card.name} was found, but these are not installed: {', '.join(missing)}.",
-            "Run `pip install -r requirements.txt`, or `pip install 'art-unsloth[gpu]'`, on Linux "
-            f"or WSL2. {USE_PORTABLE}",
+            f"Run `{install_command('gpu')}`, on Linux or WSL2. {USE_PORTABLE}",
             "model.backend",
         )
     if model.attn_implementation != "auto":

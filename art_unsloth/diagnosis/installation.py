@@ -30,6 +30,10 @@ from art_unsloth.backends.hardware import (
 
 MIN_PYTHON = (3, 11)
 GPU_PACKAGES = {"unsloth", "unsloth-zoo", "vllm", "vllm-bnb-plugin", "torchvision"}
+FOR_EXAMPLES_AND_TESTS = {
+    *("matplotlib", "stable-baselines3"),
+    *("hypothesis", "playwright", "pytest", "pytest-xdist"),
+}
 PROBE_SECONDS = 120.0
 MAX_NF4_ERROR = 0.2  # relative; a sound round trip of normal values loses about 0.09
 
@@ -103,7 +107,7 @@ class Packages:
             if name not in self.installed:
                 if name in GPU_PACKAGES and not has_card:
                     yield Finding(name, "note", "Not installed; only a GPU needs it.")
-                elif name not in ("pytest", "pytest-xdist", "hypothesis", "gguf", "playwright"):
+                elif name not in FOR_EXAMPLES_AND_TESTS:
                     yield Finding(name, "problem", "Not installed.", self.install(name))
                 continue
             version = self.installed[name].version

@@ -1,11 +1,13 @@
 """The model behind each backend. A missing one is reported at once, and none loads until asked."""
 
 import dataclasses
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import JudgeSettings
 from art_unsloth.errors import InputError
+from art_unsloth.extras import install_command
 from art_unsloth.llm.endpoint import Endpoint
 from art_unsloth.llm.llama_server import find_program
 from art_unsloth.llm.replies import Chat
@@ -92,3 +94,5 @@ def _require_vision_model(name: str) -> None:
         raise InputError(error.problems[0].cause, fix) from error
     if "vision_config" not in config:
         raise InputError(f"{name} is not a model that reads images.", fix)
+    if not find_spec("torchvision"):
+        raise InputError("A vision model needs torchvision.", f"Run `{install_command('vision')}`.")

@@ -19,6 +19,7 @@ from art_unsloth.backends.vllm_server.launching import (
 from art_unsloth.backends.vllm_server.shared_folder import new_parcel
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, Problem, collecting
+from art_unsloth.extras import install_command
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _URL_KEY = "grpo.vllm_server_base_url"
@@ -143,4 +144,4 @@ def _require_packages(config: Config) -> None:
     find_vllm()
     if config.model.load_in_4bit and not find_spec("vllm_bnb_plugin"):
         cause = "vLLM needs vllm-bnb-plugin for 4-bit weights."
-        raise InputError(cause, "Run `pip install -r requirements.txt`.", "model.load_in_4bit")
+        raise InputError(cause, f"Run `{install_command('gpu')}`.", "model.load_in_4bit")

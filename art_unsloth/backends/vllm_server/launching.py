@@ -17,6 +17,7 @@ from typing import IO
 
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, RunError
+from art_unsloth.extras import install_command
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -71,8 +72,7 @@ def engine_options(config: Config, context_length: int) -> list[str]:
 
 def find_vllm() -> str:
     if not (program := shutil.which("vllm", path=_search_path())):
-        fix = "Run `pip install -r requirements.txt`, or `pip install 'art-unsloth[gpu]'`."
-        raise InputError("vLLM is not installed.", fix)
+        raise InputError("vLLM is not installed.", f"Run `{install_command('gpu')}`.")
     return program
 
 

@@ -1,0 +1,45 @@
+import tomllib
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+
+import art_unsloth as au
+from art_unsloth import extras
+from art_unsloth.backends import choice
+from art_unsloth.backends.hardware import Card
+from art_unsloth.diagnosis.installation import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
+from tests.conftest import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+
+def versions(lines):
+    parsed = [Requirement(line) for line in lines if line and not line.startswith("#")]
+    return {each.name.replace("_", "-"): each.specifier for each in parsed}
+
+
+def test_a_checkout_and_a_wheel_with_every_extra_need_the_same():
+    everything = PROJECT["dependencies"] + [line for each in EXTRAS.values() for line in each]
+    assert versions(everything) == versions((ROOT / "requirements.txt").read_text().splitlines())
+
+
+def test_doctor_knows_what_is_optional():
+    assert versions(EXTRAS["gpu"]).keys() == GPU_PACKAGES
+    assert versions(EXTRAS["examples"] + EXTRAS["test"]).keys() == FOR_EXAMPLES_AND_TESTS
+
+
+def test_a_card_without_the_gpu_extra_gets_its_install_command(monkeypatch, tmp_path):
+    def missing(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(choice, "nvidia_cards", lambda: [Card("a card", 8, 8.6, "580")])
+    monkeypatch.setattr(choice, "missing_build_tools", list)
+    monkeypatch.setattr(choice.metadata, "version", missing)
+    model = au.load_config("qwen-test").model
+    with pytest.raises(au.InputError, match=r"pip install -r \S+requirements.txt"):
+        choice.choose_backend(model)
+    monkeypatch.setattr(extras, "_CHECKOUT", tmp_path)
+    with pytest.raises(au.InputError, match=r"pip install 'art-unsloth\[gpu\]'"):
+        choice.choose_backend(model)
