@@ -1,0 +1,82 @@
+"""What earlier releases promised. The files under releases/ are never edited."""
+
+import inspect
+import shutil
+
+import pytest
+
+import art_unsloth as au
+from art_unsloth import teacher
+from art_unsloth.cli import commands
+from art_unsloth.config.files import preset_names
+from art_unsloth.config.schema import SECTIONS
+from art_unsloth.envs.building import BUILT_IN_ENVS, BUILT_IN_TOOLS
+from art_unsloth.rewards.building import BUILT_IN
+from art_unsloth.runs.folder import FORMAT_VERSION, RunFolder
+from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.workbench.run_list import read_run
+from tests.conftest import ROOT
+from tests.runs_on_disk import read_json, step_rows
+
+RELEASES = sorted((ROOT / "tests" / "releases").iterdir())
+
+
+def public_names():
+    """Everything that a user's program or preset can spell, one a line."""
+    for module in (au, teacher):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}"
+            if not name.endswith("Error") and name != "Config":
+                for parameter in inspect.signature(getattr(module, name)).parameters:
+                    yield f"{module.__name__}.{name}({parameter})"
+    for name, command in commands.commands.items():
+        yield from (f"command {name} {flag}" for each in command.params for flag in each.opts)
+    yield from (f"key {key}" for key in au.Config.model_fields)
+    for name, section in SECTIONS.items():
+        yield from (f"key {name}.{key}" for key in section.model_fields)
+    for kind, names in {
+        "preset": preset_names(),
+        "task": BUILT_IN_TASKS,
+        "reward": BUILT_IN,
+        "env": BUILT_IN_ENVS,
+        "tool": BUILT_IN_TOOLS,
+    }.items():
+        yield from (f"{kind} {name}" for name in names)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def test_there_is_a_sample_of_the_current_format():
+    assert RELEASES[-1].name == f"format-{FORMAT_VERSION}"
+
+
+def test_no_public_name_is_gone(release):
+    assert set((release / "names.txt").read_text().splitlines()) - set(public_names()) == set()
+
+
+def test_its_preset_means_what_it_meant(release):
+    def stated(config):
+        return config.model_dump(exclude={"name"})
+
+    stored = au.load_config(release / "run" / "config.yaml")
+    assert stated(au.load_config(release / "preset.yaml")) == stated(stored)
+
+
+def test_its_run_is_listed_evaluated_exported_and_resumed(release, tmp_path):
+    run = release / "run"
+    summary = read_json(run / "summary.json")
+    assert read_run(run).status == "finished"
+    measured = au.evaluate(run, samples=1)["eval"]
+    assert measured["after"] == pytest.approx(summary["eval"]["after"])
+    assert au.export(run, "merged", tmp_path / "out", checkpoint="best").check.survived > 0.9
+    au.train(au.load_config(run / "config.yaml", {"grpo.max_steps": 3}), resume=run)
+    assert [row["step"] for row in step_rows(run)] == [1, 2, 3]
+
+
+def test_a_run_of_a_newer_format_is_refused(release):
+    RunFolder(release / "run").record(format_version=FORMAT_VERSION + 1)
+    with pytest.raises(au.InputError, match="Upgrade art-unsloth"):
+        au.train(resume=release / "run")
