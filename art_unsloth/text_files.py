@@ -2,11 +2,14 @@
 
 import codecs
 import gzip
+import logging
 import re
 import zlib
 from pathlib import Path
 
-from art_unsloth.errors import InputError
+from art_unsloth.errors import InputError, excerpt
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2 * 2**30
 
@@ -18,20 +21,36 @@ _MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
     codecs.BOM_UTF8: "utf-8",
 }
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19]")
+# What other encodings look like in Windows-1252, and Western European text rarely does.
+_MISREAD = re.compile(
+    "[À-ÖØ-öø-ÿ]{4}|[¢-¥§-þ]{5}"  # Cyrillic, Greek, Hebrew, Arabic, Chinese, Korean
+    "|[ðýþƒˆ˜¤¦¨¯¸]"  # Turkish, Czech, Japanese
+    "|[a-z][À-ÖØ-ÞŠŒŽŸ]|[a-z][‚„†‡‰¡¢£¥§¬±³¹¾¿][a-z]"  # Polish, Mac OS and DOS
+    "|øí|ì[a-z]|[a-z]{3}[¹³]"  # Czech and Polish
+)
 _SAMPLE_SIZE = 2**16
 _CHUNK_BYTES = 2**22
 _SAVE_AS_UTF8 = "Save it as plain text in UTF-8."
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text, with no byte-order mark and every line ending as "\\n".
+    """The file's text, with no byte-order mark or Markdown fence, and "\\n" ending each line.
 
     A .gz file is unpacked, and `max_bytes` then bounds its unpacked size too.
     """
     text = _decode(_read_bytes(path, max_bytes), path)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Joining files leaves their marks at line starts, and `copy` on Windows adds a Ctrl-Z.
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    return _without_code_fence(text)
+
+
+def _without_code_fence(text: str) -> str:
+    """Text copied from a chat comes inside a Markdown fence. Line numbers are kept."""
+    opening = re.match(r"(\s*)```\w*[ \t]*(?=\n)", text)
+    if not opening or not text.rstrip().endswith("\n```"):
+        return text
+    return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
 
 
 def check_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> None:
@@ -101,11 +120,31 @@ def _decode(data: bytearray, path: Path) -> str:
         raise _damaged(path, before, f"is not valid {encoding.upper()}") from error
     if "\0" in text:
         raise _damaged(path, text[: text.index("\0")], "holds a zero byte")
+    if encoding == "windows-1252":
+        _warn_if_misread(text, path)
     return text
 
 
+def _warn_if_misread(text: str, path: Path) -> None:
+    """Nearly any bytes are valid Windows-1252, so decoding them proves nothing."""
+    if odd := _MISREAD.search(text):
+        line = _line_after(text[: odd.start()])
+        seen = excerpt(text[max(odd.start() - 15, 0) : odd.end() + 15])
+        logger.warning(
+            "%s, line %d: the file is not UTF-8, and as Windows-1252 it reads %s. "
+            "If that is garbled, save it as UTF-8.",
+            path.name,
+            line,
+            seen,
+        )
+
+
+def _line_after(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n") + 1
+
+
 def _damaged(path: Path, text_before: str, fault: str) -> InputError:
-    line = text_before.count("\n") + 1
+    line = _line_after(text_before)
     return InputError(
         f"{path}, line {line} {fault}: the file is damaged or in another encoding.", _SAVE_AS_UTF8
     )

@@ -1,26 +1,22 @@
 """Putting a run's settings together from a preset, a file and single overrides."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.config.files import (
-    Settings,
-    anchor_paths,
-    as_settings,
-    expand,
-    find_preset,
-    merge,
-    parse_yaml,
-    read_preset,
-)
+from art_unsloth.config.files import expand, find_preset, read_preset
+from art_unsloth.config.paths import anchor_paths
 from art_unsloth.config.schema import SECTIONS, Config
 from art_unsloth.config.validation import validate
+from art_unsloth.config.written import Settings, as_settings, merge
+from art_unsloth.config.yaml_text import parse_yaml
 from art_unsloth.errors import InputError, Problem
 
 Source = str | Path | Mapping[str, Any] | Config
 
 _FAMILY_PRESETS = {"qwen": "qwen-7b", "llama": "llama-8b"}
+_QUOTED = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""", re.DOTALL)
 _SMOKE_TEST = (
     ("grpo", "max_steps", 2),
     ("sft", "max_steps", 2),
@@ -87,7 +83,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     else:
         field = Config.model_fields.get(key)
     is_text = field is not None and field.annotation in (str, str | None)
-    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    is_quoted = _QUOTED.fullmatch(value)  # as a whole, unlike "Yes" or "No"
     if is_text and not is_quoted and value not in ("null", ""):
         return key, value
     parsed = parse_yaml(value, f"--set {key}")

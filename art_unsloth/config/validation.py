@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from art_unsloth.config.files import Settings
 from art_unsloth.config.schema import SECTIONS, UNUSABLE, Config, GrpoSettings, RewardSettings
 from art_unsloth.config.section import Section
+from art_unsloth.config.written import Settings
 from art_unsloth.errors import Problem, excerpt, suggest
 
 # Keys from older tutorials, which no spelling match would lead to their successors.

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.rows import Row, is_blank, name_key
+from art_unsloth.data.rows import Row, check_nesting, is_blank, located, name_key
 from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.types import Message, Task, as_messages
 
@@ -59,7 +59,7 @@ def find_columns(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
     try:
         return _match(tuple(row.values), names)
     except InputError as error:
-        raise _located(error, row.where) from None
+        raise located(error, row.where) from None
 
 
 @lru_cache(maxsize=256)  # most files have the same columns in every row
@@ -82,12 +82,13 @@ def messages_in(row: Row, column: str, role: str) -> list[Message]:
     """The cell as chat messages. Plain text is one message from `role`."""
     value = row.values[column]
     may_be_written_out = row.text_only or name_key(column) == "messages"
+    if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
+        value = _parse_messages(value, f"{row.where}, column {column!r}")
+        check_nesting(value, row.where)
     try:
-        if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
-            value = _parse_messages(value)
         return [with_known_role(message) for message in as_messages(value, role)]
     except InputError as error:
-        raise _located(error, f"{row.where}, column {column!r}") from None
+        raise located(error, f"{row.where}, column {column!r}") from None
 
 
 def missing_column(where: str, wanted: str, columns: Sequence[object], key: str) -> InputError:
@@ -121,14 +122,14 @@ def with_known_role(message: Message) -> Message:
     return message
 
 
-def _parse_messages(text: str) -> Any:
+def _parse_messages(text: str, where: str) -> Any:
     for parse in (json.loads, ast.literal_eval):  # pandas writes lists in Python's notation
         try:
             return parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise InputError(
-        f"{excerpt(text)} begins like a list of messages, but is not valid JSON.",
+        f"{where}: {excerpt(text)} begins like a list of messages, but is not valid JSON.",
         'Write it as [{"role": "user", "content": "2 + 2?"}].',
     )
 
@@ -143,8 +144,3 @@ def _seed(row: Row, index: int) -> int:
 
 def _empty_prompt(row: Row) -> InputError:
     return InputError(f"{row.where}: the prompt is empty.", "Fill it in, or delete the row.")
-
-
-def _located(error: InputError, where: str) -> InputError:
-    problem = error.problems[0]
-    return InputError(f"{where}: {problem.cause}", problem.fix, problem.key)

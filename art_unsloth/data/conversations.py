@@ -14,8 +14,9 @@ from art_unsloth.data.columns import (
     prompt_names,
     with_system_prompt,
 )
-from art_unsloth.data.rows import Row, is_blank
+from art_unsloth.data.rows import Row, is_blank, located
 from art_unsloth.data.sources import source_rows
+from art_unsloth.data.tables import is_parquet
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Message, Task, ToolCall, ToolSchema, opening_length
 
@@ -38,7 +39,7 @@ class Conversation:
 
 
 def load_conversations(source: str, settings: DataSettings, split: str) -> Iterable[Conversation]:
-    is_arrow = Path(source).suffix == ".parquet" or not Path(source).is_file()
+    is_arrow = is_parquet(Path(source)) or not Path(source).is_file()
     for row in source_rows(source, settings, split):
         if is_arrow:  # it pads each call's arguments with the keys of all the others
             row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
@@ -82,8 +83,7 @@ def _conversation(row: Row, settings: DataSettings) -> Conversation:
             ToolCall.all_in(message)
         tools = _tools(row)
     except InputError as error:
-        problem = error.problems[0]
-        raise InputError(f"{row.where}: {problem.cause}", problem.fix) from error
+        raise located(error, row.where) from error
     return Conversation(with_system_prompt(messages, settings.system_prompt), tools)
 
 

@@ -1,9 +1,10 @@
 """Rows from the text cells of a CSV file or a spreadsheet: finds the header, names the cells."""
 
 import logging
-from collections import Counter
+import re
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from art_unsloth.data.rows import Row, check_length, name_key
@@ -12,6 +13,14 @@ from art_unsloth.errors import InputError, excerpt
 logger = logging.getLogger(__name__)
 
 HEADER_SEARCH_ROWS = 30
+
+_FOOTER_ROWS = 3
+_TOTAL = re.compile(
+    r"\W*((grand |sub-? ?)?totals?|sum|average|mean|count|summe|gesamt|totale|totaal|somme|suma)"
+    r"\W*",
+    re.IGNORECASE,
+)
+_FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 
 
 class Record(NamedTuple):
@@ -56,8 +65,10 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
         text = excerpt(" ".join(title.cells).strip())
         logger.warning("%s: skipped %s as a title above the header.", title.where, text)
     names = _column_names(top[index])
-    warned_of_short_row = False
-    for cells, where in chain(top[index + 1 :], records):
+    warned_of_short_row = warned_of_error = False
+    last: deque[Record] = deque(maxlen=_FOOTER_ROWS + 1)
+    for record in chain(top[index + 1 :], records):
+        cells, where = record
         if not any(map(str.strip, cells)):
             continue
         if len(names) > 1 and cells == top[index].cells:
@@ -72,7 +83,26 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
         if not ragged and len(cells) < len(names) and not warned_of_short_row:
             warned_of_short_row = True
             logger.warning("%s: fewer cells than the header; missing cells count as empty.", where)
+        if not warned_of_error and (errors := _FORMULA_ERRORS.intersection(cells)):
+            warned_of_error = True
+            logger.warning("%s: %s is a formula's error, and is read as text.", where, min(errors))
+        last.append(record)
         yield Row(_name_cells(names, cells), where, text_only=True)
+    _warn_of_footer([*last])
+
+
+def _warn_of_footer(last: list[Record]) -> None:
+    """It is kept, as "Total" may as well be a word to translate."""
+    for above, record in pairwise(last):
+        label = next(cell for cell in record.cells if cell.strip())
+        is_note = record is last[-1] and record.filled == 1 < min(r.filled for r in last[:-1])
+        if is_note or (_TOTAL.fullmatch(label) and label not in above.cells):
+            logger.warning(
+                "%s: %s looks like a total or a note below the table, but is read as a row. "
+                "Delete it if it is not one.",
+                record.where,
+                excerpt(label),
+            )
 
 
 def _column_names(header: Record) -> list[str]:

@@ -32,6 +32,11 @@ def without_empty(rows: Iterable[Row]) -> Iterator[Row]:
     return (row for row in rows if not all(map(is_blank, row.values.values())))
 
 
+def located(error: InputError, where: str) -> InputError:
+    problem = error.problems[0]
+    return InputError(f"{where}: {problem.cause}", problem.fix, problem.key)
+
+
 def check_length(characters: int, where: str) -> None:
     if characters > MAX_ROW_CHARACTERS:
         raise too_long(where)

@@ -12,8 +12,6 @@ from art_unsloth.data.workbook import workbook_rows
 from art_unsloth.errors import InputError
 from art_unsloth.text_files import read_text
 
-__all__ = ["Row", "has_file_suffix", "iter_rows", "read_rows"]
-
 _JSON = {".jsonl", ".ndjson", ".json"}
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _PARQUET = {".parquet", ".pq"}
@@ -21,17 +19,12 @@ _WORKBOOKS = {".xlsx", ".xlsm"}
 _UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".arrow", ".yaml", ".yml"}
 
 
-def read_rows(path: Path, *, expected: Collection[str] = ()) -> list[Row]:
-    """Every row that is not wholly empty.
+def iter_rows(path: Path, *, expected: Collection[str] = ()) -> Iterator[Row]:
+    """Every row that is not wholly empty, parsed only as far as the caller goes.
 
     `expected` names columns that the file may have. They tell a header from a title above it,
     and the right sheet from a cover sheet.
     """
-    return list(iter_rows(path, expected=expected))
-
-
-def iter_rows(path: Path, *, expected: Collection[str] = ()) -> Iterator[Row]:
-    """As `read_rows`, parsing only as far as the caller goes."""
     return without_empty(_parse(path, {name_key(name) for name in expected}))
 
 
@@ -46,6 +39,10 @@ def has_file_suffix(path: Path) -> bool:
     }
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in _PARQUET
+
+
 def _parse(path: Path, expected: set[str]) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _UNSUPPORTED:
@@ -57,15 +54,7 @@ def _parse(path: Path, expected: set[str]) -> Iterator[Row]:
         return parquet_rows(path)
     if suffix in _WORKBOOKS:
         return workbook_rows(path, expected)
-    text = _without_code_fence(read_text(path))
+    text = read_text(path)
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows(text, path.name, expected)
     return delimited_rows(text, path.name, expected, _DELIMITERS.get(suffix, ","))
-
-
-def _without_code_fence(text: str) -> str:
-    """Tasks copied from a chat come inside a Markdown fence. Line numbers are kept."""
-    opening = re.match(r"(\s*)```\w*[ \t]*(?=\n)", text)
-    if not opening or not text.rstrip().endswith("\n```"):
-        return text
-    return opening[1] + text[opening.end() :].rstrip().removesuffix("```")

@@ -33,6 +33,14 @@ def test_a_link_keeps_the_suffix_that_tells_its_format(write, tmp_path):
     assert config.data.train == str(tmp_path / "train.parquet")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_preset_pasted_from_a_chat_on_windows(write, encoding):
+    text = "```yaml\ndata: {system_prompt: Réponds}\nwandb: {name: 2025-01-31}\n```\n"
+    write("c.yaml").write_text(text, encoding, newline="\r\n")
+    config = load_config("c.yaml")
+    assert (config.data.system_prompt, config.wandb.name) == ("Réponds", "2025-01-31")
+
+
 def test_a_learning_rate_without_a_point_is_a_number(write):
     assert load_config(write("c.yaml", "grpo: {learning_rate: 5e-6}")).grpo.learning_rate == 5e-6
 
@@ -51,7 +59,6 @@ def test_a_learning_rate_without_a_point_is_a_number(write):
         ("- lora", "not settings"),
         ("# to do", "holds no settings"),
         ("name: a\nextends:\u00a0smol-demo\nlora: {}", "Line 2 has a no-break space"),
-        ("a: &a [*a]", "expands to more than"),
     ],
 )
 def test_a_broken_file_is_explained(write, text, said):

@@ -1,4 +1,8 @@
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from art_unsloth import InputError, load_config
 from art_unsloth.config.loading import parse_assignment
@@ -66,6 +70,8 @@ def test_a_smoke_test_hides_no_bad_value():
         ("data.system_prompt='null'", "null"),
         ("data.system_prompt=null", None),
         ("name=1.10", "1.10"),
+        ('data.system_prompt="Yes" or "No"', '"Yes" or "No"'),
+        ("wandb.tags=2025-01-31", ["2025-01-31"]),
     ],
 )
 def test_set_reads_a_value_as_its_setting_needs(assignment, value):
@@ -102,3 +108,33 @@ def test_a_bad_set_is_explained(assignments, said):
 def test_an_override_leaves_the_meaning_of_its_neighbours(write):
     write("addition/notes.txt")
     assert with_set("data.seed=1").data.train == "addition"
+
+
+PIECES = [*"[]{},'\"\\=#*&.1a é\n", ": ", "- ", "null", "1e999", "!!int ", "use", "r.py:f"]
+TYPED = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+KEYS = st.lists(
+    st.sampled_from(["lora", "r", "rewards", "0", "use", "options", "env", "data", "train", ""]),
+    min_size=1,
+    max_size=4,
+).map(".".join) | st.sampled_from(["lora.r", "wandb.tags", "rewards", "env.options", "data.train"])
+
+
+@given(TYPED, st.floats(0, 1), st.integers(1, 512))
+def test_set_gives_back_any_text_and_number(text, rate, rank):
+    config = with_set(
+        f"data.system_prompt=Say {text}",
+        f"wandb.name={json.dumps(text)}",
+        f"grpo.learning_rate={rate}",
+        f"lora.r={rank}",
+        source={},
+    )
+    assert (config.data.system_prompt, config.wandb.name) == (f"Say {text}", text)
+    assert (config.grpo.learning_rate, config.lora.r) == (rate, rank)
+
+
+@given(KEYS, TYPED)
+def test_any_set_is_taken_or_explained_under_its_key(key, value):
+    try:
+        with_set(f"{key}={value}", source={"rewards": ["format"]})
+    except InputError as error:
+        assert key.partition(".")[0] in str(error)

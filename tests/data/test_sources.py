@@ -7,7 +7,7 @@ import pytest
 
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.sources import is_file_source, load_completions, tasks_from_python
-from art_unsloth.data.tables import read_rows
+from art_unsloth.data.tables import iter_rows
 from art_unsloth.errors import InputError
 from art_unsloth.types import Task
 
@@ -125,7 +125,7 @@ def test_is_file_source(write):
 
 
 def test_public_coding_problems(shared_data):
-    assert len(read_rows(shared_data / "humanevalplus" / "HumanEvalPlus-Mini.jsonl.gz")) == 164
+    assert len([*iter_rows(shared_data / "humanevalplus" / "HumanEvalPlus-Mini.jsonl.gz")]) == 164
 
 
 def test_importing_loads_no_heavy_library():

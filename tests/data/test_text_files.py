@@ -48,3 +48,29 @@ def test_missing_file_and_folder(tmp_path):
         read_text(tmp_path / "none.txt")
     with pytest.raises(InputError, match="is a folder"):
         read_text(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Сколько будет два?", "cp1251"),
+        ("Сколько будет два?", "koi8-r"),
+        ("Πόσο κάνει δύο;", "cp1253"),
+        ("Ile jabłek zostało?", "cp1250"),
+        ("Kolik je tři a pět?", "cp1250"),
+        ("Kaç elma kaldı?", "cp1254"),
+        ("二加二等于几", "gbk"),
+        ("リンゴはいくつ", "shift_jis"),
+        ("Un café au lait", "mac-roman"),
+        ("La réponse", "cp850"),
+    ],
+)
+def test_another_legacy_encoding_is_warned_of(write, caplog, text, encoding):
+    read_text(write("a.csv", f"question\r\n{text}".encode(encoding)))
+    assert "a.csv, line 2: the file is not UTF-8" in caplog.text
+
+
+def test_western_european_text_is_not_warned_of(write, caplog):
+    text = "Größe: 5 m³, 20 °C. ¿Cuántos años? « L’été a été créé » Ação. Blåbær på sjøen. £5 ±½"
+    assert read_text(write("a.csv", text.encode("cp1252"))) == text
+    assert not caplog.text

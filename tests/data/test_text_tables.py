@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from art_unsloth.data import rows
 from art_unsloth.data.delimited import delimited_rows
 from art_unsloth.data.json_rows import json_rows
-from art_unsloth.data.tables import read_rows
+from art_unsloth.data.tables import iter_rows
 from art_unsloth.errors import InputError
 
 CSV = 'question,answer\n"One, two;\nthree?",007\nSodium?,NA\n'
@@ -65,6 +65,10 @@ BROKEN = {
     "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' appears twice"),
     "half.jsonl": ('{"prompt": "a\\ud83d"}', "line 1: .* half of a character"),
     "deep.jsonl": ('{"prompt": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "100 levels"),
+    "deep.csv": (
+        "prompt\n[{'role': 'user', 'content': " + "[" * 100 + "]" * 100 + "}]",
+        "100 levels",
+    ),
     "deeper.jsonl": ("[" * 100_000, "100 levels"),
     "old.xls": ("", "not a supported format"),
     "text.xlsx": (CSV, "cannot be read as an Excel workbook"),
@@ -100,12 +104,12 @@ def test_unquoted_tsv_keeps_its_quotes(load):
 
 
 def test_a_cell_with_a_usual_name_is_not_the_header(write):
-    found = read_rows(write("a.csv", "word,kind\nwhy,question\n"), expected=["question"])
+    found = iter_rows(write("a.csv", "word,kind\nwhy,question\n"), expected=["question"])
     assert [row.values for row in found] == [{"word": "why", "kind": "question"}]
 
 
 def test_a_title_is_found_without_expected_names_and_reported(write, caplog):
-    found = read_rows(write("a.csv", "My words\n\nword;kind\nwhy;1\n"))
+    found = iter_rows(write("a.csv", "My words\n\nword;kind\nwhy;1\n"))
     assert [(row.values, row.where) for row in found] == [
         ({"word": "why", "kind": "1"}, "a.csv, line 4")
     ]
@@ -118,21 +122,59 @@ def test_unnamed_columns_and_short_rows_are_kept(load, caplog):
     assert "line 2: fewer cells" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("below", "warning"),
+    [
+        ("Total,7\n", "line 5: 'Total' looks like a total"),
+        ("\nGRAND TOTAL:,7\nAverage,3.5\n", "line 6: 'GRAND TOTAL:' looks like a total"),
+        ("Exported in May,\n", "line 5: 'Exported in May' looks like a total or a note"),
+        ("1 / 0?,#DIV/0!\n", "line 5: #DIV/0! is a formula's error"),
+    ],
+)
+def test_what_a_spreadsheet_adds_is_kept_and_warned_of(load, caplog, below, warning):
+    assert len(load("a.csv", CSV + below)) == 2 + below.count(",")
+    assert f"a.csv, {warning}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV + "Total of 3 and 4?,7",
+        "kind,prompt\nsum,1 + 1?\nsum,2 + 2?",
+        "prompt,answer\nWhy?,\nHow?,",
+    ],
+)
+def test_ordinary_last_rows_are_not_warned_of(load, caplog, text):
+    load("a.csv", text)
+    assert not caplog.text
+
+
 CELL = st.text(alphabet='ab ,;\t|"\né\u2028')
 TABLE = st.lists(
     st.fixed_dictionaries({"prompt": CELL.filter(str.strip), "answer": CELL}), min_size=1
 )
 
 
-@given(TABLE, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-def test_delimited_text_round_trips(table, delimiter, quoting):
+@given(
+    TABLE,
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["", "\n\n", "My tasks\n", "sep={}\n", "sep={}\nMy tasks\n\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_a_table_is_read_back_however_it_is_saved(
+    tmp_path_factory, table, delimiter, quoting, above, encoding, newline
+):
     text = io.StringIO()
     writer = csv.DictWriter(
         text, ["prompt", "answer"], delimiter=delimiter, quoting=quoting, lineterminator="\n"
     )
     writer.writeheader()
     writer.writerows(table)
-    found = delimited_rows(text.getvalue(), "a.csv", {"prompt", "answer"}, ",")
+    path = tmp_path_factory.getbasetemp() / "saved.csv"
+    path.write_text(above.format(delimiter) + text.getvalue(), encoding, newline=newline)
+    found = iter_rows(path, expected=["prompt", "answer"])
     assert [row.values for row in found] == table
 
 

@@ -1,0 +1,103 @@
+"""Settings to and from YAML text, and the limits on what such text may stand for."""
+
+import io
+import re
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.events import AliasEvent
+
+from art_unsloth.config.schema import Config
+from art_unsloth.errors import InputError
+
+MAX_VALUES = 20_000
+MAX_DEPTH = 50
+
+
+class _OverLimitError(Exception):
+    def __init__(self, line: int) -> None:
+        self.line = line
+
+
+class _BoundedComposer(Composer):
+    """Counts while it reads, as merge keys are copied out before there is a result to measure.
+
+    An alias counts as all that it stands for: a few lines of them can mean billions of values.
+    """
+
+    _values = _level = _deepest = 0
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self._extents: dict[str, tuple[int, int]] = {}  # an anchor's values and levels
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.parser.peek_event()
+        if isinstance(event, AliasEvent):
+            self._count(event, *self._extents.get(event.anchor, (1, 1)))
+            return super().compose_node(parent, index)
+        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
+        self._count(event, 1, 1)
+        if event.anchor:
+            self._extents[event.anchor] = (MAX_VALUES, MAX_DEPTH)  # inside itself it is endless
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if event.anchor:
+            extent = (self._values - values_before, self._deepest - self._level)
+            self._extents[event.anchor] = extent
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _count(self, event: Any, values: int, levels: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, self._level + levels)
+        if self._values > MAX_VALUES or self._deepest > MAX_DEPTH:
+            raise _OverLimitError(event.start_mark.line + 1)
+
+
+class _DatesAsText(SafeConstructor):
+    """No setting is a date, but a run's name or tag may look like one."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Read as YAML 1.2, in which 5e-6 is a number and `no` is text."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer, yaml.Constructor = _BoundedComposer, _DatesAsText
+    try:
+        return yaml.load(text)
+    except _OverLimitError as error:
+        raise InputError(
+            f"{origin}, line {error.line} expands to more than the limit of "
+            f"{MAX_VALUES:,} keys and values or {MAX_DEPTH} levels.",
+            "Remove the aliases that repeat each other, and keep long lists in another file.",
+        ) from None
+    # ruamel raises plain exceptions for a value that its tag does not fit, or a bad directive.
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+        raise _invalid(text, origin, error) from error
+
+
+def _invalid(text: str, origin: str, error: Exception) -> InputError:
+    mark = getattr(error, "problem_mark", None)
+    where = f"{origin}, line {mark.line + 1}" if mark else origin
+    fix = "Indent with spaces, name each key once, and quote text that holds `: ` or ` #`."
+    if unseen := re.search(r"(^ *|:)\u00a0", text, re.MULTILINE):
+        line = text.count("\n", 0, unseen.end()) + 1
+        fix = f"Line {line} has a no-break space, as text from a web page does. Retype it."
+    problem = getattr(error, "problem", None) or error
+    return InputError(f"{where} is not valid YAML: {problem}.", fix)
+
+
+def to_yaml(config: Config) -> str:
+    yaml = YAML()
+    yaml.width = 4096
+    # Written as they are, Unicode's line breaks would be read back as spaces.
+    yaml.allow_unicode = not re.search("[\x85\u2028\u2029]", config.model_dump_json())
+    text = io.StringIO()
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
