@@ -31,6 +31,7 @@ class _BoundedComposer(Composer):
 
     def __init__(self, loader: YAML) -> None:
         super().__init__(loader)
+        self.warn_double_anchors = False  # YAML allows it
         self._extents: dict[str, tuple[int, int]] = {}  # an anchor's values and levels
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -67,7 +68,7 @@ _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 def parse_yaml(text: str, origin: str) -> Any:
     """Read as YAML 1.2, in which 5e-6 is a number and `no` is text."""
-    yaml = YAML(typ="safe", pure=True)
+    yaml: Any = YAML(typ="safe", pure=True)  # its Composer is typed as one exact class
     yaml.Composer, yaml.Constructor = _BoundedComposer, _DatesAsText
     try:
         return yaml.load(text)
