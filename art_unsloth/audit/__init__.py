@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from art_unsloth.audit.faults import Finding, find_faults
+from art_unsloth.audit.faults import find_faults
 from art_unsloth.audit.forms import forms_for_tags
 from art_unsloth.audit.probes import Answers
 from art_unsloth.audit.programs import program_answers
-from art_unsloth.audit.trials import CHARACTERS_A_TOKEN, Trial, try_task
+from art_unsloth.audit.terms import Finding
+from art_unsloth.audit.trials import Trial, try_task
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.rewards.building import ENV, judge_of
+from art_unsloth.rewards.builtin.length import CHARACTERS_A_TOKEN
 from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.types import Reward, Task
 

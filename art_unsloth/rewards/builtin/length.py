@@ -10,7 +10,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.types import Rollout, Score
 
 _DEFAULT_LIMIT = 128
-_CHARACTERS_A_TOKEN = 4
+CHARACTERS_A_TOKEN = 4
 
 
 def length(
@@ -31,7 +31,7 @@ def length(
         about, count = "", len(text.split()) if unit == "words" else len(text)
         if unit == "tokens":  # written text has none, so `score` and `audit` estimate them
             about = "" if rollout.loss_mask else "about "
-            count = sum(rollout.loss_mask) or math.ceil(count / _CHARACTERS_A_TOKEN)
+            count = sum(rollout.loss_mask) or math.ceil(count / CHARACTERS_A_TOKEN)
         miss = abs(count - mark) if target else max(0, count - mark)
         goal = "target" if target else "limit"
         return Score(max(0, 1 - miss / mark), f"{about}{count} {unit}, for a {goal} of {mark}")
