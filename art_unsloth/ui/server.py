@@ -18,7 +18,7 @@ def serve(host: str, port: int, presets: Path, runs: Path) -> None:
     listener = listen(host, port)
     password = safety.password_for(host)
     guarded = safety.Guard(build_application(presets, runs), host, password)
-    say(f"The dashboard is at {url_of(host, listener)}. Ctrl-C closes it.")
+    say(f"The dashboard is at {url_of(host, listener)} until Ctrl-C.")
     if password:
         is_chosen = os.environ.get(safety.PASSWORD_VARIABLE)
         shown = f"in {safety.PASSWORD_VARIABLE}" if is_chosen else password
