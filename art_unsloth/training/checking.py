@@ -10,7 +10,6 @@ from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.data.sources import is_file_source
-from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, UnreachableError, collecting, suggest
 from art_unsloth.memory_plan.estimates import plan_memory
 from art_unsloth.memory_plan.plan import Load, Plan
@@ -19,8 +18,7 @@ from art_unsloth.model_files import find_model_file, is_at_hand
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.tasks import BUILT_IN_TASKS
-from art_unsloth.training import transcripts, workload
-from art_unsloth.training.context import context_limit, fit_context, opening_of
+from art_unsloth.training.context import context_limit
 from art_unsloth.training.job import Job, Report
 from art_unsloth.training.planning import (
     estimated_prompt_tokens,
@@ -29,7 +27,8 @@ from art_unsloth.training.planning import (
     report_server_plan,
 )
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
-from art_unsloth.types import Kind, Reward, Task
+from art_unsloth.training.workload_check import WorkloadCheck
+from art_unsloth.types import Kind
 
 
 def check_job(
@@ -74,8 +73,7 @@ class _Check:
         vram: float | None,
         force: bool,
     ) -> None:
-        self.config, self.given, self.vram = config, given, vram
-        self.force = force
+        self.config, self.vram, self.force = config, vram, force
         self.plan: Plan | None = None
         self.report = Report(list(found))
         self.problems, self.notes = self.report.problems, self.report.notes
@@ -85,32 +83,20 @@ class _Check:
         self.architecture: Architecture | None = None
         self.chat: ChatFormat | None = None
         self.start: StartAdapter | None = None
-        self.env: EnvSpec | None = None
-        self.lessons: transcripts.Lessons | None = None
-        self.tasks: list[Task] = []
-        self.evaluation: list[Task] | None = None
-        self.rewards: list[Reward] = []
-        self.metric, self.prompt_tokens, self.transcript_tokens = "logprob", 0, 0
+        self.work = WorkloadCheck(config, given, self.report, self.part, self.at_fault)
+        self.prompt_tokens = 0
 
     def run(self, kind: Kind) -> None:
-        config, given = self.config, self.given
         self.check_model()
-        with self.part():
-            self.env = workload.choose_env(config, given)
-        has_tasks = kind != "sft" or not transcripts.brings_no_tasks(config, given)
-        is_local = config.data.train in BUILT_IN_TASKS or is_file_source(config.data.train)
+        self.work.check_env()
+        source = self.config.data.train
+        is_local = source in BUILT_IN_TASKS or is_file_source(source)
         if self.is_planned_unseen() and not (self.vram or is_local):
             self.notes.append(
                 "The data set is not fetched either, so its prompts are taken as short."
             )
             return
-        if has_tasks:
-            self.check_tasks()
-            self.check_rewards()
-            self.check_sides()
-        if kind == "sft" or config.sft.data or given.transcripts is not None:
-            with self.part("sft.data" if has_tasks else "data.train"):
-                self.check_transcripts(has_tasks)
+        self.work.check_data(kind, self.architecture, self.chat)
         self.problems[:] = dict.fromkeys(self.problems)  # two parts may meet the same fault
 
     @contextmanager
@@ -127,10 +113,10 @@ class _Check:
         """For an episode, and for the longest of episodes and transcripts."""
         completion = self.config.grpo.max_completion_length
         context = self.config.model.max_seq_length or self.prompt_tokens + completion
-        return context, max(context, self.lessons.context_length if self.lessons else 0)
+        return context, max(context, self.work.lessons.context_length if self.work.lessons else 0)
 
     def job(self, kind: Kind) -> Job:
-        assert self.choice and self.architecture and self.chat and self.env
+        assert self.choice and self.architecture and self.chat and self.work.env
         completion = self.config.grpo.max_completion_length
         context, longest = self.context_lengths()
         return Job(
@@ -138,13 +124,13 @@ class _Check:
             self.config,
             self.choice,
             self.architecture,
-            Rules(self.chat, self.env, self.rewards, completion, context),
-            self.tasks,
-            self.evaluation or [],
-            self.metric,
+            Rules(self.chat, self.work.env, self.work.rewards, completion, context),
+            self.work.tasks,
+            self.work.evaluation or [],
+            self.work.metric,
             longest,
             self.start,
-            self.lessons,
+            self.work.lessons,
             self.plan,
         )
 
@@ -196,8 +182,8 @@ class _Check:
                 self.chat = ChatFormat.load(name)
 
     def leave_room(self, tokens: int) -> None:
-        config = self.config
-        self.prompt_tokens = self.prompt_tokens or estimated_prompt_tokens(self.tasks, self.env)
+        config, work = self.config, self.work
+        self.prompt_tokens = work.prompt_tokens or estimated_prompt_tokens(work.tasks, work.env)
         self.prompt_tokens += tokens
         if limit := config.model.max_seq_length or (
             self.architecture and self.architecture.context_length
@@ -214,8 +200,10 @@ class _Check:
             if self.architecture and (self.choice or self.vram):
                 self.notes.append("There is no memory plan for this kind of model or device.")
             return
-        transcript = self.lessons.context_length if self.lessons else self.transcript_tokens
-        evaluated = len(self.evaluation or ())
+        transcript = (
+            self.work.lessons.context_length if self.work.lessons else self.work.transcript_tokens
+        )
+        evaluated = len(self.work.evaluation or ())
         load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated)
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
@@ -239,83 +227,6 @@ class _Check:
         if start.base_model not in (None, self.config.model.name):
             self.notes.append(f"model.adapter was trained on {start.base_model}.")
         self.config.lora = start.lora
-
-    def check_tasks(self) -> None:
-        config, given = self.config, self.given
-        if not self.at_fault & {"data", "data.train"}:
-            with self.part("data.train"):
-                self.tasks = workload.read_training_tasks(config, given)
-        with self.part("data.eval"):
-            self.evaluation = workload.read_evaluation_tasks(config, given)
-            if self.tasks and self.evaluation:
-                workload.require_like_tasks(config, given, self.evaluation)
-        if self.env and self.env.tools and self.env.max_turns == 1:
-            self.notes.append("With env.max_turns at 1, the model never sees a tool's result.")
-
-    def check_rewards(self) -> None:
-        config = self.config
-        everything = self.tasks + (self.evaluation or []) if self.tasks and self.env else None
-        with self.part():
-            self.rewards = workload.choose_rewards(config, everything, self.given, self.env)
-            self.facts["rewards"] = {reward.name: reward.weight for reward in self.rewards}
-        if self.rewards and self.env and not any(k.startswith("rewards") for k in self.at_fault):
-            if not any(reward.weight for reward in self.rewards):
-                fix = "Give one reward a weight."
-                self.problems.append(Problem("Every weight is 0.", fix, "rewards"))
-            with self.part():
-                self.metric = workload.choose_metric(config, self.rewards)
-
-    def check_sides(self) -> None:
-        if not (self.tasks and self.env):
-            return
-        config, notes = self.config, self.notes
-        with self.part("data.train"):
-            key = workload.task_key(self.tasks, self.env)
-            tasks, held = workload.separate(self.tasks, self.evaluation, key, config, notes)
-            if self.rewards:
-                self.check_side("training", tasks)
-                self.check_side("evaluation", held)
-            if self.architecture and self.chat:
-                tasks, held, self.prompt_tokens = fit_context(
-                    tasks, held, self.chat, self.env, config, self.architecture, notes
-                )
-            self.tasks, self.evaluation = tasks, held
-            self.facts |= {"training_tasks": len(tasks), "evaluation_tasks": len(held)}
-
-    def check_side(self, side: str, tasks: list[Task]) -> None:
-        """A column that only the other side has would fail once the model is loaded."""
-        try:
-            workload.choose_rewards(self.config, tasks or None, self.given, self.env)
-        except InputError as error:
-            self.problems += [
-                Problem(f"In the {side} tasks: {p.cause}", p.fix, p.key) for p in error.problems
-            ]
-            return
-        unanswered = sum(task.answer is None for task in tasks)
-        if unanswered and any(reward.name == "correctness" for reward in self.rewards):
-            self.notes.append(f"{unanswered} of {len(tasks)} {side} tasks have no answer.")
-
-    def check_transcripts(self, has_tasks: bool) -> None:
-        config = self.config
-        conversations = transcripts.read_conversations(config, self.given)
-        whole = [Task(each.messages) for each in conversations] if self.chat is None else []
-        self.transcript_tokens = estimated_prompt_tokens(whole, self.env)
-        if self.architecture and self.chat and self.env:
-            self.lessons = transcripts.prepare_lessons(
-                conversations,
-                transcripts.evaluation_prompts(self.evaluation or [], self.tasks, self.env)
-                if has_tasks
-                else None,
-                self.chat,
-                opening_of(self.tasks[0] if self.tasks else conversations[0].task, self.env)[1],
-                config,
-                config.model.max_seq_length or self.architecture.context_length,
-                self.notes,
-            )
-            self.facts |= {
-                "transcripts": len(self.lessons.training),
-                "sft_steps": self.lessons.steps,
-            }
 
 
 def _too_hot_for_vllm(config: Config) -> list[Problem]:

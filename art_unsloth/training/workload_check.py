@@ -1,0 +1,133 @@
+"""The part of the check that reads the tasks, rewards and transcripts."""
+
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager
+
+from art_unsloth.backends.architecture import Architecture
+from art_unsloth.config import Config
+from art_unsloth.envs.live import EnvSpec
+from art_unsloth.errors import InputError, Problem
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.training import transcripts, workload
+from art_unsloth.training.context import fit_context, opening_of
+from art_unsloth.training.job import Report
+from art_unsloth.training.planning import estimated_prompt_tokens
+from art_unsloth.training.workload import Given
+from art_unsloth.types import Kind, Reward, Task
+
+
+class WorkloadCheck:
+    """`part` collects a block's problems, and `at_fault` are the settings that were not valid."""
+
+    def __init__(
+        self,
+        config: Config,
+        given: Given,
+        report: Report,
+        part: Callable[..., AbstractContextManager[None]],
+        at_fault: Set[str],
+    ) -> None:
+        self._config, self._given, self._part, self._at_fault = config, given, part, at_fault
+        self._problems, self._notes, self._facts = report.problems, report.notes, report.facts
+        self.env: EnvSpec | None = None
+        self.lessons: transcripts.Lessons | None = None
+        self.tasks: list[Task] = []
+        self.evaluation: list[Task] | None = None
+        self.rewards: list[Reward] = []
+        self.metric, self.prompt_tokens, self.transcript_tokens = "logprob", 0, 0
+
+    def check_env(self) -> None:
+        with self._part():
+            self.env = workload.choose_env(self._config, self._given)
+
+    def check_data(
+        self, kind: Kind, architecture: Architecture | None, chat: ChatFormat | None
+    ) -> None:
+        """Without the model's files, no lengths are checked."""
+        config, given = self._config, self._given
+        self._architecture, self._chat = architecture, chat
+        has_tasks = kind != "sft" or not transcripts.brings_no_tasks(config, given)
+        if has_tasks:
+            self._check_tasks()
+            self._check_rewards()
+            self._check_sides()
+        if kind == "sft" or config.sft.data or given.transcripts is not None:
+            with self._part("sft.data" if has_tasks else "data.train"):
+                self._check_transcripts(has_tasks)
+
+    def _check_tasks(self) -> None:
+        config, given = self._config, self._given
+        if not self._at_fault & {"data", "data.train"}:
+            with self._part("data.train"):
+                self.tasks = workload.read_training_tasks(config, given)
+        with self._part("data.eval"):
+            self.evaluation = workload.read_evaluation_tasks(config, given)
+            if self.tasks and self.evaluation:
+                workload.require_like_tasks(config, given, self.evaluation)
+        if self.env and self.env.tools and self.env.max_turns == 1:
+            self._notes.append("With env.max_turns at 1, the model never sees a tool's result.")
+
+    def _check_rewards(self) -> None:
+        config = self._config
+        everything = self.tasks + (self.evaluation or []) if self.tasks and self.env else None
+        with self._part():
+            self.rewards = workload.choose_rewards(config, everything, self._given, self.env)
+            self._facts["rewards"] = {reward.name: reward.weight for reward in self.rewards}
+        if self.rewards and self.env and not any(k.startswith("rewards") for k in self._at_fault):
+            if not any(reward.weight for reward in self.rewards):
+                fix = "Give one reward a weight."
+                self._problems.append(Problem("Every weight is 0.", fix, "rewards"))
+            with self._part():
+                self.metric = workload.choose_metric(config, self.rewards)
+
+    def _check_sides(self) -> None:
+        if not (self.tasks and self.env):
+            return
+        config, notes = self._config, self._notes
+        with self._part("data.train"):
+            key = workload.task_key(self.tasks, self.env)
+            tasks, held = workload.separate(self.tasks, self.evaluation, key, config, notes)
+            if self.rewards:
+                self._check_side("training", tasks)
+                self._check_side("evaluation", held)
+            if self._architecture and self._chat:
+                tasks, held, self.prompt_tokens = fit_context(
+                    tasks, held, self._chat, self.env, config, self._architecture, notes
+                )
+            self.tasks, self.evaluation = tasks, held
+            self._facts |= {"training_tasks": len(tasks), "evaluation_tasks": len(held)}
+
+    def _check_side(self, side: str, tasks: list[Task]) -> None:
+        """A column that only the other side has would fail once the model is loaded."""
+        try:
+            workload.choose_rewards(self._config, tasks or None, self._given, self.env)
+        except InputError as error:
+            self._problems += [
+                Problem(f"In the {side} tasks: {p.cause}", p.fix, p.key) for p in error.problems
+            ]
+            return
+        unanswered = sum(task.answer is None for task in tasks)
+        if unanswered and any(reward.name == "correctness" for reward in self.rewards):
+            self._notes.append(f"{unanswered} of {len(tasks)} {side} tasks have no answer.")
+
+    def _check_transcripts(self, has_tasks: bool) -> None:
+        config = self._config
+        conversations = transcripts.read_conversations(config, self._given)
+        whole = [Task(each.messages) for each in conversations] if self._chat is None else []
+        self.transcript_tokens = estimated_prompt_tokens(whole, self.env)
+        if self._architecture and self._chat and self.env:
+            self.lessons = transcripts.prepare_lessons(
+                conversations,
+                transcripts.evaluation_prompts(self.evaluation or [], self.tasks, self.env)
+                if has_tasks
+                else None,
+                self._chat,
+                opening_of(self.tasks[0] if self.tasks else conversations[0].task, self.env)[1],
+                config,
+                config.model.max_seq_length or self._architecture.context_length,
+                self._notes,
+            )
+            self._facts |= {
+                "transcripts": len(self.lessons.training),
+                "sft_steps": self.lessons.steps,
+            }
