@@ -68,11 +68,9 @@ class AnswerKeys:
                     self._keys[problem.digest, plus] = self._make(problem, cases)
             return self._keys[problem.digest, plus]
 
-    def encoded(self, span: Span) -> bytes:
-        return zlib.decompress(os.pread(self._file.fileno(), span[1], span[0]))
-
     def value(self, span: Span) -> Any:
-        return values.decode(self.encoded(span))
+        start, length = span
+        return values.decode(zlib.decompress(os.pread(self._file.fileno(), length, start)))
 
     def _make(self, problem: Problem, cases: Sequence[Case]) -> Key:
         key, is_shown = Key(), shown_in(problem.statement)

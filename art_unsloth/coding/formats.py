@@ -165,9 +165,8 @@ def _reference(row: Row, statement: Statement) -> str | None:
     cell = _read(row, REFERENCES, lambda cell: cell, "")
     if not isinstance(cell, str):
         return None
-    if find_columns(
-        row, ("base_input",)
-    ):  # untouched, so that it can check our handling of replies
+    if find_columns(row, ("base_input",)):
+        # Untouched, so that it can check our handling of replies.
         is_body = statement.signature and not re.search(rf"(?m)^def {statement.function}\b", cell)
         return f"{statement.text}{cell}" if is_body else f"{statement.preamble}\n{cell}"
     return program_in(cell, statement) or cell

@@ -35,8 +35,6 @@ class ChatFormat:
         self._named_tokens = named_tokens  # bos_token, eos_token and so on
         self._render_template = compile_template(template)
         self._tokenizer = tokenizer
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
@@ -78,7 +76,7 @@ class ChatFormat:
         eos = read_model_json(model, "generation_config.json").get("eos_token_id")
         try:
             return cls(
-                _load_tokenizer(model), template, named_tokens, eos if type(eos) is list else [eos]
+                load_tokenizer(model), template, named_tokens, eos if type(eos) is list else [eos]
             )
         except jinja2.TemplateSyntaxError as error:
             cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
@@ -241,7 +239,15 @@ class ChatFormat:
         return ids
 
 
-def _load_tokenizer(model: str) -> Tokenizer:
+def load_tokenizer(model: str) -> Tokenizer:
+    """Without the truncation and padding that its file may have been saved with."""
+    tokenizer = _read_tokenizer(model)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_tokenizer(model: str) -> Tokenizer:
     try:
         if file := find_model_file(model, "tokenizer.json"):
             return Tokenizer.from_file(str(file))

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import sqlite3
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,13 +105,10 @@ class Questions:
 
     def _name(self, name: str) -> str:
         """Quoted only where SQLite needs it, as a model would write it."""
-        try:
-            if name.isidentifier() and self._read(f"SELECT {name} FROM (SELECT 7 {name})") == [
-                (7,)
-            ]:
+        trial = f"SELECT {name} FROM (SELECT 7 {name})"
+        with suppress(sqlite3.Error):
+            if name.isidentifier() and self._read(trial) == [(7,)]:
                 return name
-        except sqlite3.Error:
-            pass
         return quoted(name)
 
 

@@ -12,6 +12,7 @@ from art_unsloth.testtime.candidates import Candidates
 from art_unsloth.testtime.executing import Executor
 from art_unsloth.testtime.notation import write_output
 
+_DOCUMENTED = (ast.Module, ast.FunctionDef, ast.ClassDef)
 _IN_A_ROW = 3  # of one program, as induction needs some to show and some to hold back
 
 
@@ -46,9 +47,7 @@ def bare(program: str) -> str:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(program)
         for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(
-                node
-            ):
+            if isinstance(node, _DOCUMENTED) and ast.get_docstring(node):
                 node.body = node.body[1:] or [ast.Pass()]
         return ast.unparse(tree)
     except (SyntaxError, ValueError, RecursionError, MemoryError):

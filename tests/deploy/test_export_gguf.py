@@ -10,10 +10,9 @@ import torch
 
 import art_unsloth as au
 from art_unsloth.deploy.export import export, gguf_layout, gguf_vocabulary
-from art_unsloth.deploy.export.chat_files import load_tokenizer
 from art_unsloth.deploy.export.gguf_tokens import tokens_in_llama_cpp
 from art_unsloth.llm.llama_server import llama_server
-from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from tests.deploy.export_runs import edit_json, load, write_run
 from tests.deploy.export_tokenizers import RULES, TEXT, save_model_with_merges
 from tests.llama_cpp import write_gguf

@@ -12,8 +12,7 @@ import urllib.request
 import pytest
 
 from art_unsloth.deploy.export import export
-from art_unsloth.deploy.export.chat_files import load_tokenizer
-from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from tests.deploy.export_runs import write_run
 
 AWKWARD = 'Quote """ and {{ .Prompt }} as they are.\n"""\nPARAMETER seed 1\n\\n\u00a0{'

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
 from art_unsloth.config import Config
 from art_unsloth.deploy.export.destination import Destination
 from art_unsloth.deploy.export.options import Options
@@ -14,7 +15,6 @@ from art_unsloth.runs.trained import Trained
 from art_unsloth.training.evaluation import verdict
 
 _LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf", "ollama": "gguf"}
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _CONTENTS = {
     "adapter": "This is its LoRA adapter.",
     "merged": "The adapter is merged into the weights, which are stored as {}.",
@@ -97,7 +97,7 @@ def _usage(options: Options, destination: Destination, base: str, rank: int) -> 
     if options.format == "adapter":
         library, loader = "peft", "AutoPeftModelForCausalLM"
         serving = [base, "--enable-lora", "--lora-modules", f"trained={name}"]
-        serving += ["--max-lora-rank", str(min(r for r in _VLLM_RANKS if r >= rank))]
+        serving += ["--max-lora-rank", str(lora_buffer_rank(rank))]
     else:
         library, loader, serving = "transformers", "AutoModelForCausalLM", [name]
     loading = f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({name!r})"

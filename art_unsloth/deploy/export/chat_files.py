@@ -3,25 +3,14 @@
 import shutil
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer, GenerationConfig
 
 from art_unsloth.errors import RunError
 from art_unsloth.model_files import find_model_file, read_model_json
-from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from art_unsloth.runs import files
 
 _UNCHANGED = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
-
-
-def load_tokenizer(model: str) -> Tokenizer:
-    file = find_model_file(model, "tokenizer.json")
-    if file is None:
-        return AutoTokenizer.from_pretrained(model).backend_tokenizer
-    tokenizer = Tokenizer.from_file(str(file))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def stop_ids(chat: ChatFormat) -> list[int]:

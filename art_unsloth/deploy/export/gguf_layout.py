@@ -12,6 +12,7 @@ from art_unsloth.errors import InputError
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
 ROPE_DIVISORS = "rope_freqs.weight"
+CONVERT_ELSEWHERE = "Export it with --format merged, and convert that with llama.cpp's own script."
 # Transformers' settings, and their keys after the architecture's name.
 _SIZES = {
     "num_hidden_layers": "block_count",
@@ -30,10 +31,9 @@ _YARN_VARIANTS = {"attention_factor", "beta_fast", "beta_slow", "mscale", "trunc
 
 
 def require_supported(config: Any) -> None:
-    fix = "Export it with --format merged, and convert that with llama.cpp's own script."
     if config.model_type not in ARCHITECTURES:
         cause = f"GGUF is written for the Llama and Qwen2 architectures, not {config.model_type}."
-        raise InputError(cause, fix)
+        raise InputError(cause, CONVERT_ELSEWHERE)
     rope = config.rope_parameters
     oddities = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
@@ -42,7 +42,7 @@ def require_supported(config: Any) -> None:
         "a variant of YaRN": any(rope.get(key) is not None for key in _YARN_VARIANTS),
     }
     for oddity in itertools.compress(oddities, oddities.values()):
-        raise InputError(f"GGUF is not written for a model with {oddity}.", fix)
+        raise InputError(f"GGUF is not written for a model with {oddity}.", CONVERT_ELSEWHERE)
 
 
 def settings_of(config: Any) -> dict[str, int | float | str]:

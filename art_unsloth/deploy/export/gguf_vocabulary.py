@@ -10,15 +10,15 @@ from tokenizers import Regex, Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
 from art_unsloth.deploy.export import chat_files
+from art_unsloth.deploy.export.gguf_layout import CONVERT_ELSEWHERE
 from art_unsloth.errors import InputError
-from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from art_unsloth.rollout.tool_calls import CLOSE, OPEN
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # On this text, every clause of the rules below makes a difference.
 _PROBE = "I'LL say it's 1234567, x2 (or 3.50)!\n\n\tcamelCase  \r\n a/b:\n/ é 你好世界 नमस्ते 🙂  "
-_FIX = "Export it with --format merged, and convert that with llama.cpp's own script."
 
 
 def _split_by(pattern: str) -> Any:
@@ -45,7 +45,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, model: str, chat: ChatFormat) -> "Vocabulary":
-        tokenizer = chat_files.load_tokenizer(model)
+        tokenizer = load_tokenizer(model)
         named = {n: chat_files.named_token(model, f"{n}_token") for n in ("bos", "unk", "pad")}
         found = {name: tokenizer.token_to_id(token) for name, token in named.items() if token}
         ids = {name: id_ for name, id_ in found.items() if id_ is not None}
@@ -135,4 +135,4 @@ def _rule_of(tokenizer: Tokenizer, model: str) -> str | None:
         f"The tokenizer of {model} splits text by a rule other than those of GPT-2, SmolLM, "
         "Qwen2, Llama 3 and SentencePiece, so llama.cpp would read other tokens."
     )
-    raise InputError(cause, _FIX)
+    raise InputError(cause, CONVERT_ELSEWHERE)
