@@ -11,7 +11,7 @@ from typing import IO, Literal
 import art_unsloth
 from art_unsloth.runs.trained import Trained
 from art_unsloth.workbench import tether
-from art_unsloth.workbench.tails import as_shown
+from art_unsloth.workbench.tails import as_shown, error_in
 
 Name = Literal["serve", "eval", "export"]
 Status = Literal["running", "stopping", "finished", "stopped", "failed"]
@@ -72,9 +72,8 @@ class Command:
 
     def cause(self) -> str:
         """Of a failure, with its fix."""
-        log = self.log()
-        if (at := f"\n{log}".find("\nError: ")) >= 0:
-            return log[at:]
+        if error := error_in(self.log()):
+            return error
         status = self._process.returncode
         memory = " That is what the system does when memory runs out." * (status == -9)
         return f"It ended with status {status}.{memory} Read its log."

@@ -12,7 +12,7 @@ from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.testtime.reporting import conclusions
 from art_unsloth.workbench.processes import LAUNCH, LAUNCH_LOG, Launch, is_locked, launched_process
-from art_unsloth.workbench.tails import last_rows, last_text
+from art_unsloth.workbench.tails import error_in, last_rows, last_text
 
 Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 
@@ -78,7 +78,8 @@ def read_run(path: Path) -> Run:
         return _read(path)
     except InputError as error:
         return Run(path, "failed", cause=str(error))
-    except (OSError, ValueError, TypeError, AttributeError) as error:  # it must not hide the others
+    except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+        # A damaged run must not hide the others.
         return Run(path, "failed", cause=f"Its files cannot be read: {error}\n  Fix: Restore them.")
 
 
@@ -157,8 +158,8 @@ def _with_progress(run: Run, folder: RunFolder, info: dict[str, Any]) -> Run:
 def _cause_of_death(launch: Launch | None, log: Path, is_opening: bool) -> str:
     text = last_text(log, _LOG_LINES)
     status = launch.exit_status if launch else None
-    if is_opening and (at := f"\n{text}".find("\nError: ")) >= 0:
-        return text[at:]
+    if is_opening and (error := error_in(text)):
+        return error
     how = "ended without a word: it was killed, or the machine restarted"
     if status == -signal.SIGKILL:
         how = "was killed (SIGKILL), which is what the system does when memory runs out"

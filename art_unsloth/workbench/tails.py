@@ -32,6 +32,12 @@ def as_shown(lines: list[bytes]) -> str:
     return _ESCAPE_CODES.sub("", "\n".join(shown)).strip()
 
 
+def error_in(log: str) -> str | None:
+    """The command line's own report of a failure, with its fix."""
+    at = f"\n{log}".find("\nError: ")
+    return log[at:] if at >= 0 else None
+
+
 def _last_lines(path: Path, size: int) -> tuple[list[bytes], bool]:
     if path.is_symlink() or not path.is_file():
         return [], True

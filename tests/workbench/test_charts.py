@@ -6,14 +6,8 @@ import pytest
 from art_unsloth.errors import InputError
 from art_unsloth.workbench.charts import make_charts, smooth
 from art_unsloth.workbench.watching import Watchlist, followable
+from tests.workbench.waiting import wait_until
 from tests.written_runs import write_run
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_smoothing_starts_at_the_first_value():

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,25 +21,9 @@ from art_unsloth.workbench import following
 from art_unsloth.workbench.following import metrics_tail
 from art_unsloth.workbench.following.address import parse_address
 from art_unsloth.workbench.following.history import History
+from tests.workbench import waiting
 
-
-@pytest.fixture
-def follow():
-    with ExitStack() as stack:
-        yield lambda target: stack.enter_context(closing(following.follow(target)))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "run").mkdir()
-    return RunFolder(tmp_path / "run")
-
-
-def wait_until(condition, seconds=3):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+wait_until = partial(waiting.wait_until, seconds=3)  # a page must be no later than this
 
 
 def wait_for_rewards(follower, steps, values):

@@ -3,8 +3,7 @@
 import math
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,13 +11,12 @@ import psutil
 import pytest
 
 from art_unsloth.config.schema import WandbSettings
-from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.wandb_log import WandbLog
-from art_unsloth.workbench import following
 from art_unsloth.workbench.following import online
 from art_unsloth.workbench.following.address import Address
 from art_unsloth.workbench.following.offline import OfflineRun
 from tests.wandb_server import API_KEY, ENTITY, WandbServer, isolate_wandb
+from tests.workbench.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 RUN = f"{ENTITY}/art-unsloth/abc"
@@ -35,18 +33,6 @@ def server(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def follow(server):
-    with ExitStack() as stack:
-        yield lambda target: stack.enter_context(closing(following.follow(target)))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "run").mkdir()
-    return RunFolder(tmp_path / "run")
-
-
-@pytest.fixture
 def start(server, folder):
     def start(mode, logged_through=None):
         settings = WandbSettings(mode=mode)
@@ -59,13 +45,6 @@ def start(server, folder):
 
     with ExitStack() as stack:
         yield start
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def wait_for_steps(follower, steps, seconds=30):

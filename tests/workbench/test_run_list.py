@@ -45,7 +45,7 @@ def test_result_and_alarms(tmp_path):
     assert read_run(folder.path).result is None
 
 
-@pytest.mark.parametrize("damage", ["{", "[1]"])
+@pytest.mark.parametrize("damage", ["{", "[1]", '{"kind": "adapt", "status": "stopped"}'])
 def test_a_damaged_run_does_not_hide_the_others(tmp_path, damage):
     write_run(tmp_path / "old")
     write_run(tmp_path / "new", started="2026-02-01T00:00:00+00:00")
