@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import select
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -199,7 +201,16 @@ def _serve(kind: str, name: str, device: str, reply: Callable[..., None]) -> Non
             reply(error=f"{type(error).__name__}: {error}")
 
 
+def _end_with_parent() -> None:
+    """Also in the middle of a download or a reply, when nothing reads the requests."""
+    requests = select.poll()
+    requests.register(sys.stdin, select.POLLHUP)
+    requests.poll()
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     _replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the libraries print stays out of the replies
 

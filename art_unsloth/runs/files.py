@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,12 @@ def _finite(value: Any) -> Any:
 
 def write_text(path: Path, text: str) -> None:
     partial = _partial(path)
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -44,7 +47,8 @@ def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` only once it is complete."""
-    partial, old = _partial(path), path.with_name(f".{path.name}.old")
+    partial, old = _partial(path), _old(path)
+    restore(path)
     for leftover in (partial, old):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -56,14 +60,54 @@ def whole_folder(path: Path) -> Iterator[Path]:
             path.rename(old)
         partial.rename(path)
     finally:
+        restore(path)
         shutil.rmtree(partial, ignore_errors=True)
+    _sync_names(path.parent)  # before anything older is removed
     shutil.rmtree(old, ignore_errors=True)
+
+
+def is_set_aside(path: Path) -> bool:
+    """Whether `whole_folder` is between its two renames, or ended there."""
+    return _old(path).exists() and not path.exists()
+
+
+def restore(path: Path) -> None:
+    if is_set_aside(path):
+        _old(path).rename(path)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that nobody finds half of it."""
+    shutil.rmtree(_partial(path), ignore_errors=True)
+    shutil.rmtree(path.rename(_partial(path)))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of writes and removals that a crash broke off."""
+    for leftover in (*folder.glob(".*.partial"), *folder.glob(".*.old")):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        elif not leftover.name.startswith(".."):  # a hidden file is the dashboard's to write
+            leftover.unlink()
 
 
 def sync(path: Path) -> None:
     if path.is_file():
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _sync_names(folder: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _old(path: Path) -> Path:
+    return path.with_name(f".{path.name}.old")
 
 
 def _partial(path: Path) -> Path:

@@ -1,17 +1,19 @@
 """The run folder. Nothing in it holds the folder's own path, so it can be moved."""
 
+import itertools
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from art_unsloth.config import Config, load_config
+from art_unsloth.config.files import to_yaml
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
 from art_unsloth.runs.step_log import Row, drop_late_rows
@@ -42,30 +44,45 @@ class RunFolder:
         self.evaluations = self.path / "evaluations"
         self.problems = self.path / "problems"
         self._info = self.path / "run.json"
+        self._has_default_name = False
 
     @classmethod
     def fresh(cls, path: Path | None, name: str) -> "RunFolder":
         """A place for a new run. Nothing is written yet."""
-        if path is None:
-            path = stem = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
-            for number in range(2, 1000):
-                if not path.exists():
-                    break
-                path = stem.with_name(f"{stem.name}-{number}")
-        folder = cls(path)
+        stem = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
+        folder = cls(path or next(each for each in _numbered(stem) if not each.exists()))
+        folder._has_default_name = path is None
         folder.require_unused()
         return folder
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
         folder = cls(path)
-        if not (folder._info.is_file() and folder.config.is_file()):
-            fix = "Name the folder that holds run.json and config.yaml."
-            raise InputError(f"{path} is not a run folder.", fix)
-        if (version := folder.info().get("format_version", 0)) > FORMAT_VERSION:
+        info = folder.info() if folder._info.is_file() else {}
+        if not info and (folder.path / _LOCK).exists() and not folder.config.exists():
+            cause = f"The run in {path} has not got as far as storing its settings."
+            raise InputError(cause, "If it has ended, start it again with the same command.")
+        if (version := info.get("format_version", 0)) > FORMAT_VERSION:
             cause = f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}."
             raise InputError(cause, "Upgrade art-unsloth.")
+        if not (info and ("settings" in info or folder.config.is_file())):
+            fix = "Name the folder that holds run.json and config.yaml."
+            raise InputError(f"{path} is not a run folder.", fix)
+        if not folder.config.exists() or any(map(files.is_set_aside, folder._replaceable)):
+            with suppress(InputError, OSError), folder.locked():  # a live run sees to it itself
+                folder._recover()
         return folder
+
+    def claimed(self) -> "RunFolder":
+        """Runs that start in the same second have the same default name, so the later moves on."""
+        for path in _numbered(self.path) if self._has_default_name else ():
+            try:
+                path.mkdir(parents=True)
+                return RunFolder(path)
+            except OSError:
+                if not path.exists():
+                    break  # `locked` says why
+        return self
 
     def require_unused(self) -> None:
         if self._info.exists():
@@ -97,9 +114,22 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         try:
-            return json.loads(self._info.read_bytes()) if self._info.exists() else {}
+            info = json.loads(self._info.read_bytes()) if self._info.exists() else {}
         except ValueError as error:
             raise InputError(f"{self._info} is damaged: {error}.", "Restore it.") from error
+        if not (isinstance(info, dict) and isinstance(info.get("format_version", 0), int)):
+            raise InputError(f"{self._info} is damaged: it is not a run's record.", "Restore it.")
+        return info
+
+    def settings(self) -> Config:
+        """Those that the run last started with, whatever has been done to config.yaml since."""
+        recorded = self.info().get("settings")
+        return Config.model_validate(recorded) if recorded else load_config(self.config)
+
+    def begin(self, settings: Config, **fields: Any) -> None:
+        """One write makes it a run: config.yaml can be made again from run.json."""
+        self.record(**fields, settings=settings.model_dump(mode="json"))
+        files.write_text(self.config, to_yaml(settings))
 
     @property
     def kind(self) -> Kind:
@@ -130,15 +160,19 @@ class RunFolder:
         return self.evaluations / f"step-{step}.json"
 
     @contextmanager
-    def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
-        """Older checkpoints go only after this one is whole."""
+    def new_checkpoint(self, step: int) -> Iterator[Path]:
         for log in (self.metrics, self.rollouts):
             files.sync(log)  # or a power cut could leave a checkpoint ahead of its rows
         with files.whole_folder(self.checkpoint(step)) as partial:
             yield partial
             files.write_json(partial / _MANIFEST, _sizes(partial))
-        for old in _numbers(self.checkpoints, "checkpoint-")[:-keep]:
-            shutil.rmtree(self.checkpoint(old))
+
+    def prune_checkpoints(self, keep: int) -> None:
+        """Only whole ones count towards `keep`."""
+        kept = self.checkpoint_steps()[-keep:]
+        for step in _numbers(self.checkpoints, "checkpoint-"):
+            if step not in kept:
+                files.remove_folder(self.checkpoint(step))
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint-{step}"
@@ -173,19 +207,32 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, as it is about to happen again."""
+        self._recover()
+        for folder in (self.path, self.checkpoints, self.evaluations, self.problems):
+            files.remove_leftovers(folder)
         for later in _numbers(self.checkpoints, "checkpoint-"):
             if later > step:
-                shutil.rmtree(self.checkpoint(later))
+                files.remove_folder(self.checkpoint(later))
         for later in _numbers(self.evaluations, "step-"):
             if later > step:
                 self.evaluation(later).unlink()
         if self.best_step() > step:
-            shutil.rmtree(self.best)
-        for partial in self.checkpoints.glob(".checkpoint-*"):
-            shutil.rmtree(partial)
+            files.remove_folder(self.best)
         last = (step, self.kind == "adapt" or self.evaluation(step).exists())
         drop_late_rows(self.metrics, lambda row: (row["step"], is_evaluation(row)) > last)
-        drop_late_rows(self.rollouts, lambda row: row["step"] > step)
+        for log in (self.rollouts, self.alarms):
+            drop_late_rows(log, lambda row: row["step"] > step)
+
+    @property
+    def _replaceable(self) -> tuple[Path, Path]:
+        return self.adapter, self.best
+
+    def _recover(self) -> None:
+        """Put back what a crash left missing. Call it with the lock held."""
+        for path in self._replaceable:
+            files.restore(path)
+        if "settings" in self.info() and not self.config.exists():
+            files.write_text(self.config, to_yaml(self.settings()))
 
 
 def is_evaluation(row: Row) -> bool:
@@ -207,6 +254,12 @@ def rollout_row(rollout: Rollout) -> Row:
         **({"tools": rollout.tools} if rollout.tools else {}),
         **({"error": rollout.error} if rollout.error else {}),
     }
+
+
+def _numbered(stem: Path) -> Iterator[Path]:
+    yield stem
+    for number in itertools.count(2):
+        yield stem.with_name(f"{stem.name}-{number}")
 
 
 def _numbers(folder: Path, prefix: str) -> list[int]:

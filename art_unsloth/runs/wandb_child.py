@@ -2,7 +2,10 @@
 
 import json
 import os
+import select
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
@@ -69,7 +72,16 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> No
     run.finish(exit_code=1)  # the trainer was killed
 
 
+def _limit_life_as_orphan(seconds: int) -> None:
+    """Once the trainer is gone, nobody else would end a client that hangs."""
+    trainer = select.poll()
+    trainer.register(sys.stdin, select.POLLHUP)
+    trainer.poll()
+    signal.alarm(seconds)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_limit_life_as_orphan, args=[int(sys.argv[1])], daemon=True).start()
     _reply_pipe = os.dup(1)
     os.dup2(2, 1)  # whatever the client prints stays out of the replies
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 CONNECT_SECONDS = 15.0  # the client's own limits on waiting for the server...
 UPLOAD_SECONDS = 30.0
 GRACE_SECONDS = 20.0  # ...and how much longer we wait for the client
+ORPHAN_SECONDS = 10  # for the client to close the run, after this process is killed
 _GO_ON = "The run folder still gets every metric."
 _CLIENT_SETTINGS: dict[str, Any] = {
     "console": "off",
@@ -177,7 +178,7 @@ class _Client:
         environment = {name: value for name, value in os.environ.items() if name not in ignored}
         with (files / "client.log").open("ab") as chatter:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", wandb_child.__file__],
+                [sys.executable, "-P", wandb_child.__file__, str(ORPHAN_SECONDS)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=chatter,

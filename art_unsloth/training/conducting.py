@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from art_unsloth.backends.hardware import describe_hardware
 from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
-from art_unsloth.config.files import to_yaml
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files
@@ -27,7 +26,7 @@ from art_unsloth.runs.step_log import last_step, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.resuming import fingerprint
+from art_unsloth.training.resuming import allowed_changes, code_digests, fingerprint
 from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import copying_to
@@ -61,22 +60,24 @@ def conduct(
     force: bool,
 ) -> RunResult:
     """`stored` are the settings as the folder keeps them. `require_same` is given on a resume."""
-    stop = StopRequests()
+    stop, folder = StopRequests(), folder.claimed()
     with folder.locked(), stop.listening(), closing_models(job.rules.rewards):
         if require_same:
             require_same()
         else:
             folder.require_unused()  # another process may have got there since
+        changes = allowed_changes(folder, stored) if require_same else []
+        with explaining_failures(job.config):
+            _record_start(folder, job, stored, force)
         with copying_to(folder.log):
-            _begin(folder, job, stored)
-            folder.record(forced=force)
             try:
                 with explaining_failures(job.config):
+                    _prepare(folder, job, changes, is_resumed=bool(require_same))
                     summary = _load_and_work(job, folder, stored, work, stop)
+                    folder.record(status="finished", ended=_now())
             except BaseException as error:
                 _record_end(folder, error)
                 raise
-        folder.record(status="finished", ended=_now())
     return RunResult(folder.path, folder.adapter, summary)
 
 
@@ -88,10 +89,10 @@ def program_name() -> str:
     )
 
 
-def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
+def _record_start(folder: RunFolder, job: Job, stored: Config, force: bool) -> None:
     known = folder.info()
-    files.write_text(folder.config, to_yaml(stored))
-    folder.record(
+    folder.begin(
+        stored,
         status="running",
         kind=job.kind,
         steps=job.steps,
@@ -108,16 +109,23 @@ def _begin(folder: RunFolder, job: Job, stored: Config) -> None:
         hardware=describe_hardware(),
         packages=_versions(),
         tasks_sha256=fingerprint(job),
-        # Kept across the rewind below, as W&B cannot take rows back.
+        code_sha256=code_digests(stored),
+        forced=force,
+        # Kept across a rewind, as W&B cannot take rows back.
         furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),
     )
+
+
+def _prepare(folder: RunFolder, job: Job, changes: list[str], is_resumed: bool) -> None:
     if job.kind != "adapt" and not (folder.path / SEEN_TASKS).exists():
         record_seen(folder.path, job)
     step = folder.saved_step()
     folder.rewind(step)
     logger.info("Run folder: %s", folder.path)
-    if known:
+    if is_resumed:
         logger.info("Resuming after step %d.", step)
+    for change in changes:
+        logger.warning("Since the run last started: %s", change)
     logger.info("Backend: %s, because %s.", job.choice.backend, job.choice.reason)
 
 

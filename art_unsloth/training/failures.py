@@ -18,6 +18,14 @@ _MEMORY_PHRASES = (
     "kv cache is needed",
     "less than desired gpu memory utilization",
 )
+_FULL_DISK_PHRASES = (
+    "no space left",
+    "quota exceeded",
+    # torch.save gives no reason for a write that fails.
+    "pytorchstreamwriter failed",
+    "unexpected pos ",
+    "iostream error",
+)
 _USUAL_UTILIZATION = 0.75  # about what Unsloth picks on cards of 8 to 24 GB
 _MAX_UTILIZATION = 0.95
 
@@ -30,13 +38,13 @@ def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[No
         raise
     except Exception as error:
         chain = list(_chain(error))
-        text = " ".join(describe(link) for link in chain).lower()
         if shortage := next(filter(_is_out_of_memory, chain), None):
+            text = " ".join(describe(link) for link in chain).lower()
             when = "while the model was loading" if is_loading else "during training"
             fixes = _loading_fixes(config, text) if is_loading else _training_fixes(config, text)
             cause = f"Out of memory {when}: {describe(shortage).splitlines()[0]}"
             raise RunError(cause, _either(fixes)) from error
-        if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
+        if any(map(_is_full_disk, chain)):
             raise RunError("The disk is full.", "Free some space, then resume.") from error
         raise
 
@@ -54,6 +62,11 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 def _is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     return isinstance(error, MemoryError) or any(phrase in text for phrase in _MEMORY_PHRASES)
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    has_the_code = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    return has_the_code or any(phrase in str(error).lower() for phrase in _FULL_DISK_PHRASES)
 
 
 def _loading_fixes(config: Config, text: str) -> list[str]:

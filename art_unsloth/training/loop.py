@@ -1,6 +1,5 @@
 """The steps of GRPO: play, score, update, log, and now and then save and evaluate."""
 
-import functools
 import logging
 import time
 from collections import defaultdict
@@ -11,6 +10,7 @@ from art_unsloth.backends.link import Link
 from art_unsloth.backends.trainer import Work
 from art_unsloth.rewards.scoring import assign_advantages, is_dead
 from art_unsloth.rollout.episodes import play
+from art_unsloth.runs.step_log import Row
 from art_unsloth.training.best import keep_if_best
 from art_unsloth.training.evaluation import evaluate
 from art_unsloth.training.guard import (
@@ -40,7 +40,9 @@ class GrpoLoop:
         self._schedule = Schedule(self._job.tasks, self._grpo.seed, self._grpo.curriculum)
         self._trainer = place.backend.make_trainer(self._job.config)
         self._team = link and Team(link, self._job, place.backend, self._trainer)
-        self._stage = Stage(place, self._trainer, self._grpo.max_steps, self._schedule)
+        self._stage = Stage(
+            place, self._trainer, self._grpo.max_steps, self._schedule, self._grpo.num_iterations
+        )
         self._watch = Watch(place)
         self._probe_prompt = self._job.probe_prompt()
         self._groups: list[list[Rollout]] = []
@@ -74,6 +76,7 @@ class GrpoLoop:
             if needs_witnesses(config := self._job.config):
                 temperature = witness_temperature(config)
                 witnesses = sample_probes(self._sampler, self._probe_prompt, temperature)
+        self._stage.sound(self._watch.before_update())
         self._update_began, self._is_unlogged = time.perf_counter(), True
         # Dead groups only fill the places that are left, so that the batch keeps its size.
         batch = (
@@ -152,7 +155,12 @@ class GrpoLoop:
         )
 
     def _evaluate(self) -> None:
+        def measure(baseline: list[Row] | None) -> list[Row]:
+            rows = evaluate(self._job, self._sampler, baseline)
+            self._stage.sound(self._watch.judge_down())  # a resume must not find these as a result
+            return rows
+
         if self._job.eval_tasks:
-            self._stage.evaluate(functools.partial(evaluate, self._job, self._sampler))
+            self._stage.evaluate(measure)
             self._stage.sound(self._watch.after_evaluation(self._stage.step))
             keep_if_best(self._place, self._stage)

@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from art_unsloth.config import Config, load_config
+from art_unsloth.config import Config
 from art_unsloth.config.schema import SECTIONS
 from art_unsloth.errors import InputError, Problem, excerpt
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.job import Job
+from art_unsloth.user_code import split_reference
 
 _KEEP_IT = "Leave it as it was, or start a new run."
 # These leave the steps that were already taken meaning the same.
@@ -52,7 +54,7 @@ def fingerprint(job: Job) -> str:
 
 def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
     """`config` is the job's settings as the folder would store them."""
-    stored = load_config(folder.config)
+    stored = folder.settings()
     free = (
         (*MAY_CHANGE, "sft.max_steps", "sft.num_train_epochs") if job.kind == "sft" else MAY_CHANGE
     )
@@ -83,20 +85,64 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
 
 
 def changed_settings(stored: Config, config: Config, free: Collection[str]) -> list[Problem]:
-    old, new = _flat(stored), _flat(config)
     return [
-        Problem(f"The run has {excerpt(old[key])}, not {excerpt(new[key])}.", _KEEP_IT, key)
-        for key in old
-        if old[key] != new[key] and key not in free
+        Problem(f"The run has {excerpt(old)}, not {excerpt(new)}.", _KEEP_IT, key)
+        for key, (old, new) in _differences(stored, config).items()
+        if key not in free
     ]
+
+
+def allowed_changes(folder: RunFolder, config: Config) -> list[str]:
+    """What a resume goes on in spite of. Code may change, as a failed reward has to be mended."""
+    differences = _differences(folder.settings(), config)
+    recorded = folder.info().get("code_sha256", {})
+    return [
+        *(
+            f"{key} was {excerpt(a)}, and is now {excerpt(b)}."
+            for key, (a, b) in differences.items()
+        ),
+        *(
+            f"{name} has been edited, so later steps may not compare with the earlier ones."
+            for name, digest in code_digests(config).items()
+            if recorded.get(name, digest) != digest
+        ),
+    ]
+
+
+def code_digests(config: Config) -> dict[str, str]:
+    """Of the Python files that the settings name, but not of what those import."""
+    found: list[Path] = []
+    _without_folders(config.model_dump(mode="json"), found)
+    sources: dict[str, bytes] = {}
+    for file in filter(Path.is_file, dict.fromkeys(found)):
+        sources[file.name] = sources.get(file.name, b"") + file.read_bytes()
+    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
 
 
 def _start_from(adapter: Path) -> str:
     return f"Start a new run from its weights, with --set model.adapter={adapter}."
 
 
+def _differences(stored: Config, config: Config) -> dict[str, tuple[object, object]]:
+    old, new = _flat(stored), _flat(config)
+    return {key: (old[key], new[key]) for key in old if old[key] != new[key]}
+
+
 def _flat(config: Config) -> dict[str, object]:
     flat: dict[str, object] = {}
-    for name, value in config.model_dump(mode="json").items():
+    for name, value in _without_folders(config.model_dump(mode="json"), []).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat
+
+
+def _without_folders(value: Any, found: list[Path]) -> Any:
+    """Each `folder/file.py:name` as `file.py:name`, since code may move. `found` gets the files."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item, found) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item, found) for item in value]
+    reference = split_reference(value) if isinstance(value, str) else None
+    if not (reference and (file := Path(reference[0])).is_absolute()):
+        return value
+    found.append(file)
+    return f"{file.name}:{reference[1]}"

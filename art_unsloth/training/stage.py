@@ -48,11 +48,17 @@ class Stage:
     """Made after the trainer, which takes the adapter as it finds it for its KL reference."""
 
     def __init__(
-        self, place: Workplace, trainer: Checkpointing, steps: int, schedule: Schedule | None = None
+        self,
+        place: Workplace,
+        trainer: Checkpointing,
+        steps: int,
+        schedule: Schedule | None = None,
+        steps_a_batch: int = 1,
     ) -> None:
         self._place, self._folder, self._trainer = place, place.folder, trainer
         self.step = self._saved_step = place.folder.last_checkpoint_step()
-        self.steps, self._schedule = steps, schedule
+        self.steps, self._schedule, self._steps_a_batch = steps, schedule, steps_a_batch
+        self._keep = place.job.config.grpo.save_total_limit
         self._sounded = {row["name"] for row in read_rows(place.folder.alarms)}
         self.display = StepDisplay(self.step, steps)
         self.checkpoint = place.folder.checkpoint(self.step) if self.step else None
@@ -60,6 +66,7 @@ class Stage:
             adapter.load(place.backend.model, self.checkpoint)
             if schedule:
                 schedule.load(self.checkpoint)
+            place.folder.prune_checkpoints(self._keep)  # a crash may have broken that off
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -81,7 +88,7 @@ class Stage:
                 if not alarm.stops:
                     logger.warning("Alarm: %s\n  Fix: %s", alarm.cause, alarm.fix)
             if alarm.stops:
-                self.save()
+                self._write_checkpoint()
                 raise RunError(alarm.cause, alarm.fix) from None
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
@@ -94,13 +101,18 @@ class Stage:
         return self.step == self.steps or bool(every and self.step % every == 0)
 
     def save(self) -> None:
+        """Not between two updates on one batch, as a resume could not go on with its rollouts."""
+        if self.step == self.steps or self.step % self._steps_a_batch == 0:
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
         if self.step > self._saved_step:
-            keep = self._place.job.config.grpo.save_total_limit
-            with self._folder.new_checkpoint(self.step, keep) as partial:
+            with self._folder.new_checkpoint(self.step) as partial:
                 self._trainer.save_checkpoint(partial)
                 if self._schedule:
                     self._schedule.save(partial)
             self._saved_step = self.step
+            self._folder.prune_checkpoints(self._keep)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:

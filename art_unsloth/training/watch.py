@@ -32,6 +32,13 @@ class Watch:
         new, self._counted = self._judge.counts - self._counted, self._judge.counts.copy()
         return {f"judge/{name}": new[name] for name in COUNTS}
 
+    def before_update(self) -> list[Alarm]:
+        """A judge that went down in this very step has spoiled nothing that a resume keeps."""
+        judge = self._judge
+        if judge and judge.failures_in_a_row <= (judge.counts - self._counted)["failures"]:
+            return self.judge_down()
+        return []
+
     def after_step(self, metrics: dict[str, float]) -> Iterator[Alarm]:
         self._health.observe(metrics)
         yield from self._health.alarms()
@@ -45,10 +52,10 @@ class Watch:
             yield from self._health.evaluation_alarms(since_best, best)
         if (score := compare(rows, rows, metric)["after"]) is not None:
             self._evaluated[step] = score
-        if alarms := list(self._judge_alarms()):
-            if any(alarm.stops for alarm in alarms):  # a resume must not take it for a result
-                self._folder.evaluation(step).unlink()
-            yield from alarms
+        yield from self._judge_alarms()
+
+    def judge_down(self) -> list[Alarm]:
+        return [alarm for alarm in self._judge_alarms() if alarm.stops]
 
     def _judge_alarms(self) -> Iterator[Alarm]:
         if judge := self._judge:

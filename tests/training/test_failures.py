@@ -1,6 +1,8 @@
 import errno
+import resource
 
 import pytest
+import torch
 
 from art_unsloth import InputError, RunError, load_config
 from art_unsloth.backends.hardware import Card
@@ -61,8 +63,20 @@ def test_a_cpu_is_told_to_recompute(error):
     assert "gradient_checkpointing to true" in explained(error, preset="smol-demo", backend="torch")
 
 
-def test_a_full_disk():
-    assert "The disk is full" in explained(OSError(errno.ENOSPC, "full"))
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk(code):
+    assert "The disk is full" in explained(OSError(code, "full"))
+
+
+def test_a_full_disk_as_pytorch_reports_it(tmp_path):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        with pytest.raises(RuntimeError) as caught:
+            torch.save(torch.zeros(10**5), str(tmp_path / "optimizer.pt"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert "The disk is full" in explained(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import art_unsloth as au
 from art_unsloth.runs.folder import RunFolder
+from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
 
@@ -74,6 +75,54 @@ def test_a_changed_rank_is_refused(unbroken):
     with pytest.raises(au.InputError, match=r"lora\.r: The run has 4, not 8"):
         au.train(changed, resume=unbroken, rewards=[letters])
     assert read_json(unbroken / "run.json")["status"] == "finished"
+
+
+def test_an_edited_config_file_is_refused_too(unbroken, tmp_path):
+    config = shutil.copytree(unbroken, tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace("  r: 4", "  r: 8"))
+    with pytest.raises(au.InputError, match=r"lora\.r: The run has 4, not 8"):
+        au.train(resume=config.parent, rewards=[letters])
+
+
+def test_changed_tasks_are_refused(unbroken):
+    with pytest.raises(au.InputError, match="tasks or transcripts have changed"):
+        changed = au.load_config(unbroken / "config.yaml", {"data.train": "letters"})
+        au.train(changed, resume=unbroken, rewards=[letters])
+
+
+def test_a_folder_that_is_being_written_is_refused(unbroken):
+    with RunFolder(unbroken).locked(), pytest.raises(au.InputError, match="Another process"):
+        au.train(resume=unbroken, rewards=[letters])
+
+
+def test_a_reward_file_may_be_moved_and_mended_and_the_run_says_so(tiny_qwen, tmp_path, capfd):
+    (file := tmp_path / "mine.py").write_text("def mine(completions, **_): return 1 / 0")
+    config = short_run(tiny_qwen, rewards=[f"{file}:mine"], grpo__max_steps=1, eval__size=0)
+    with pytest.raises(au.InputError, match="ZeroDivisionError"):
+        au.train(config, output_dir=tmp_path / "run")
+    (moved := tmp_path / "moved").mkdir()
+    (moved / "mine.py").write_text("def mine(completions, **_): return [1] * len(completions)")
+    file.unlink()
+    changes = {"rewards": [f"{moved}/mine.py:mine"], "grpo.save_steps": 7}
+    au.train(au.load_config(config, changes), resume=tmp_path / "run")
+    said = capfd.readouterr().err
+    assert "mine.py has been edited" in said
+    assert "grpo.save_steps was 2, and is now 7" in said
+
+
+@pytest.mark.parametrize("answered", [4, 0], ids=["in a step", "in an evaluation"])
+def test_a_judge_that_goes_down_leaves_no_trace(tiny_qwen, tmp_path, answered):
+    with JudgeServer(lambda _: {"score": 1}) as server:
+        changes = {"grpo__max_steps": 1, "health__max_judge_failures": 2, "health__audit": False}
+        config = short_run(tiny_qwen, rewards=["helpfulness"], **changes, **server.settings)
+        answers = iter([{"score": 1}] * answered)
+        server.answer = lambda _: next(answers, Raw(401))
+        with pytest.raises(au.RunError, match="times in a row"):
+            au.train(config, output_dir=tmp_path)
+        server.answer = lambda _: {"score": 1}
+        summary = au.train(resume=tmp_path).summary
+    assert [row["rewards/helpfulness/unscored"] for row in step_rows(tmp_path)] == [0]
+    assert summary["eval"]["n"] == 4
 
 
 def test_a_finished_run_can_be_made_longer(tiny_qwen, tmp_path):

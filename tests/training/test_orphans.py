@@ -1,0 +1,72 @@
+"""Each helper process is caught in the middle of its work when the command is killed."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.conftest import ROOT
+from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
+
+COMMAND = """
+import asyncio, os, pathlib, threading, time
+from art_unsloth.config.schema import SandboxSettings, WandbSettings
+from art_unsloth.llm.local import LocalModel
+from art_unsloth.rewards.answers.maths import are_equivalent
+from art_unsloth.runs import wandb_log
+from art_unsloth.sandbox.running import Sandbox
+
+def begin(*call):
+    threading.Thread(target=call[0], args=call[1:]).start()
+
+here = pathlib.Path.cwd()
+wandb_log.ORPHAN_SECONDS = 1
+wandb_log.UPLOAD_SECONDS = 600
+log = wandb_log.WandbLog(WandbSettings(), folder=here, config={}, run_id="a", logged_through=None)
+log.log_step(1, {"reward": 0.5})
+begin(Sandbox(SandboxSettings(unconfined=True)).run, "import time; time.sleep(600)", "", 600)
+are_equivalent("x", "x")
+os.environ["PYTHONPATH"] = str(here / "stuck")
+begin(asyncio.run, LocalModel("chat", str(here / "stuck"), "cpu").request())
+while not (here / "loading").exists():
+    time.sleep(0.01)
+print(log.info["mode"], flush=True)
+time.sleep(600)
+"""
+HELPERS = ("wandb_child.py", "wandb-core", "server.py", "maths_worker.py", "local_child.py")
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+def test_no_helper_outlives_a_command_that_is_killed(tmp_path, monkeypatch):
+    (stuck := tmp_path / "stuck").mkdir()
+    (stuck / "config.json").write_text('{"model_type": "llama"}')
+    (stuck / "torch.py").write_text("import time; open('loading', 'w'); time.sleep(600)")
+    with WandbServer() as server:
+        isolate_wandb(monkeypatch, tmp_path / "home", server.url)
+        environment = os.environ | {"WANDB_API_KEY": API_KEY, "PYTHONPATH": str(ROOT)}
+        with subprocess.Popen(
+            [sys.executable, "-c", COMMAND], cwd=tmp_path, env=environment, stdout=subprocess.PIPE
+        ) as command:
+            mode = command.stdout.readline()
+            helpers = psutil.Process(command.pid).children(recursive=True)
+            names = {helper: " ".join(helper.cmdline()) for helper in helpers if is_alive(helper)}
+            server.hangs = True
+            command.kill()
+        deadline = time.monotonic() + 20
+        while (left := list(filter(is_alive, helpers))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for helper in left:
+            helper.kill()
+    assert mode == b"online\n"
+    assert [name for name in HELPERS if name not in " ".join(names.values())] == []
+    assert [names[helper] for helper in left] == []
