@@ -12,15 +12,13 @@ from art_unsloth.errors import ExplainedError
 from art_unsloth.types import Task
 from art_unsloth.ui import lab_views, text
 from art_unsloth.ui.context import Context
-from art_unsloth.ui.save_panel import SavePanel
+from art_unsloth.ui.lab_widgets import READING, LabWidgets
 from art_unsloth.workbench.draft import Draft
 from art_unsloth.workbench.lab import Lab, past_group
 from art_unsloth.workbench.presets import list_presets
 from art_unsloth.workbench.run_list import run_names
 
 Updates = dict[Any, Any]
-
-_READING = "Reading the preset's tasks…"
 
 
 def build(context: Context) -> None:
@@ -30,85 +28,26 @@ def build(context: Context) -> None:
 class _LabTab:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.lab = gr.State(Lab(context.presets))  # each page gets a deep copy
         self.to_save = gr.State()
         self.followed = gr.State()  # context.preset as last seen, so that a choice made here stays
-        self.boxes_drawn, self.sliders_drawn = (
-            gr.State(),
-            gr.State(),
-        )  # a new value draws them again
-        with gr.Row() as row:
-            with gr.Column(scale=2):
-                self.lay_out_task()
-                self.lay_out_completions()
-            with gr.Column(scale=3, elem_classes="beside-form"):
-                self.lay_out_results()
-        self.tab: Any = row.parent
+        self.widgets = LabWidgets(Lab(context.presets), self.draw_boxes, self.draw_sliders)
         self.connect()
 
-    def lay_out_task(self) -> None:
-        with gr.Column(elem_classes="card"):
-            gr.HTML(text.heading("1. Task", "Pick one of the preset's tasks, or type your own."))
-            with gr.Row():
-                self.picker = gr.Dropdown(label="Rewards of the preset", interactive=True)
-                self.task_picker = gr.Dropdown(label="Sample task", interactive=True)
-            self.task_boxes = [gr.Textbox(label="Prompt", lines=2, max_lines=8, interactive=True)]
-            self.task_boxes.append(gr.Textbox(label="Right answer", max_lines=4, interactive=True))
-            with gr.Accordion("Other columns and time limit", open=False):
-                self.task_boxes.append(gr.Textbox(label="Other columns, as JSON", interactive=True))
-                self.seconds = gr.Number(30, label="Time limit for scoring, in seconds")
-
-    def lay_out_completions(self) -> None:
-        with gr.Column(elem_classes="card"):
-            gr.HTML(
-                text.heading("2. Completions", "Replies that a model might give, good and bad.")
-            )
-            gr.render([self.lab], [self.boxes_drawn.change], show_progress="hidden")(
-                self.draw_boxes
-            )
-            self.sample_button = gr.Button("Sample from the model", size="md")
-            with gr.Accordion("Load from a past run", open=False) as self.past:
-                self.run = gr.Dropdown(label="Past run", interactive=True)
-                with gr.Row(elem_classes="toolbar"):
-                    self.step = gr.Textbox(label="At step", placeholder="last", min_width=80)
-                    self.group = gr.Number(1, label="Group number", precision=0, min_width=80)
-                    self.load_button = gr.Button("Load", size="md", min_width=80)
-
-    def lay_out_results(self) -> None:
-        with gr.Column(elem_classes="card"):
-            explanation = "Training moves the model toward completions with a positive advantage."
-            gr.HTML(text.heading("3. Ranking", explanation))
-            self.message = gr.HTML(text.notice(_READING), elem_id="lab-message")
-            self.ranking = gr.HTML(
-                lab_views.ranking(Lab(self.context.presets)), elem_id="lab-ranking"
-            )
-            gr.render([self.lab], [self.sliders_drawn.change], show_progress="hidden")(
-                self.draw_sliders
-            )
-            self.panel = SavePanel()
-        with gr.Column(elem_classes="card"):
-            explanation = (
-                "It tries empty, padded and other junk replies, before a model finds them."
-            )
-            gr.HTML(text.heading("4. Audit", explanation))
-            self.audit_button = gr.Button("Run the audit", size="md")
-            self.audit = gr.HTML(elem_id="lab-audit")
-
     def connect(self) -> None:
-        context = self.context
-        self.on(self.tab.select, self.catch_up, context.preset, self.followed)
-        self.on(self.picker.input, self.open_preset, self.picker, waiting=_READING)
-        self.on(self.task_picker.input, self.pick_task, self.task_picker)
+        context, widgets = self.context, self.widgets
+        self.on(widgets.tab.select, self.catch_up, context.preset, self.followed)
+        self.on(widgets.picker.input, self.open_preset, widgets.picker, waiting=READING)
+        self.on(widgets.task_picker.input, self.pick_task, widgets.task_picker)
         self.on(context.lab_group.change, self.load_group, context.lab_group)
-        self.on(self.past.expand, self.list_runs)
-        self.on(self.load_button.click, self.load_past, self.run, self.step, self.group)
+        self.on(widgets.past.expand, self.list_runs)
+        self.on(widgets.load_button.click, self.load_past, widgets.run, widgets.step, widgets.group)
         sampling = "Loading the model and sampling a group. The first time can take minutes…"
-        self.on(self.sample_button.click, self.sample, *self.task_boxes, waiting=sampling)
-        self.on(self.panel.confirm.click, self.save, self.to_save, self.panel.name)
-        self.audit_button.click(
+        self.on(widgets.sample_button.click, self.sample, *widgets.task_boxes, waiting=sampling)
+        self.on(widgets.panel.confirm.click, self.save, self.to_save, widgets.panel.name)
+        widgets.audit_button.click(
             _audit,
-            [self.lab, self.seconds],
-            self.audit,
+            [widgets.lab, widgets.seconds],
+            widgets.audit,
             show_progress="hidden",
             concurrency_limit=None,
         )
@@ -124,28 +63,18 @@ class _LabTab:
 
         def explained(lab: Lab, *values: Any) -> Iterator[Updates]:
             if waiting:
-                yield {self.message: text.notice(waiting)}
+                yield {self.widgets.message: text.notice(waiting)}
             with lab.busy:
                 try:
-                    updates = handler(lab, *values) or {self.message: gr.skip()}
+                    updates = handler(lab, *values) or {self.widgets.message: gr.skip()}
                 except ExplainedError as error:
                     updates = self.results(lab, text.problems(error.problems))
             yield updates
 
-        outputs = [
-            *(
-                self.to_save,
-                self.followed,
-                self.boxes_drawn,
-                self.sliders_drawn,
-                self.context.preset,
-            ),
-            *(self.picker, self.task_picker, *self.task_boxes, self.run),
-            *(self.message, self.ranking, self.audit, *self.panel.outputs),
-        ]
+        outputs = [self.to_save, self.followed, self.context.preset, *self.widgets.outputs]
         event(
             explained,
-            [self.lab, *inputs],
+            [self.widgets.lab, *inputs],
             outputs,
             show_progress="hidden",
             trigger_mode="once" if waiting else "always_last",
@@ -154,27 +83,29 @@ class _LabTab:
 
     def results(self, lab: Lab, message: str = "") -> Updates:
         return {
-            self.message: message,
-            self.ranking: lab_views.ranking(lab),
-            self.sliders_drawn: uuid.uuid4(),
-            **self.panel.hidden(),
+            self.widgets.message: message,
+            self.widgets.ranking: lab_views.ranking(lab),
+            self.widgets.sliders_drawn: uuid.uuid4(),
+            **self.widgets.panel.hidden(),
         }
 
     def task_shown(self, lab: Lab) -> Updates:
-        return dict(zip(self.task_boxes, lab.task_texts(), strict=True))
+        return dict(zip(self.widgets.task_boxes, lab.task_texts(), strict=True))
 
     def catch_up(self, lab: Lab, opened: str | None, followed: str | None) -> Updates:
         """Tasks are read only once the tab is shown, as a hub data set has to be downloaded."""
-        updates: Updates = {self.picker: gr.update(choices=list_presets(self.context.presets))}
+        updates: Updates = {
+            self.widgets.picker: gr.update(choices=list_presets(self.context.presets))
+        }
         if followed is None:
-            updates[self.boxes_drawn] = uuid.uuid4()
+            updates[self.widgets.boxes_drawn] = uuid.uuid4()
         if opened and opened != followed:
             updates |= {self.followed: opened, **self.open_preset(lab, opened)}
         return updates
 
     def open_preset(self, lab: Lab, name: str) -> Updates:
         if name == lab.preset:
-            return {self.message: ""}
+            return {self.widgets.message: ""}
         message = ""
         try:
             lab.open_preset(name)
@@ -182,17 +113,19 @@ class _LabTab:
             message = text.problems(error.problems)
         labels = [text.shortened(Task(task["prompt"]).question, 60) for task in lab.tasks]
         choices = [(f"{index + 1}. {label}", index) for index, label in enumerate(labels)]
-        updates = {self.task_picker: gr.update(choices=choices, value=None)}
+        updates = {self.widgets.task_picker: gr.update(choices=choices, value=None)}
         if lab.tasks and not lab.is_own_work:
             lab.pick_task(0)
             updates = {
-                self.task_picker: gr.update(choices=choices, value=0),
+                self.widgets.task_picker: gr.update(choices=choices, value=0),
                 **self.task_shown(lab),
             }
-        return {**updates, **self.named(name), self.audit: "", **self.results(lab, message)}
+        return {**updates, **self.named(name), self.widgets.audit: "", **self.results(lab, message)}
 
     def named(self, name: str) -> Updates:
-        return {self.picker: gr.update(choices=list_presets(self.context.presets), value=name)}
+        return {
+            self.widgets.picker: gr.update(choices=list_presets(self.context.presets), value=name)
+        }
 
     def pick_task(self, lab: Lab, index: int | None) -> Updates:
         if index is None:
@@ -209,12 +142,19 @@ class _LabTab:
             add = gr.Button("Add a completion", size="md")
             score = gr.Button("Score", size="md", variant="primary")
         self.on(add.click, self.add_completion, *boxes)
-        self.on(score.click, self.score, self.seconds, *self.task_boxes, *boxes, waiting="Scoring…")
+        self.on(
+            score.click,
+            self.score,
+            self.widgets.seconds,
+            *self.widgets.task_boxes,
+            *boxes,
+            waiting="Scoring…",
+        )
 
     def add_completion(self, lab: Lab, *texts: str) -> Updates:
         lab.edit_completions(list(texts))
         lab.completions.append({"completion": ""})
-        return {self.boxes_drawn: uuid.uuid4()}
+        return {self.widgets.boxes_drawn: uuid.uuid4()}
 
     def score(
         self, lab: Lab, seconds: float | None, question: str, answer: str, columns: str, *texts: str
@@ -227,11 +167,11 @@ class _LabTab:
     def sample(self, lab: Lab, question: str, answer: str, columns: str) -> Updates:
         lab.edit_task(question, answer, columns)
         lab.sample()
-        return {self.boxes_drawn: uuid.uuid4(), **self.results(lab)}
+        return {self.widgets.boxes_drawn: uuid.uuid4(), **self.results(lab)}
 
     def list_runs(self, _: Lab) -> Updates:
         names = run_names(self.context.runs)
-        return {self.run: gr.update(choices=names, value=next(iter(names), None))}
+        return {self.widgets.run: gr.update(choices=names, value=next(iter(names), None))}
 
     def load_past(self, lab: Lab, run: str | None, step: str, group: int | None) -> Updates:
         return self.load_group(lab, past_group(self.context.runs, run, step.strip(), group or 1))
@@ -241,7 +181,11 @@ class _LabTab:
             return {}
         lab.load_group(rows)
         loaded = f"Loaded {len(rows)} completions. Press Score to try the preset's rewards on them."
-        updates = {self.boxes_drawn: uuid.uuid4(), self.task_picker: None, **self.task_shown(lab)}
+        updates = {
+            self.widgets.boxes_drawn: uuid.uuid4(),
+            self.widgets.task_picker: None,
+            **self.task_shown(lab),
+        }
         return {**updates, **self.results(lab, text.notice(loaded))}
 
     def draw_sliders(self, lab: Lab) -> None:
@@ -266,17 +210,17 @@ class _LabTab:
         if weight is None or lab.weights.get(name, weight) == weight:
             return {}
         lab.weights[name] = float(weight)
-        return {self.ranking: lab_views.ranking(lab), **self.panel.hidden()}
+        return {self.widgets.ranking: lab_views.ranking(lab), **self.widgets.panel.hidden()}
 
     def review(self, lab: Lab) -> Updates:
         draft = lab.with_weights()
-        return {self.to_save: draft, **self.panel.shown(draft, draft.name_to_save_as)}
+        return {self.to_save: draft, **self.widgets.panel.shown(draft, draft.name_to_save_as)}
 
     def save(self, lab: Lab, draft: Draft, name: str) -> Updates:
         try:
             draft.save(name.strip())
         except ExplainedError as error:
-            return self.panel.refused(draft, error)
+            return self.widgets.panel.refused(draft, error)
         lab.adopt(draft)
         saved = text.notice(f"Saved the weights in {draft.name}.", "good")
         updates = {self.context.preset: draft.name, self.followed: draft.name}

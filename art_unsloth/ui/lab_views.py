@@ -48,7 +48,7 @@ def _score(rollout: Rollout, name: str) -> text.Html:
 
 
 def _advantage(value: float) -> text.Html:
-    return text.badge(f"{value:+.2f}", "good" if value > 0 else "bad" if value < 0 else "plain")
+    return text.badge(f"{value:+.2f}", text.tone_of_sign(value))
 
 
 def audit(report: dict[str, Any]) -> text.Html:

@@ -14,7 +14,7 @@ _FIELDS_A_ROW = 2
 
 class Form:
     def __init__(self) -> None:
-        self.widgets: dict[str, Any] = {}
+        self.inputs: dict[str, Any] = {}
         self.problem_slots: dict[str, gr.HTML] = {}
         self.fields: dict[str, Field] = {}
 
@@ -27,7 +27,7 @@ class Form:
                         min_width=220, elem_classes="field", elem_id=key.replace(".", "-")
                     ):
                         self.fields[key] = field(key)
-                        self.widgets[key] = _widget(self.fields[key])
+                        self.inputs[key] = _widget(self.fields[key])
                         self.add_problem_slot(key)
 
     def add_problem_slot(self, key: str) -> None:
@@ -39,7 +39,7 @@ class Form:
             return {}
         shown = {key: each.shown(draft.value(key)) for key, each in self.fields.items()}
         return {
-            self.widgets[key]: draft.mask.hide(value) if isinstance(value, str) else value
+            self.inputs[key]: draft.mask.hide(value) if isinstance(value, str) else value
             for key, value in shown.items()
         }
 

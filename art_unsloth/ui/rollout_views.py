@@ -46,10 +46,7 @@ def _card(row: Row) -> Html:
     head = tag(
         "header",
         tag("b", f"total {_number(row.get('total'))}"),
-        text.badge(
-            f"advantage {advantage:+.2f}",
-            "good" if advantage > 0 else "bad" if advantage < 0 else "plain",
-        ),
+        text.badge(f"advantage {advantage:+.2f}", text.tone_of_sign(advantage)),
         text.badge(*_STOPS.get(reason, (reason, "plain"))),
     )
     reasons = row.get("reasons") or {}

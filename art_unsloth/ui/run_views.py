@@ -75,10 +75,8 @@ def _problems(run: Run) -> Html:
     if not run.problems:
         return text.empty("No problem is finished yet.")
     header, *rows = problem_table(run.problems)
-    head = tag("thead", tag("tr", *(tag("th", cell) for cell in header)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
     words = tag("pre", "\n".join(run.conclusions), classes="conclusions") if run.conclusions else ""
-    return join(tag("div", tag("table", head, body), classes="text-table"), words)
+    return join(text.table(header, rows), words)
 
 
 def _status(run: Run) -> Html:

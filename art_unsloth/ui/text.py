@@ -52,6 +52,10 @@ def badge(text: object, tone: Tone = "plain") -> Html:
     return tag("span", text, classes=f"badge {tone}")
 
 
+def tone_of_sign(value: float) -> Tone:
+    return "good" if value > 0 else "bad" if value < 0 else "plain"
+
+
 def empty(text: object) -> Html:
     """Holds the place of something that is yet to come, and says how to get it."""
     return tag("div", text, classes="empty-state")
