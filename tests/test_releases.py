@@ -46,7 +46,11 @@ def public_names():
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "release")
+    """A copy, as if the run had been made where the copy is."""
+    folder = shutil.copytree(request.param, tmp_path / "release")
+    for file in (folder / "run" / "config.yaml", folder / "run" / "run.json"):
+        file.write_text(file.read_text().replace("/project/", f"{folder}/"))
+    return folder
 
 
 def test_there_is_a_sample_of_the_current_format():

@@ -1,7 +1,7 @@
 format_version: 1
 name: preset
 model:
-  name: ../model
+  name: /project/model
   adapter:
   load_in_4bit: false
   backend: auto
@@ -64,7 +64,7 @@ sft:
   max_steps:
   save_steps: 50
 data:
-  train: ../tasks.csv
+  train: /project/tasks.csv
   eval:
   system_prompt:
   prompt_column:
@@ -89,7 +89,7 @@ rewards:
   weight:
   name:
   options: {}
-- use: ../rewards.py:variety
+- use: /project/rewards.py:variety
   weight: 0.1
   name:
   options: {}
