@@ -1,14 +1,11 @@
 """llama.cpp's server, on loopback and behind a key that only its starter has."""
 
-import ctypes
 import http.client
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +13,10 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from art_unsloth.children import dying_with_parent
 from art_unsloth.errors import InputError
 
 _START_SECONDS = 600
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
         port, key = free.getsockname()[1], secrets.token_hex(16)
     command = [find_program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", port]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -55,7 +51,7 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            preexec_fn=prctl and (lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)),
+            preexec_fn=dying_with_parent(),
         ) as process,
     ):
         try:

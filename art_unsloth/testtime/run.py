@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from art_unsloth.coding import problems as coding
-from art_unsloth.config import Config, load_config
+from art_unsloth.config import Config
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.checking import check_adaptation
@@ -62,7 +62,7 @@ def _work(problems: list[coding.Problem], place: "Workplace") -> dict[str, Any]:
 
 
 def _require_same(folder: RunFolder, config: Config, problems: list[coding.Problem]) -> None:
-    if faults := changed_settings(load_config(folder.config), config, _MAY_CHANGE):
+    if faults := changed_settings(folder.settings(), config, _MAY_CHANGE):
         raise InputError.of(faults)
     done = [result["sha256"] for result in folder.problem_results()]
     if len(done) > len(problems):

@@ -12,6 +12,7 @@ from typing import Any
 
 from art_unsloth.config import Config
 from art_unsloth.config.files import (
+    MAX_PRESET_BYTES,
     PRESETS,
     Settings,
     as_settings,
@@ -31,7 +32,6 @@ from art_unsloth.workbench.presets import list_presets, preset_path
 from art_unsloth.workbench.redaction import Mask, hide_variable
 from art_unsloth.workbench.yaml_edits import Document, on_one_line, put
 
-_MAX_BYTES = 2**20
 _NAME = re.compile(r"\w[\w.-]{0,59}")
 _CONFIG_FILE_SECONDS = 30
 _TASK_SECONDS = 300  # a hub data set is downloaded first
@@ -43,7 +43,7 @@ class Draft:
         self.folder, self.name, self.mask = folder.resolve(), name, Mask()
         self.path = preset_path(folder, name)
         self._on_disk = _contents(self.path)
-        self.saved_text = read_text(self.path, max_bytes=_MAX_BYTES).replace("\r\n", "\n")
+        self.saved_text = read_text(self.path, max_bytes=MAX_PRESET_BYTES).replace("\r\n", "\n")
         self.config: Config | None = None  # None while the text cannot be read
         self.problems: list[Problem] = []
         self.set_text(self.saved_text)
@@ -226,7 +226,7 @@ def _as_entry(source: Any) -> Settings:
 def _contents(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
-            return file.read(_MAX_BYTES + 1)
+            return file.read(MAX_PRESET_BYTES + 1)
     except OSError:
         return None
 
@@ -248,5 +248,8 @@ def _extends_code(settings: Any, folder: Path) -> bool:
         if path.suffix == ".py" or path in seen:
             return path.suffix == ".py"
         seen.add(path)
-        settings, folder = parse_yaml(read_text(path, max_bytes=_MAX_BYTES), str(path)), path.parent
+        settings, folder = (
+            parse_yaml(read_text(path, max_bytes=MAX_PRESET_BYTES), str(path)),
+            path.parent,
+        )
     return False

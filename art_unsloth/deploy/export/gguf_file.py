@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
+from art_unsloth.children import dying_with_parent
 from art_unsloth.deploy.export import gguf_layout as layout
 from art_unsloth.deploy.export.gguf_vocabulary import Vocabulary
 from art_unsloth.deploy.export.merging import narrowed
@@ -39,6 +40,7 @@ def write_gguf(
             [*map(str, command), str(torch.get_num_threads())],
             stdin=subprocess.DEVNULL,
             capture_output=True,
+            preexec_fn=dying_with_parent(),
         )
     finally:
         whole.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from art_unsloth.backends.loading import hush_libraries
+from art_unsloth.children import dying_with_parent
 from art_unsloth.deploy.export.destination import Destination
 from art_unsloth.deploy.export.options import Options
 from art_unsloth.deploy.export.results import Check
@@ -26,6 +27,7 @@ def write_unpatched(order: Order) -> Check:
         [sys.executable, "-c", f"import {__name__} as child; child.answer()", file],
         input=pickle.dumps(order),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        preexec_fn=dying_with_parent(),
     )
     if done.returncode:
         cause = f"The process that writes the export ended with status {done.returncode}."
