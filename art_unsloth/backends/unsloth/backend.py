@@ -21,6 +21,7 @@ from art_unsloth.types import Sampler, Transcript
 
 # Short probes are sampled before the run, whatever the length of its own episodes.
 _MIN_CONTEXT = 32
+_NO_ENGINE = "Unsloth did not start vLLM for this model and card, and would sample slowly."
 
 
 class UnslothBackend:
@@ -135,6 +136,10 @@ def _load(
             # Left to itself, Unsloth may spread the model over the server's card too.
             **(engine if with_engine else {"device_map": {"": 0}}),
         )
+    except TypeError as error:  # with no engine, Unsloth hands vLLM's options to the model
+        if "max_num_seqs" not in str(error):
+            raise
+        raise InputError(_NO_ENGINE, MEND, "model.backend") from error
     except RuntimeError as error:
         if "one instance per process" not in str(error):
             raise
@@ -152,8 +157,7 @@ def _require_4bit(model: Any, settings: ModelSettings) -> None:
 
 def _require_engine(model: Any, context_length: int) -> None:
     if getattr(model, "vllm_engine", None) is None:
-        cause = "Unsloth did not start vLLM for this model and card, and would sample slowly."
-        raise InputError(cause, MEND, "model.backend")
+        raise InputError(_NO_ENGINE, MEND, "model.backend")
     granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
     if granted < context_length:
         raise InputError(
