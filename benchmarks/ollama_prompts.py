@@ -1,7 +1,7 @@
 """Whether real Ollama writes training's prompts from a Modelfile.
 
-`pytest benchmarks/ollama_prompts.py`, with `ollama` on PATH. It is not among the tests, as Ollama
-0.24 has been seen to leave a first request unanswered.
+`pytest benchmarks/ollama_prompts.py`, with `ollama` on PATH. It is not among the tests, which have
+llama.cpp: conda-forge's Ollama 0.24 fails or hangs when both are in one environment.
 """
 
 import json
