@@ -1,9 +1,11 @@
-"""Child processes that must not outlive their command."""
+"""Child processes: ending them with their command, and seeing that a server is up."""
 
 import ctypes
+import http.client
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing, suppress
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -14,3 +16,12 @@ def dying_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def is_healthy(host: str, port: int) -> bool:
+    """For a server that is starting: llama.cpp's and vLLM's answer alike."""
+    connection = http.client.HTTPConnection(host, port, timeout=5)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.HTTPStatus.OK
+    return False

@@ -51,6 +51,11 @@ class Launch:
             next(asked, None),
         )
 
+    def require_alone(self, command: str) -> None:
+        if self.processes > 1:
+            cause = f"`{command}` runs in one process, and {self.processes} were started."
+            raise InputError(cause, "Start it with plain python. Only `train` takes several.")
+
     def claim_card(self, model: ModelSettings) -> None:
         """Hide the other cards, so that everything below sees a machine with one."""
         if self.local_processes == 1 or model.device == "cpu" or "card" in _taken:

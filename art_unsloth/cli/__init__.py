@@ -13,7 +13,7 @@ from art_unsloth.cli.evaluation import evaluate
 from art_unsloth.cli.export import export
 from art_unsloth.cli.serve import serve
 from art_unsloth.cli.training import adapt, check, score, sft, tasks, train
-from art_unsloth.errors import ExplainedError, InputError
+from art_unsloth.errors import ExplainedError
 from art_unsloth.training.terminal import say, show_log_messages
 
 _INTERRUPTED = 130  # what shells report for Ctrl-C
@@ -23,9 +23,8 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["train", *args]
-        if args[0] != "train" and (count := Launch.current().processes) > 1:
-            cause = f"`{args[0]}` runs in one process, and {count} were started."
-            raise InputError(cause, "Start it with plain python. Only `train` takes several.")
+        if args[0] != "train":
+            Launch.current().require_alone(args[0])
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,6 +1,5 @@
 """llama.cpp's server, on loopback and behind a key that only its starter has."""
 
-import http.client
 import os
 import secrets
 import shutil
@@ -9,11 +8,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from art_unsloth.children import dying_with_parent
+from art_unsloth.children import dying_with_parent, is_healthy
 from art_unsloth.errors import InputError
 
 _START_SECONDS = 600
@@ -56,7 +55,7 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _is_ready(port):
+            while not is_healthy("127.0.0.1", port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     said = " ".join(log.read().decode(errors="replace").splitlines()[-4:])
@@ -66,11 +65,3 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
             yield Server(f"http://127.0.0.1:{port}", key, lambda: process.poll() is None)
         finally:
             process.kill()
-
-
-def _is_ready(port: int) -> bool:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-    with suppress(OSError, http.client.HTTPException), closing(connection):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == http.HTTPStatus.OK
-    return False

@@ -30,8 +30,7 @@ def join_launch(config: Config, kind: Kind) -> None:
         raise InputError(cause, "Launch with torchrun, or with `accelerate launch --multi_gpu`.")
     if launch.processes > 1:
         if kind != "grpo":
-            cause = f"`{kind}` runs in one process, and {launch.processes} were started."
-            raise InputError(cause, "Start it with plain python. Only `train` takes several.")
+            launch.require_alone(kind)
         if config.grpo.vllm_mode == "server":
             raise InputError(
                 "Several training processes cannot share one sampling server.",

@@ -1,6 +1,5 @@
 """Starting stock `vllm serve`, for training and for `serve`. Nothing here loads torch."""
 
-import http.client
 import os
 import shutil
 import socket
@@ -10,11 +9,12 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from art_unsloth.children import is_healthy
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.extras import install_command
@@ -135,7 +135,7 @@ def _free_port(host: str, port: int) -> int:
 
 def _wait_until_healthy(server: VllmServer, host: str, port: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while not _is_healthy(host, port):
+    while not is_healthy(host, port):
         if not server.is_running() or time.monotonic() > deadline:
             late = f" within {_START_SECONDS // 60} minutes" if server.is_running() else ""
             raise RunError(
@@ -144,11 +144,3 @@ def _wait_until_healthy(server: VllmServer, host: str, port: int) -> None:
                 "model.gpu_memory_utilization or model.max_seq_length. Otherwise run `doctor`.",
             )
         time.sleep(0.1)
-
-
-def _is_healthy(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=5)
-    with suppress(OSError, http.client.HTTPException), closing(connection):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == http.HTTPStatus.OK
-    return False
