@@ -62,7 +62,7 @@ def _work(problems: list[coding.Problem], place: "Workplace") -> dict[str, Any]:
 
 
 def _require_same(folder: RunFolder, config: Config, problems: list[coding.Problem]) -> None:
-    if faults := changed_settings(folder.settings(), config, _MAY_CHANGE):
+    if faults := changed_settings(folder, config, _MAY_CHANGE):
         raise InputError.of(faults)
     done = [result["sha256"] for result in folder.problem_results()]
     if len(done) > len(problems):

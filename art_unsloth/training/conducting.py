@@ -26,7 +26,7 @@ from art_unsloth.runs.step_log import last_step, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.resuming import allowed_changes, code_digests, fingerprint
+from art_unsloth.training.resuming import allowed_changes, code_digests, fingerprint, model_digest
 from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import copying_to
@@ -110,6 +110,7 @@ def _record_start(folder: RunFolder, job: Job, stored: Config, force: bool) -> N
         packages=_versions(),
         tasks_sha256=fingerprint(job),
         code_sha256=code_digests(stored),
+        model_sha256=model_digest(stored),
         forced=force,
         # Kept across a rewind, as W&B cannot take rows back.
         furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),

@@ -90,7 +90,8 @@ class Health:
                 "Run `audit` to see that a right answer scores. Then give easier tasks, a warm "
                 "start (sft.data) or partial credit, or raise grpo.num_generations."
             )
-        if 0 < self._config.health.max_dead_steps <= self._dead_streak:
+        can_save = self._steps % self._config.grpo.num_iterations == 0  # only between batches
+        if can_save and 0 < self._config.health.max_dead_steps <= self._dead_streak:
             cause = f"Every group has been dead for {self._dead_streak} steps ({shares})."
             fix += " To go on regardless, set health.max_dead_steps to 0."
             yield Alarm("nothing_learned", cause, fix, stops=True)

@@ -19,6 +19,7 @@ from art_unsloth.training.job import Job
 from art_unsloth.types import Kind
 
 if TYPE_CHECKING:
+    from art_unsloth.backends.link import Link
     from art_unsloth.training.stage import Workplace
 
 
@@ -49,24 +50,25 @@ def across(job: Job, launch: Launch) -> Job:
 
 def lead(launch: Launch, conduct: Callable[[Work], RunResult]) -> RunResult:
     """The first process's part, and all there is to a run of one."""
-    links: list[Any] = []
+    link: Link | None = None
 
     def work(place: "Workplace") -> dict[str, Any]:
+        nonlocal link
         from art_unsloth.backends.link import Link  # these import torch and TRL, so after Unsloth
         from art_unsloth.training.stages import run_stages
 
         with place.stop.safe_to_interrupt():
-            links.extend([Link(launch)] if launch.processes > 1 else [])
-        return run_stages(place, *links)
+            link = Link(launch) if launch.processes > 1 else None
+        return run_stages(place, link)
 
     try:
         result = conduct(work)
-        for link in links:
+        if link:
             for rank in link.others:
                 link.send(rank, result)
         return result
     finally:
-        for link in links:
+        if link:
             link.close()
 
 

@@ -14,6 +14,7 @@ from art_unsloth.training.job import Job
 from art_unsloth.user_code import split_reference
 
 _KEEP_IT = "Leave it as it was, or start a new run."
+_SAMPLES_A_FILE, _SAMPLE_BYTES = 128, 4096
 # These leave the steps that were already taken meaning the same.
 MAY_CHANGE = (
     "name",
@@ -58,7 +59,7 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
     free = (
         (*MAY_CHANGE, "sft.max_steps", "sft.num_train_epochs") if job.kind == "sft" else MAY_CHANGE
     )
-    problems = changed_settings(stored, config, free)
+    problems = changed_settings(folder, config, free)
     processes = folder.info().get("processes", 1)
     if (rollouts := stored.grpo.rollouts_per_step * processes) != job.config.grpo.rollouts_per_step:
         times = f" times processes, of which there were {processes}," * (
@@ -84,12 +85,32 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
         raise InputError.of(problems)
 
 
-def changed_settings(stored: Config, config: Config, free: Collection[str]) -> list[Problem]:
-    return [
+def changed_settings(folder: RunFolder, config: Config, free: Collection[str]) -> list[Problem]:
+    problems, differences = [], _differences(folder.settings(), config)
+    if (recorded := folder.info().get("model_sha256")) and (digest := model_digest(config)):
+        differences.pop("model.name", None)  # its folder may move
+        if digest != recorded:
+            cause = f"{config.model.name} does not hold the model that the run started with."
+            problems.append(Problem(cause, "Restore it, or start a new run.", "model.name"))
+    return problems + [
         Problem(f"The run has {excerpt(old)}, not {excerpt(new)}.", _KEEP_IT, key)
-        for key, (old, new) in _differences(stored, config).items()
+        for key, (old, new) in differences.items()
         if key not in free
     ]
+
+
+def model_digest(config: Config) -> str | None:
+    """Of a local model's weights, from samples, as reading them all would take a minute."""
+    if not (model := Path(config.model.name)).is_dir():
+        return None
+    digest = hashlib.sha256()
+    for weights in sorted([*model.glob("*.safetensors")] or model.glob("pytorch_model*.bin")):
+        with weights.open("rb") as file:
+            size = weights.stat().st_size
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def allowed_changes(folder: RunFolder, config: Config) -> list[str]:

@@ -37,6 +37,10 @@ def run_training(
     show_log_messages()
     launch = Launch.current()
     force = force or bool(resume and resume.info().get("forced"))
+    named_adapter = config.model.adapter
+    if resume and named_adapter and resume.start_adapter.exists():  # the original may be gone
+        config = config.model_copy(deep=True)
+        config.model.adapter = str(resume.start_adapter)
     if launch.rank:
         job = check_job(config, given, found, kind, force=force).require_job()
         return assist(launch, across(job, launch))
@@ -48,6 +52,7 @@ def run_training(
     if config.health.audit and job.kind == "grpo" and not resume:
         _warn_of_cheats(job)
     stored, job = _as_stored(job, given), across(job, launch)
+    stored.model.adapter = named_adapter
     require_same = functools.partial(require_same_run, folder, stored, job) if resume else None
     return lead(launch, lambda work: conduct(job, folder, stored, work, require_same, force))
 

@@ -76,6 +76,7 @@ class Stage:
         except NotFiniteError:
             cause = f"The gradient of step {self.step + 1} is not finite, and was not applied."
             saved = f"--set model.adapter={self._folder.checkpoint(self.step)} keeps its progress."
+            self._write_checkpoint()  # also inside a batch: it is for a new run, not a resume
             self.sound([not_finite(cause, saved if self.step else "")])
 
     def sound(self, alarms: Iterable[Alarm]) -> None:
@@ -88,7 +89,7 @@ class Stage:
                 if not alarm.stops:
                     logger.warning("Alarm: %s\n  Fix: %s", alarm.cause, alarm.fix)
             if alarm.stops:
-                self._write_checkpoint()
+                self.save()
                 raise RunError(alarm.cause, alarm.fix) from None
 
     def record(self, step: int, metrics: dict[str, float]) -> None:

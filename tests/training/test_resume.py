@@ -3,7 +3,7 @@ import shutil
 import signal
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
 from art_unsloth.runs.folder import RunFolder
@@ -123,6 +123,47 @@ def test_a_judge_that_goes_down_leaves_no_trace(tiny_qwen, tmp_path, answered):
         summary = au.train(resume=tmp_path).summary
     assert [row["rewards/helpfulness/unscored"] for row in step_rows(tmp_path)] == [0]
     assert summary["eval"]["n"] == 4
+
+
+def test_a_stop_for_dead_groups_waits_for_the_end_of_a_reused_batch(tiny_qwen, tmp_path):
+    @au.reward
+    def late(rollout):
+        return letters(rollout) if rollout.step else 0
+
+    whole = short_run(tiny_qwen, grpo__num_iterations=2, eval__size=0, health__audit=False)
+    unbroken = au.train(whole, rewards=[late], output_dir=tmp_path / "whole").folder
+    with pytest.raises(au.RunError, match="dead for 2 steps"):
+        strict = au.load_config(whole, {"health.max_dead_steps": 1})
+        au.train(strict, rewards=[late], output_dir=tmp_path / "run")
+    au.train(whole, resume=tmp_path / "run", rewards=[late])
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_local_model_may_move_but_not_change(tiny_qwen, tmp_path):
+    model = shutil.copytree(tiny_qwen, tmp_path / "model")
+    config = short_run(model, grpo__max_steps=1, eval__size=0)
+    run = au.train(config, rewards=[letters], output_dir=tmp_path / "run").folder
+    model = model.rename(tmp_path / "moved")
+    config = au.load_config(config, {"model.name": str(model), "grpo.max_steps": 2})
+    au.train(config, resume=run, rewards=[letters])
+    assert [row["step"] for row in step_rows(run)] == [1, 2]
+    weights = load_file(file := model / "model.safetensors")
+    tuned = {name: 2 * each if "mlp" in name else each.clone() for name, each in weights.items()}
+    save_file(tuned, file, {"format": "pt"})
+    with pytest.raises(au.InputError, match="does not hold the model that the run started with"):
+        au.train(resume=run, rewards=[letters])
+
+
+def test_the_adapter_that_a_run_started_from_may_be_gone(tiny_qwen, unbroken, tmp_path):
+    start = shutil.copytree(unbroken / "adapter", tmp_path / "start")
+    config = short_run(tiny_qwen, model__adapter=str(start), grpo__beta=0.05, eval__size=0)
+    whole = au.train(config, rewards=[letters], output_dir=tmp_path / "whole").folder
+    with pytest.raises(KeyboardInterrupt):
+        au.train(config, rewards=[doing_at_step(2, ctrl_c)], output_dir=tmp_path / "run")
+    shutil.rmtree(start)
+    au.train(resume=tmp_path / "run", rewards=[letters])
+    assert_same_run(tmp_path / "run", whole)
+    assert au.load_config(tmp_path / "run" / "config.yaml").model.adapter == str(start)
 
 
 def test_a_finished_run_can_be_made_longer(tiny_qwen, tmp_path):
