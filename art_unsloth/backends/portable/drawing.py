@@ -1,7 +1,8 @@
 """Drawing the next tokens from logits."""
 
 import random
-from collections.abc import Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -45,6 +46,23 @@ class Draws:
 
     def last_tokens(self) -> list[int]:
         return [self.samples[index].token_ids[-1] for index in self.live]
+
+
+class StepwiseSampler(ABC):
+    """A sampler that a server can also drive, token by token."""
+
+    def __init__(self, stop_ids: Collection[int]) -> None:
+        self._stop_ids = stop_ids
+
+    @abstractmethod
+    def steps(self, requests: Sequence[Request], draws: Drawing) -> Iterator[None]:
+        """Pauses after each token."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        draws = Draws(requests, sampling, self._stop_ids)
+        for _ in self.steps(requests, draws):
+            pass
+        return draws.samples
 
 
 def draw(

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from art_unsloth.backends.portable.drawing import Drawing, Draws
-from art_unsloth.types import Request, Sample, Sampling, Transcript
+from art_unsloth.backends.portable.drawing import Drawing, StepwiseSampler
+from art_unsloth.types import Request, Transcript
 
 
-class PlainPolicy:
+class PlainPolicy(StepwiseSampler):
     def __init__(self, model: Any, stop_ids: Collection[int]) -> None:
-        self._model, self._stop_ids = model, stop_ids
+        super().__init__(stop_ids)
+        self._model = model
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -23,12 +24,6 @@ class PlainPolicy:
             yield
         finally:
             self._model.train(was_training)
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        draws = Draws(requests, sampling, self._stop_ids)
-        for _ in self.steps(requests, draws):
-            pass
-        return draws.samples
 
     @torch.no_grad()
     def steps(self, requests: Sequence[Request], draws: Drawing) -> Iterator[None]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from art_unsloth.backends.portable.drawing import Drawing, Draws
+from art_unsloth.backends.portable.drawing import Drawing, StepwiseSampler
 from art_unsloth.backends.portable.sizes import EPISODES_PER_TREE
 from art_unsloth.backends.portable.tuned.decoder import Adapter, Decoder
 from art_unsloth.backends.portable.tuned.native import NativeDecoder, can_decode_natively
 from art_unsloth.backends.portable.tuned.tree import TokenTree
-from art_unsloth.types import Request, Sample, Sampling
+from art_unsloth.types import Request
 
 _TOKENS_PER_PASS = 1024  # bounds the activations and the mask while prompts are read
 
@@ -63,9 +63,10 @@ class _CachedTree(TokenTree):
         return output.reshape(kv_heads, count, -1).transpose(0, 1).reshape(count, -1)
 
 
-class TreeSampler:
+class TreeSampler(StepwiseSampler):
     def __init__(self, decoder: Decoder, stop_ids: Collection[int]) -> None:
-        self._decoder, self._stop_ids = decoder, stop_ids
+        super().__init__(stop_ids)
+        self._decoder = decoder
         self.decodes_natively = can_decode_natively(decoder)
         self._adapter: Adapter = []
         self._native: NativeDecoder | None = None
@@ -82,15 +83,9 @@ class TreeSampler:
         finally:
             self._adapter, self._trees, self._native = [], {}, None
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        draws = Draws(requests, sampling, self._stop_ids)
-        for _ in self.steps(requests, draws):
-            pass
-        return draws.samples
-
     @torch.inference_mode()
     def steps(self, requests: Sequence[Request], draws: Drawing) -> Iterator[None]:
-        """Pauses after each token. If it is dropped there, a later call goes on from the cache."""
+        """If it is dropped at a pause, a later call goes on from the cache."""
         self._forget_finished(requests)
         places = [self._place(request.episode) for request in requests]
         tips = [
