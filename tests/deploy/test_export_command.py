@@ -112,6 +112,14 @@ def test_a_failure_replaces_nothing(format, module, name, fault, status, command
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("format", ["merged", "gguf"])
+def test_a_failure_takes_away_the_folders_that_it_made(format, command, tmp_path, monkeypatch):
+    Path("mine").mkdir()
+    monkeypatch.setattr(exporting, "find_samples", fill_the_disk)
+    assert command(f"--format {format} --out mine/new/deep/out").status == 1
+    assert contents(tmp_path) == {Path("mine"): False}
+
+
 def test_a_second_export_to_the_same_place_is_refused(run, tmp_path, monkeypatch):
     real = exporting.model_card
 

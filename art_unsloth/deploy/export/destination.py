@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,7 +74,7 @@ class Destination:
         """A folder to fill, and one for scratch. Ctrl-C and SIGTERM wait for the final renames."""
         stop = StopRequests()
         try:
-            with stop.listening(), self._workplace() as place:
+            with stop.listening(), _parents_for(self.path), self._workplace() as place:
                 new, scratch, old = (place / name for name in ("new", "scratch", "old"))
                 for folder in (new, scratch, old):
                     shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
@@ -118,7 +118,7 @@ class Destination:
     def _workplace(self) -> Iterator[Path]:
         """Beside the result, since only a rename within one file system is atomic."""
         place = self.path.with_name(f".{self.path.name}.partial")
-        place.mkdir(parents=True, exist_ok=True)
+        place.mkdir(exist_ok=True)
         lock = FileLock(place / "lock")
         try:
             lock.acquire(timeout=0)
@@ -143,6 +143,19 @@ class Destination:
             for source, target in reversed(done):
                 target.rename(source)
             raise
+
+
+@contextmanager
+def _parents_for(path: Path) -> Iterator[None]:
+    """Makes the missing ones, and takes them away again if they stay empty."""
+    missing = [folder for folder in path.parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for folder in missing:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _is_gguf(path: Path) -> bool:
