@@ -20,6 +20,8 @@ from tests.tiny_models import real_template
 
 SUB = {"type": "function", "function": {"name": "sub"}}
 HELLO = [{"role": "user", "content": "Hi."}]
+CALLING = {"role": "assistant", "tool_calls": [{"id": "one", **SUB}]}
+RESULT = {"role": "tool", "tool_call_id": "one", "content": "3"}
 
 
 class Script:
@@ -222,6 +224,8 @@ def test_a_call_that_is_demanded_is_begun_for_the_model(client, served, choice, 
         ),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "user", "content": "x" * 2000}]}, "messages"),
+        ({"messages": [*HELLO, RESULT, CALLING]}, "messages[1].tool_call_id"),
+        ({"messages": [CALLING, RESULT | {"tool_call_id": "two"}]}, "messages[1].tool_call_id"),
         ({"max_tokens": 2000}, "messages"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),

@@ -115,6 +115,7 @@ class ChatRequest(_Part):
                     f"{name} is not supported. {fix}", 400, name, "unsupported_parameter"
                 )
         request._check_tool_choice()
+        request._check_tool_results()
         return request
 
     @field_validator("stop", mode="before")
@@ -139,6 +140,16 @@ class ChatRequest(_Part):
             raise ApiError(f"tool_choice: {message}", param="tool_choice")
         if choice == "required" and not names:
             raise ApiError("tool_choice: required needs tools.", param="tool_choice")
+
+    def _check_tool_results(self) -> None:
+        """A result with no id passes, as Transformers' conversations have none."""
+        ids: list[str] = []
+        for position, message in enumerate(self.messages):
+            ids += [call["id"] for call in message.tool_calls]
+            if message.role == "tool" and message.tool_call_id and message.tool_call_id not in ids:
+                param = f"messages[{position}].tool_call_id"
+                cause = f"no earlier tool call has the id {excerpt(message.tool_call_id)}"
+                raise ApiError(f"{param}: {cause}.", param=param)
 
     @property
     def callable_tools(self) -> list[str]:
