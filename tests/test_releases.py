@@ -3,6 +3,7 @@
 import inspect
 import shutil
 
+import gymnasium
 import pytest
 
 import art_unsloth as au
@@ -10,15 +11,20 @@ from art_unsloth import teacher
 from art_unsloth.cli import commands
 from art_unsloth.config.files import preset_names
 from art_unsloth.config.schema import SECTIONS
+from art_unsloth.deploy.export.results import Exported
 from art_unsloth.envs.building import BUILT_IN_ENVS, BUILT_IN_TOOLS
 from art_unsloth.rewards.building import BUILT_IN
 from art_unsloth.runs.folder import FORMAT_VERSION, RunFolder
 from art_unsloth.tasks import BUILT_IN_TASKS
+from art_unsloth.training.conducting import RunResult
+from art_unsloth.training.job import Report
 from art_unsloth.workbench.run_list import read_run
 from tests.conftest import ROOT
 from tests.runs_on_disk import read_json, step_rows
 
 RELEASES = sorted((ROOT / "tests" / "releases").iterdir())
+INTERNAL_MEMBERS = {"add_observed", "add_sampled", "beginning", "facts", "job", "require_job"}
+INTERNAL_OPTIONS = {"get_judge", "max_steps", "sandbox", "tasks"}  # the run fills these in
 
 
 def public_names():
@@ -29,6 +35,12 @@ def public_names():
             if not name.endswith("Error") and name != "Config":
                 for parameter in inspect.signature(getattr(module, name)).parameters:
                     yield f"{module.__name__}.{name}({parameter})"
+    for owner in (au.Task, au.Rollout, au.Env, RunResult, Report, Exported):
+        members = {*dir(owner), *getattr(owner, "__dataclass_fields__", ())} - INTERNAL_MEMBERS
+        yield from (f"member {owner.__name__}.{m}" for m in members if not m.startswith("_"))
+    for name, build in BUILT_IN.items():
+        options = inspect.signature(build).parameters.keys() - INTERNAL_OPTIONS
+        yield from (f"reward {name} {option}" for option in options)
     for name, command in commands.commands.items():
         yield from (f"command {name} {flag}" for each in command.params for flag in each.opts)
     yield from (f"key {key}" for key in au.Config.model_fields)
@@ -40,6 +52,7 @@ def public_names():
         "reward": BUILT_IN,
         "env": BUILT_IN_ENVS,
         "tool": BUILT_IN_TOOLS,
+        "game": [name for name in gymnasium.registry if name.startswith("ArtUnsloth/")],
     }.items():
         yield from (f"{kind} {name}" for name in names)
 
