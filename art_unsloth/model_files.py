@@ -6,6 +6,9 @@ from typing import Any
 
 from art_unsloth.errors import InputError, UnreachableError, describe
 
+# Without --force, the command does nothing while any token is stored, even one that has expired.
+NEW_TOKEN = "Run `hf auth login --force`, or correct HF_TOKEN if that is set."
+
 
 def find_model_file(model: str, file: str) -> Path | None:
     """None if the model has no such file."""
@@ -33,6 +36,19 @@ def read_model_json(model: str, file: str) -> dict[str, Any]:
         raise InputError(cause, "Download or save the model again.", "model.name") from error
 
 
+def is_token_refused(error: Exception) -> bool:
+    """The client reports most of these as a missing repository, also for one that is public."""
+    response: Any = getattr(error, "response", None)
+    return _status(error) == 401 and "authorization" in response.request.headers
+
+
+def hub_reason(error: BaseException) -> str:
+    """One line, with the server's own words, which the client puts last."""
+    line = describe(error).strip().splitlines()[0]
+    said = " ".join((getattr(error, "server_message", None) or "").split())[:300]
+    return line if said in line else f"{line} ({said})"
+
+
 def _download(model: str, file: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
@@ -42,27 +58,40 @@ def _download(model: str, file: str) -> Path | None:
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(model, file))
-    except errors.GatedRepoError as error:
-        raise UnreachableError(
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        if _status(error) == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+            return None  # by its status: mirrors leave out the header that names the error
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        # Not config.json: much else fetches that alone, and the rest would then seem not to exist.
+        if is_offline and try_to_load_from_cache(model, "tokenizer_config.json") is not None:
+            return None  # the copy in the cache is all there is
+        raise _explain(error, model) from error
+
+
+def _explain(error: Exception, model: str) -> InputError:
+    from huggingface_hub import errors
+
+    if is_token_refused(error):
+        cause = f"Cannot download {model}: the hub refuses your token, which may have expired."
+        return UnreachableError(cause, NEW_TOKEN, "model.name")
+    if isinstance(error, errors.GatedRepoError):
+        return UnreachableError(
             f"{model} is gated, and you have no access yet.",
             f"Accept its licence at https://huggingface.co/{model}, then run `hf auth login`.",
             "model.name",
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return InputError(
             f"{model!r} is neither a folder nor a model that the hub shows you.",
             "Check the spelling. For a private model, run `hf auth login`.",
             "model.name",
-        ) from error
-    except Exception as error:  # the client lets its HTTP library's own errors through
-        if getattr(getattr(error, "response", None), "status_code", None) == 404:
-            return None  # by its status: mirrors leave out the header that names the error
-        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if is_offline and isinstance(try_to_load_from_cache(model, "config.json"), str):
-            return None  # the copy in the cache is all there is
-        reason = describe(error.__cause__ or error).strip().splitlines()[0]
-        raise UnreachableError(
-            f"Cannot download {model} from the hub: {reason}",
-            "Check the connection and your access (`hf auth login`), or name a local folder.",
-            "model.name",
-        ) from error
+        )
+    return UnreachableError(
+        f"Cannot download {model} from the hub: {hub_reason(error.__cause__ or error)}",
+        "Check the connection and your access (`hf auth login`), or name a local folder.",
+        "model.name",
+    )
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
