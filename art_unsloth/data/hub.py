@@ -1,22 +1,39 @@
 """Rows from a data set on the Hugging Face hub, or from a folder laid out like one."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from art_unsloth.data.cell_text import json_value
 from art_unsloth.data.rows import Row
-from art_unsloth.errors import InputError, UnreachableError, describe, suggest
+from art_unsloth.errors import InputError, UnreachableError, suggest
+from art_unsloth.model_files import NEW_TOKEN, hub_reason, is_token_refused
 
 
 def hub_rows(name: str, subset: str | None, split: str, split_key: str) -> Iterator[Row]:
     """`split_key` is the setting that a message about the split names."""
-    import datasets
-
     try:
-        for number, values in enumerate(datasets.load_dataset(name, subset, split=split), 1):
+        for number, values in enumerate(_load(name, subset, split, split_key), 1):
             yield Row(json_value(values), f"{name}, split {split}, row {number}")
+    except InputError:
+        raise
     except Exception as error:  # the library has no common base for its failures
         raise _explain(error, name, subset, split, split_key) from error
+
+
+def _load(name: str, subset: str | None, split: str, split_key: str) -> Any:
+    import datasets
+
+    # In a folder from save_to_disk, load_dataset would take the library's own notes for rows.
+    if Path(name, "state.json").is_file():
+        return datasets.load_from_disk(name)
+    if not Path(name, "dataset_dict.json").is_file():
+        return datasets.load_dataset(name, subset, split=split)
+    splits = datasets.load_from_disk(name)
+    if split not in splits:
+        raise InputError(f"{name} has no split {split!r}.", suggest(split, splits), split_key)
+    return splits[split]
 
 
 def _explain(
@@ -26,37 +43,43 @@ def _explain(
     said = str(error)
     if "Unknown split" in said or "Bad split" in said:
         return InputError(f"{name} has no split {split!r}.", _choose(split, said), split_key)
-    if "Config name is missing" in said:
+    if "Config name is missing" in said or "configurations in the cache" in said:
         return InputError(f"{name} has several subsets.", _choose("", said), "data.subset")
     if subset and ("BuilderConfig" in said or "Available configs in the cache" in said):
         return InputError(f"{name} has no subset {subset!r}.", _choose(subset, said), "data.subset")
+    reason = hub_reason(error.__cause__ or error)  # of a broken file, only the cause says what
+    if "scripts are no longer supported" in said:
+        return InputError(
+            f"{name} is made by a script, and `datasets` no longer runs those.",
+            "Name a copy of it that holds Parquet or JSON files, or one downloaded file.",
+        )
     if Path(name).is_dir():
         return InputError(
-            f"The folder {name} cannot be read as a data set ({_first_line(error)}).",
+            f"The folder {name} cannot be read as a data set ({reason}).",
             "Name one task file, or a folder with files such as train.jsonl and test.jsonl.",
         )
-    if "gated" in said.lower():
+    if is_token_refused(error):
+        return UnreachableError(f"The hub refuses your token for {name}.", NEW_TOKEN)
+    if "is a gated dataset" in said:
         return UnreachableError(
             f"The data set {name} is gated.",
-            f"Ask for access at https://huggingface.co/datasets/{name}, then run `hf auth login`.",
+            f"Ask for access at https://huggingface.co/datasets/{name}, and log in. {NEW_TOKEN}",
         )
-    if isinstance(error, ConnectionError | TimeoutError):
+    # The last is how it passes on an outage or a rate limit.
+    if isinstance(error, ConnectionError | TimeoutError) or "LocalEntryNotFoundError" in said:
         return UnreachableError(
-            f"{name} is not a file here, and the hub cannot be reached ({_first_line(error)}).",
+            f"{name} is not a file here, and the hub cannot be reached ({reason}).",
             "Check the name, the network and HF_HUB_OFFLINE, or name a downloaded file.",
         )
     return UnreachableError(
-        f"{name} is not a file here, nor a data set that the hub gives ({_first_line(error)}).",
-        "Check the spelling. For a private data set, run `hf auth login`.",
+        f"{name} is not a file here, nor a data set that the hub gives ({reason}).",
+        f"Check the spelling. A private data set needs a token that works. {NEW_TOKEN}",
     )
 
 
 def _choose(wrong: str, said: str) -> str:
-    """The library's message lists the choices in brackets."""
-    listed = said.partition("[")[2].partition("]")[0]
+    """The library's message lists the choices in brackets, or up to the end of a line."""
+    found = re.search(r"\[(.*)\]|configurations in the cache: (.*)", said)
+    listed = found.group(found.lastindex or 0) if found else ""
     choices = [choice.strip(" '\"") for choice in listed.split(",") if choice]
     return suggest(wrong, choices) if choices else "Take a name from the data set's page."
-
-
-def _first_line(error: Exception) -> str:
-    return describe(error).splitlines()[0]

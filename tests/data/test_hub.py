@@ -5,6 +5,7 @@ import pytest
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.sources import load_tasks, tasks_from_python
 from art_unsloth.errors import InputError
+from tests.hub_server import stand_in_hub
 
 CARD = """---
 configs:
@@ -52,18 +53,53 @@ def test_a_wrong_subset_or_split_lists_the_right_ones(folder, subset, split, key
 
 def test_unreachable_hub():
     with pytest.raises(InputError, match="the hub cannot be reached"):
-        load_tasks("someone/sums", DataSettings(), split="train")
+        load_tasks("someone/aggregated", DataSettings(), split="train")
 
 
-def test_gated_data_set(monkeypatch):
-    def refuse(name, *args, **kwargs):
-        raise datasets.exceptions.DatasetNotFoundError(
-            f"Dataset '{name}' is a gated dataset on the Hub."
-        )
+def test_offline_the_cached_subsets_are_listed(folder):
+    for subset in ("easy", "hard"):
+        load_tasks(folder, DataSettings(subset=subset), split="train")
+    with pytest.raises(InputError, match=r"Choose from: (easy, hard|hard, easy)\."):
+        load_tasks("sums", DataSettings(), split="train")
 
-    monkeypatch.setattr(datasets, "load_dataset", refuse)
-    with pytest.raises(InputError, match="Ask for access"):
-        load_tasks("someone/sums", DataSettings(), split="train")
+
+@pytest.mark.parametrize(
+    ("refusal", "said"),
+    [
+        ((403, {"X-Error-Code": "GatedRepo"}), "Ask for access"),
+        ((404, {"X-Error-Code": "RepoNotFound"}), "Check the spelling"),
+        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "your token"),
+        ((507, {}), "cannot be reached"),
+        (None, "made by a script"),
+    ],
+)
+def test_what_the_hub_does_not_give(refusal, said, monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
+        hub.files, hub.refusal = {"README.md": "Sums", "sums.py": "pass"}, refusal
+        with pytest.raises(InputError, match=said):
+            load_tasks("someone/sums", DataSettings(), split="train")
+
+
+def test_a_broken_file_in_a_folder_gives_its_cause(tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"question": "a"}\n{"question": \n')
+    with pytest.raises(InputError, match="JSON parse error"):
+        load_tasks(str(tmp_path), DataSettings(), split="train")
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    rows = datasets.Dataset.from_list([{"question": "2 + 2?", "answer": "4"}])
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")
+    for folder in ("saved", "saved/train"):
+        [task] = load_tasks(str(tmp_path / folder), DataSettings(), split="train")
+        assert (task.question, task.answer) == ("2 + 2?", "4")
+    with pytest.raises(InputError, match="Choose from: train"):
+        load_tasks(str(tmp_path / "saved"), DataSettings(), split="test")
+
+
+def test_no_load_is_reported():
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
 
 
 def test_a_dataset_object_is_a_list_of_tasks():
