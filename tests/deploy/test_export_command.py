@@ -12,6 +12,7 @@ from unittest import mock
 import httpx
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import hf_raise_for_status
 
 import art_unsloth as au
 from art_unsloth.cli import main
@@ -174,17 +175,24 @@ def test_a_push_removes_the_shards_of_an_earlier_one(hub, command):
 def test_what_would_stop_a_push_is_found_before_the_export(hub, command):
     existing(hub, False)
     assert "exists and is public" in command("--format merged --out out --push me/model").err
+    existing(hub, True, "adapter_config.json")
+    assert "holds an adapter" in command("--format merged --out out --push me/model").err
+    hub.whoami.return_value["auth"] = {"accessToken": {"role": "read"}}
+    assert "may only read" in command("--format adapter --out out --push me/model").err
     hub.whoami.side_effect = huggingface_hub.errors.LocalTokenNotFoundError("no token")
-    assert "hf auth login" in command("--format merged --out out --push me/model").err
+    assert "hf auth login --force" in command("--format merged --out out --push me/model").err
     assert not list(Path().iterdir())
     hub.create_repo.assert_not_called()
 
 
 def test_a_failed_push_keeps_the_export(hub, command):
-    hub.create_commit.side_effect = httpx.ConnectError("reset")
+    sent = httpx.Request("POST", "http://hub.invalid")
+    refusal = httpx.Response(400, json={"error": "Too many files."}, request=sent)
+    hub.create_commit.side_effect = lambda *_, **__: hf_raise_for_status(refusal, "commit")
     done = command("--format adapter --out out --push me/model")
     assert done.status == 1
     assert "written and checked, but not uploaded" in done.err
+    assert "Too many files." in done.err
     assert Path("out/adapter_model.safetensors").exists()
 
 

@@ -36,7 +36,7 @@ def export(
     trained = Trained.find(run, checkpoint)
     inputs = [trained.adapter, Path(trained.config().model.name)]
     destination = Destination.claim(out, options.format, overwrite, keep=inputs)
-    repository = Repository.reach(push, public)
+    repository = Repository.reach(push, public, options.format)
     with destination.staged() as (folder, scratch):
         check = write_unpatched((trained, options, destination, folder, scratch))
     url = repository.upload(destination) if repository else None

@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 
 from art_unsloth.deploy.export.destination import CARD, Destination
-from art_unsloth.errors import InputError, RunError, describe
+from art_unsloth.errors import InputError, RunError
+from art_unsloth.model_files import NEW_TOKEN, hub_reason
 
 logger = logging.getLogger(__name__)
 
-_ACCESS = "Run `hf auth login` with a token that may write, and check the connection."
+_ACCESS = f"Check the connection, and that your token may write. {NEW_TOKEN}"
 
 
 @dataclass(frozen=True)
 class Repository:
     name: str
     public: bool
+    format: str
 
     @classmethod
-    def reach(cls, name: str | None, public: bool) -> "Repository | None":
+    def reach(cls, name: str | None, public: bool, format: str) -> "Repository | None":
         """Finds before the export, which may take long, what would stop its upload."""
         if name is None:
             if public:
@@ -33,13 +35,15 @@ class Repository:
             cause = f"--push cannot be {name!r}."
             raise InputError(cause, "Name a repository as OWNER/NAME.") from error
         try:
-            user = HfApi().whoami()["name"]
-            repository = cls(name if "/" in name else f"{user}/{name}", public)
+            user = HfApi().whoami()
+            if ((user.get("auth") or {}).get("accessToken") or {}).get("role") == "read":
+                raise InputError(f"Cannot push to {name}: your token may only read.", _ACCESS)
+            repository = cls(name if "/" in name else f"{user['name']}/{name}", public, format)
             repository._existing_files()
         except InputError:
             raise
         except Exception as error:  # the client lets its HTTP library's own errors through
-            raise InputError(f"Cannot push to {name}: {_reason(error)}", _ACCESS) from error
+            raise InputError(f"Cannot push to {name}: {hub_reason(error)}", _ACCESS) from error
         return repository
 
     def upload(self, export: Destination) -> str:
@@ -54,17 +58,17 @@ class Repository:
             stale = [
                 CommitOperationDelete(name)
                 for name in self._existing_files()
-                if export.format == "merged"
+                if self.format == "merged"
                 and fnmatch(name, "model*.safetensors*")
                 and name not in added
             ]
             HfApi().create_commit(
                 self.name,
                 [*stale, *(CommitOperationAdd(name, file) for name, file in added.items())],
-                commit_message=f"Upload the {export.format} export",
+                commit_message=f"Upload the {self.format} export",
             )
         except Exception as error:
-            cause = f"{export.path} is written and checked, but not uploaded: {_reason(error)}"
+            cause = f"{export.path} is written and checked, but not uploaded: {hub_reason(error)}"
             raise RunError(cause, f"{_ACCESS} Then send it with `hf upload`.") from error
         return str(url)
 
@@ -82,8 +86,8 @@ class Repository:
         if found.private and self.public:
             fix = "Leave --public out, or make it public in its settings on the hub."
             raise InputError(f"{self.name} exists and is private.", fix)
-        return [file.rfilename for file in found.siblings or ()]
-
-
-def _reason(error: Exception) -> str:
-    return describe(error).strip().splitlines()[0]
+        names = [file.rfilename for file in found.siblings or ()]
+        if self.format == "merged" and "adapter_config.json" in names:
+            cause = f"{self.name} holds an adapter, which Transformers would load instead."
+            raise InputError(cause, "Name another repository, or delete the adapter on the hub.")
+        return names
