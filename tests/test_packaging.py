@@ -8,7 +8,7 @@ import art_unsloth as au
 from art_unsloth import extras
 from art_unsloth.backends import choice
 from art_unsloth.backends.hardware import Card
-from art_unsloth.diagnosis.installation import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
+from art_unsloth.diagnosis.packages import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
 from tests.conftest import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

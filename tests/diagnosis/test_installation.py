@@ -8,7 +8,8 @@ import pytest
 
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.diagnosis import installation
-from art_unsloth.diagnosis.installation import Packages, examine_cards, examine_kernels
+from art_unsloth.diagnosis.installation import examine_cards, examine_kernels
+from art_unsloth.diagnosis.packages import Packages
 
 PINS = """
 # A comment
@@ -37,7 +38,9 @@ PIP = f"{PYTHON} -m pip install"
 def installed(tmp_path, monkeypatch):
     """Write the sound set as dist-info folders, with changes: [version, *requirements] or None."""
     (tmp_path / "requirements.txt").write_text(PINS)
-    monkeypatch.setattr(installation, "requirements_file", lambda: tmp_path / "requirements.txt")
+    monkeypatch.setattr(
+        "art_unsloth.diagnosis.packages.requirements_file", lambda: tmp_path / "requirements.txt"
+    )
 
     def installed(**changes):
         for name, package in (SOUND | changes).items():
