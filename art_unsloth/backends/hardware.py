@@ -1,5 +1,6 @@
 """What the machine has, found without importing torch."""
 
+import functools
 import os
 import platform
 import shutil
@@ -16,6 +17,7 @@ import psutil
 GIB = 2**30
 # Unsloth would allow 8 to 32 on a small card, though it measured no cost in memory up to 64.
 VLLM_MOST_SEQUENCES = 64
+VLLM_MIN_CONTEXT = 32  # for the guard's probes, however short the run's own episodes are
 # The pinned torch is built for CUDA 13, and has no kernels for older cards.
 MIN_COMPUTE_CAPABILITY = 7.5
 MIN_DRIVER = 580
@@ -35,37 +37,70 @@ class Card:
         return _number(self.driver.partition(".")[0]) < MIN_DRIVER
 
 
+class _DriverError(Exception):
+    pass
+
+
 def nvidia_cards() -> list[Card]:
-    """The cards that CUDA would see, in its order."""
-    listing, _ = _ask_driver()
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
-    rows = [row for row in rows if len(row) == 6]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        wanted = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [row for name in wanted for row in rows if _is_named(row[0], row[1], name)]
+    """The cards that this process may use."""
+    try:
+        rows = _visible(_list_cards(shutil.which("nvidia-smi")), 4)
+    except _DriverError:
+        return []
     return [
         Card(name, _number(mebibytes) / 1024, _number(capability), driver)
-        for _, _, name, mebibytes, capability, driver in rows
+        for name, mebibytes, capability, driver in rows
     ]
 
 
 def driver_failure() -> str | None:
     """What nvidia-smi says, if it is installed and fails for another reason than having no card."""
-    return None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else _ask_driver()[1]
+    try:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            _list_cards(shutil.which("nvidia-smi"))
+    except _DriverError as error:
+        return str(error)
+    return None
 
 
-def _ask_driver() -> tuple[str, str | None]:
-    fields = "index,uuid,name,memory.total,compute_cap,driver_version"
-    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+def free_memory_gib() -> float:
+    """Of the first card, just now. 0 if the driver does not say."""
+    with suppress(_DriverError):
+        for (mebibytes,) in _visible(_ask_driver(shutil.which("nvidia-smi"), "memory.free"), 1):
+            return _number(mebibytes) / 1024
+    return 0.0
+
+
+@functools.cache
+def _list_cards(program: str | None) -> str:
+    """nvidia-smi can take seconds to wake an idle card. A failure is not remembered."""
+    return _ask_driver(program, "name,memory.total,compute_cap,driver_version")
+
+
+def _ask_driver(program: str | None, fields: str) -> str:
+    if not program:
+        return ""
+    command = [program, f"--query-gpu=index,uuid,{fields}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20)
     except OSError:
-        return "", None
+        return ""
     except subprocess.TimeoutExpired:
-        return "", "it does not answer"
-    if done.returncode in (0, _NO_DEVICES):
-        return done.stdout, None
-    return "", (done.stdout + done.stderr).strip().partition("\n")[0] or "it gives no reason"
+        raise _DriverError("it does not answer") from None
+    if done.returncode not in (0, _NO_DEVICES):
+        said = (done.stdout + done.stderr).strip().partition("\n")[0]
+        raise _DriverError(said or "it gives no reason")
+    return done.stdout
+
+
+def _visible(listing: str, fields: int) -> list[list[str]]:
+    """The fields of each card that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
+    rows = [row for row in rows if len(row) == 2 + fields]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        wanted = [name.strip() for name in visible.split(",") if name.strip()]
+        rows = [row for name in wanted for row in rows if _is_named(row[0], row[1], name)]
+    return [row[2:] for row in rows]
 
 
 def missing_build_tools() -> list[str]:

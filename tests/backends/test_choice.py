@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
-from art_unsloth.backends import choice
+from art_unsloth.backends import choice, hardware
 from art_unsloth.config.schema import ModelSettings
 
 CARD = "echo '0, GPU-1, RTX, 8192, {}, {}'"
@@ -18,6 +18,7 @@ def choose(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        hardware._list_cards.cache_clear()
         return choice.choose_backend(ModelSettings(**settings)).backend
 
     return choose
@@ -27,6 +28,16 @@ def test_auto_follows_the_card(choose):
     assert choose(CARD.format(8.6, 580.1)) == "unsloth"
     assert choose("echo No devices were found; exit 6") == "torch"
     assert choose("exit 18", device="cpu") == "torch"
+
+
+def test_the_driver_is_asked_once_unless_it_fails(choose, tmp_path):
+    asked = tmp_path / "asked"
+    with pytest.raises(au.InputError):
+        choose("exit 18")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho >> {asked}; {CARD.format(8.6, 580.1)}")
+    assert hardware.nvidia_cards() == hardware.nvidia_cards() != []
+    assert hardware.driver_failure() is None
+    assert asked.read_text() == "\n"
 
 
 @pytest.mark.parametrize(
