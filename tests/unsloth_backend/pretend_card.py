@@ -7,15 +7,16 @@ import functools
 import os
 import sys
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
 GIB = 2**30
-_VLLM_EXTENSIONS = (
-    *("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch"),
-    *("_qutlass_C", "cumem_allocator"),
-)
+# These link to the driver. vLLM does without the first ones, and insists on importing the others.
+_ABSENT_EXTENSIONS = ("_C", "_moe_C", "_moe_C_stable_libtorch", "_qutlass_C", "cumem_allocator")
+_EMPTY_EXTENSIONS = ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C")
+_CUTLASS_QUESTIONS = ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8")
 _TENSOR_FACTORIES = (
     *("arange", "as_tensor", "empty", "empty_like", "full", "ones", "ones_like"),
     *("rand", "randint", "randn", "tensor", "zeros", "zeros_like"),
@@ -45,6 +46,7 @@ def install(folder):
         TRITON_LIBCUDA_PATH=str(folder),
         ACCELERATE_USE_CPU="true",
         VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
         PATH=f"{folder}{os.pathsep}{os.environ['PATH']}",
     )
     listing = f"0, GPU-pretend, {card.name}, {card.total >> 20}, 7.5, 580.65"
@@ -58,8 +60,34 @@ def install(folder):
     _answer_like_a_card(torch)
     _keep_tensors_on_the_cpu(torch)
     _hurry_the_interpreter()
-    # These link to the driver. Marked as absent, they leave vLLM's Python side usable.
-    sys.modules.update(dict.fromkeys(f"vllm.{name}" for name in _VLLM_EXTENSIONS))
+    _show_vllm_the_card(torch)
+
+
+def _show_vllm_the_card(torch):
+    """So that it takes its CUDA platform. vLLM is not imported, as Unsloth has to be first."""
+    from triton.backends import backends
+
+    nvml = MagicMock(NVMLError=OSError)
+    nvml.nvmlDeviceGetCount.return_value = 1
+    nvml.nvmlDeviceGetIndex.return_value = 0
+    nvml.nvmlDeviceGetName.return_value = card.name
+    nvml.nvmlDeviceGetCudaComputeCapability = lambda _: card.capability
+    nvml.nvmlDeviceGetMemoryInfo = lambda _: card
+    parent = ModuleType("vllm.third_party")
+    parent.__path__ = [str(Path(find_spec("vllm").origin).with_name("third_party"))]
+    sys.modules.update({"vllm.third_party": parent, "vllm.third_party.pynvml": nvml})
+    sys.modules.update({f"vllm.{name}": None for name in _ABSENT_EXTENSIONS})
+    sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _EMPTY_EXTENSIONS})
+    for name in _CUTLASS_QUESTIONS:
+        setattr(torch.ops._C, name, lambda _: False)
+    backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+    register = torch.library.Library.impl
+
+    def register_for_the_cpu(library, name, function, dispatch_key="", **options):
+        is_vllms = library.ns == "vllm" and dispatch_key == "CUDA"
+        return register(library, name, function, "CPU" if is_vllms else dispatch_key, **options)
+
+    torch.library.Library.impl = register_for_the_cpu
 
 
 def _hurry_the_interpreter():

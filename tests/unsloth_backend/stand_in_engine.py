@@ -1,4 +1,4 @@
-"""Stands where `vllm.LLM` would: vLLM has no engine for a CPU.
+"""Stands where `vllm.LLM` would, as the real engine takes a third of a second a token here.
 
 It lays its weights out as vLLM does, so Unsloth's loader shares them as it would on a card. It
 knows the adapter only through the request it is handed, which vLLM's own code reads.

@@ -44,6 +44,7 @@ CALLS = {
 # Attributes, switches and messages, by the file that has to go on reading or writing them.
 MENTIONS = {
     "vllm/entrypoints/llm.py": ["self.llm_engine = "],
+    "vllm/envs.py": ['"VLLM_USE_FLASHINFER_SAMPLER"'],
     "vllm/v1/engine/llm_engine.py": ["self.vllm_config = "],
     "vllm/v1/worker/gpu_worker.py": ["one instance per process"],
     "vllm/v1/worker/gpu/model_runner.py": ["class GPUModelRunner(LoRAModelRunnerMixin"],
@@ -52,6 +53,7 @@ MENTIONS = {
         '"UNSLOTH_VLLM_STANDBY"',
         '"UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"',
         '"UNSLOTH_VLLM_MERGED_ROLLOUT"',
+        '"UNSLOTH_VLLM_NO_FLASHINFER"',
         "_unsloth_merged_rollout_wrapped = True",
     ],
     "unsloth_zoo/compiler.py": ["UNSLOTH_COMPILE_LOCATION"],

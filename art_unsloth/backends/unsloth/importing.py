@@ -28,6 +28,9 @@ def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
     # With 16-bit weights it would sample from a merged copy: that rounds a small adapter away,
     # and drops the prefix cache on every turn.
     os.environ["UNSLOTH_VLLM_MERGED_ROLLOUT"] = "0"
+    # With a CUDA toolkit it would force FlashInfer's sampler on vLLM, which then does not start
+    # below compute capability 8.0. A request with a seed never uses that sampler.
+    os.environ["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"
     # Standby replaces gpu_memory_utilization by a figure of its own unless it is told not to.
     is_chosen = settings.gpu_memory_utilization is not None
     os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))

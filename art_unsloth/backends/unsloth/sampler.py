@@ -1,5 +1,6 @@
 """Sampling with the vLLM engine that Unsloth built on the trainer's own weights."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ class VllmSampler:
         self._scratch = scratch
         self._lora_request = None
         self._engine_config = self._engine.llm_engine.vllm_config.model_config
+        logging.getLogger("vllm").setLevel(logging.WARNING)  # or it reports every sleep and wake
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -1,0 +1,55 @@
+"""What the stand-in cannot show: Unsloth starting vLLM's own engine, and the run sampling it."""
+
+import os
+from shutil import which
+from unittest import mock
+
+import pytest
+import torch
+
+from art_unsloth.errors import InputError
+from tests.unsloth_backend import real_engine
+from tests.unsloth_backend.building import load, settings
+from tests.unsloth_backend.test_sampling import sample_around_an_update
+
+pytestmark = pytest.mark.slow
+
+
+def sample_on_a_t4_with_a_toolkit(config):
+    """As on Colab. Also gives the types that the engine's 4-bit layers multiplied in."""
+    import bitsandbytes
+
+    real_engine.install()
+    with (
+        mock.patch("shutil.which", lambda name, **_: which(name) or name),  # nvcc and ninja
+        mock.patch("unsloth_zoo.vllm_utils._can_link_libcuda", return_value=True),
+        mock.patch("bitsandbytes.matmul_4bit", wraps=bitsandbytes.matmul_4bit) as multiply,
+    ):
+        gaps = sample_around_an_update(config)
+    return gaps, {call.args[0].dtype for call in multiply.call_args_list}
+
+
+@pytest.fixture(scope="module")
+def on_a_t4(on_card, small_qwen):
+    return on_card(sample_on_a_t4_with_a_toolkit, settings(small_qwen, grpo__learning_rate=0.01))
+
+
+def test_the_engine_starts_sleeps_wakes_and_follows_an_update(on_a_t4):
+    gaps, _ = on_a_t4
+    assert max(gaps["before"], gaps["after"]) < 0.01 < 0.1 < gaps["stale"]
+
+
+def test_a_card_without_bfloat16_does_not_multiply_in_it(on_a_t4):
+    _, dtypes = on_a_t4
+    assert dtypes == {torch.float16}
+
+
+def load_after_an_import_of_the_users(config):
+    real_engine.install()
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # as that import leaves it
+    load(config)
+
+
+def test_importing_unsloth_before_the_run_is_named_as_the_cause(on_card, small_qwen):
+    with pytest.raises(InputError, match="imported before the run"):
+        on_card(load_after_an_import_of_the_users, settings(small_qwen))
