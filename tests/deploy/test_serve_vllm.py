@@ -1,6 +1,7 @@
 """The vllm backend, as far as it goes without a card."""
 
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from art_unsloth.deploy.serve.addresses import listen
 from art_unsloth.deploy.serve.app import build_app
 from art_unsloth.deploy.serve.running import Server
 from art_unsloth.deploy.serve.served import Served
-from art_unsloth.deploy.serve.vllm_engine import vllm_engine
+from art_unsloth.deploy.serve.vllm_engine import vllm_engine, vllm_options
 from art_unsloth.errors import RunError
 from art_unsloth.runs.trained import Trained
 from tests.deploy.serving import ask, both_ways, front, save_run
@@ -39,6 +40,23 @@ def record(tmp_path, monkeypatch):
     monkeypatch.setattr(launching, "find_vllm", lambda: str(program))
     monkeypatch.setenv("PRETEND_VLLM_RECORD", str(record))
     return lambda: [json.loads(line) for line in record.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("free", "asked", "shares"),
+    [(6912, None, ["0.750"]), (6912, 0.5, ["0.5"]), ("[N/A]", None, [])],
+)
+def test_vllm_is_not_asked_for_what_a_desktop_holds(
+    served, tmp_path, monkeypatch, free, asked, shares
+):
+    answers = f"*free) echo '0, GPU-0, {free}';; *) echo '0, GPU-0, RTX, 8192, 8.6, 580.1';;"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncase $1 in {answers} esac")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    served.config.model.gpu_memory_utilization = asked
+    options = itertools.pairwise(vllm_options(served))
+    assert [value for name, value in options if name == "--gpu-memory-utilization"] == shares
 
 
 @pytest.mark.slow

@@ -27,7 +27,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps({"data": [{"id": sys.argv[2], "max_model_len": 99}]}).encode())
-seen = {name: os.environ.get(name) for name in ("VLLM_API_KEY", "CUDA_VISIBLE_DEVICES")}
+names = ("VLLM_API_KEY", "CUDA_VISIBLE_DEVICES", "VLLM_USE_FLASHINFER_SAMPLER")
+seen = {name: os.environ.get(name) for name in names}
 with open(sys.argv[0] + ".json", "w") as note:
     json.dump({"arguments": sys.argv[1:], "pids": [os.getpid(), engine.pid], **seen}, note)
 port = int(sys.argv[sys.argv.index("--port") + 1])
@@ -59,6 +60,7 @@ def test_vllm_takes_the_command_line_and_the_key_is_not_in_it(vllm_program):
     with vllm_serve("a/b", sampler_options(au.load_config("qwen-7b", changes), 700), key="hush"):
         seen = noted(program)
     assert seen["VLLM_API_KEY"] == "hush" and "hush" not in " ".join(seen["arguments"])
+    assert seen["VLLM_USE_FLASHINFER_SAMPLER"] == "0"  # or it would need a CUDA toolkit
     assert all_end(seen["pids"])
     wanted = {
         "model_tag": "a/b",

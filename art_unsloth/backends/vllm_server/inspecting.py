@@ -8,10 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any
 
-from art_unsloth.backends.hardware import MIN_COMPUTE_CAPABILITY, nvidia_cards
+from art_unsloth.backends.hardware import MIN_COMPUTE_CAPABILITY, VLLM_MIN_CONTEXT, nvidia_cards
 from art_unsloth.backends.vllm_server.client import Client, OutageError
 from art_unsloth.backends.vllm_server.launching import (
     KEY_VARIABLE,
+    SAMPLER_VARIABLE,
     engine_options,
     find_vllm,
     lora_buffer_rank,
@@ -23,11 +24,10 @@ from art_unsloth.extras import install_command
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _URL_KEY = "grpo.vllm_server_base_url"
-_MIN_CONTEXT = 32  # the guard's probes, whatever the length of the run's own episodes
 
 
 def sampler_options(config: Config, context_length: int) -> list[str]:
-    options = engine_options(config, max(context_length, _MIN_CONTEXT))
+    options = engine_options(config, max(context_length, VLLM_MIN_CONTEXT))
     # No request can lift the cap on new tokens that a model's generation_config.json may set.
     return [*options, "--generation-config", "vllm"]
 
@@ -58,7 +58,7 @@ def require_usable_server(config: Config, context_length: int) -> None:
                 raise InputError(
                     f"No vLLM server answers at {client.url}: {outage}.",
                     f"Correct the address, or start one there and wait until it is up: "
-                    f"{RUNTIME_LORA_VARIABLE}=1 {shlex.join(command)}",
+                    f"{SAMPLER_VARIABLE}=0 {RUNTIME_LORA_VARIABLE}=1 {shlex.join(command)}",
                     _URL_KEY,
                 ) from None
     if problems:
@@ -88,7 +88,7 @@ def require_model(cards: list[dict[str, Any]], config: Config, context_length: i
             f"--served-model-name {shlex.quote(name)}."
         )
         problems.append(Problem(f"The server holds another model, {served[0]}.", fix, _URL_KEY))
-    needed = max(context_length, _MIN_CONTEXT)
+    needed = max(context_length, VLLM_MIN_CONTEXT)
     if (context := cards[0]["max_model_len"]) < needed:
         problems.append(
             Problem(

@@ -20,6 +20,9 @@ from art_unsloth.errors import InputError, RunError
 from art_unsloth.extras import install_command
 
 KEY_VARIABLE = "VLLM_API_KEY"
+# Unless this is 0, vLLM compiles FlashInfer's sampler as it starts, and dies without a CUDA
+# toolkit. A request with a seed never uses that sampler.
+SAMPLER_VARIABLE = "VLLM_USE_FLASHINFER_SAMPLER"
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _START_SECONDS = 3600  # a first start downloads the model and compiles its kernels
 _LOG_BYTES = 2**16
@@ -93,7 +96,7 @@ def vllm_serve(
     port = _free_port(host, port)
     command = [find_vllm(), "serve", model, "--host", host, "--port", str(port), *options]
     # Any user of the machine can read a process's arguments, so the key stays out of them.
-    variables = {**os.environ, "PATH": _search_path(), **(environment or {})}
+    variables = {SAMPLER_VARIABLE: "0", **os.environ, "PATH": _search_path(), **(environment or {})}
     variables[KEY_VARIABLE] = key or ""
     keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
     near = _LOOPBACK_FOR.get(host, host)

@@ -10,6 +10,7 @@ from typing import Any
 
 import openai
 
+from art_unsloth.backends.hardware import free_memory_gib, nvidia_cards
 from art_unsloth.backends.vllm_server.launching import VllmServer, engine_options, vllm_serve
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.deploy.serve.guard import VllmGuard
@@ -18,6 +19,8 @@ from art_unsloth.deploy.serve.wire import ApiError
 from art_unsloth.errors import RunError
 
 _TRAINED, _BASE = "trained", "base"  # only the front sees these names
+_USUAL_SHARE = 0.92  # vLLM's default
+_CUDA_CONTEXT_GIB = 0.75  # what vLLM's own process takes before it looks at the free memory
 
 
 @contextmanager
@@ -36,6 +39,7 @@ def vllm_engine(served: Served) -> Iterator["VllmEngine"]:
 def vllm_options(served: Served) -> list[str]:
     return [
         *engine_options(served.config, served.context_length),
+        *([] if served.config.model.gpu_memory_utilization else _share_that_is_free()),
         # As JSON, since vLLM misreads name=path if the path has a comma.
         *("--lora-modules", json.dumps({"name": _TRAINED, "path": str(served.adapter_folder)})),
         *("--served-model-name", _BASE),
@@ -44,6 +48,14 @@ def vllm_options(served: Served) -> list[str]:
         *("--middleware", f"{VllmGuard.__module__}.{VllmGuard.__name__}"),
         "--disable-uvicorn-access-log",
     ]
+
+
+def _share_that_is_free() -> list[str]:
+    """vLLM's share is of the whole card, and it does not start if a desktop holds part of that."""
+    cards, free = nvidia_cards(), free_memory_gib() - _CUDA_CONTEXT_GIB
+    if not cards or not 0 < free < _USUAL_SHARE * cards[0].memory_gib:
+        return []
+    return ["--gpu-memory-utilization", f"{free / cards[0].memory_gib:.3f}"]
 
 
 class VllmEngine:
