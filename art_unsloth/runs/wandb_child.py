@@ -20,7 +20,10 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None]) -> No
 
     start = next(requests)
     mode = start["mode"]
-    session = wandb.setup(wandb.Settings(x_disable_viewer=True))  # or logging in asks the server
+    # After `wandb offline` the client finds no login, unless it is set up to be online.
+    asked: dict[str, Any] = {"mode": "online"} if mode == "online" else {}
+    # The viewer is off, or logging in would ask the server.
+    session = wandb.setup(wandb.Settings(x_disable_viewer=True, **asked))
     if mode == "auto" and session.settings.mode != "online":  # after `wandb offline`
         mode = "offline"
     if mode != "offline" and not wandb.login(prompt=False, verify=False):

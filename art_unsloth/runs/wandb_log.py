@@ -59,7 +59,9 @@ class WandbLog:
         self._warned = False
         self._last = dict.fromkeys((STEP, EVAL_STEP), -1)
         self._resumed_after = -1
-        mode = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
+        mode = (
+            os.environ.get("WANDB_MODE", "").lower() if settings.mode == "auto" else settings.mode
+        )
         mode = "offline" if mode == "dryrun" else mode or "auto"
         if mode == "disabled":
             return
@@ -75,10 +77,15 @@ class WandbLog:
             "program": sys.argv[0],
             "x_stats_pid": os.getpid(),
         }
+        cause = None
         for attempt in dict.fromkeys([mode, "offline"]):
-            with self._forgiving(_GO_ON if attempt == "offline" else "Logging offline instead."):
+            try:
                 self._start(attempt, run_settings, config, logged_through)
-                return
+                break
+            except Exception as error:
+                cause = str(error)
+        if cause:  # not sooner: a project name that the client refuses fails offline too
+            self._warn(cause, "Logging offline instead." if self._client else _GO_ON)
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
         self._log_row(STEP, step, metrics)
@@ -111,7 +118,7 @@ class WandbLog:
             log.info("To upload this run to W&B: %s", shlex.join(["wandb", "sync", *unsent]))
 
     def _start(self, mode: str, settings: dict, config: dict, through: int | None) -> None:
-        client = _Client(self._files, lambda cause: self._warn(cause, _GO_ON))
+        client = _Client(self._files, self._warn)
         try:
             request = {"mode": mode, "settings": settings, "config": config}
             reply = client.ask(request, CONNECT_SECONDS + GRACE_SECONDS)
@@ -136,13 +143,13 @@ class WandbLog:
         return sorted(str(path) for path in self._files.glob("offline-run-*"))
 
     @contextmanager
-    def _forgiving(self, outcome: str = _GO_ON) -> Iterator[None]:
+    def _forgiving(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._warn(str(error), outcome)
+            self._warn(str(error))
 
-    def _warn(self, cause: str, outcome: str) -> None:
+    def _warn(self, cause: str, outcome: str = _GO_ON) -> None:
         level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
         log.log(level, "W&B failed: %s. %s", cause.rstrip(". \n"), outcome)
 

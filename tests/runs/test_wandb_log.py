@@ -175,7 +175,7 @@ def test_logged_out_is_offline_and_the_printed_command_uploads_each_step_once(
     assert column(server.runs["abc"].history, "eval/step") == [5, 10, 15]
 
 
-@pytest.mark.parametrize(("mode", "variable"), [("disabled", "online"), ("auto", "disabled")])
+@pytest.mark.parametrize(("mode", "variable"), [("disabled", "online"), ("auto", "Disabled")])
 def test_disabled_starts_nothing(start, monkeypatch, tmp_path, mode, variable):
     monkeypatch.setenv("WANDB_MODE", variable)
     log = start(mode=mode)
@@ -204,6 +204,20 @@ def test_a_failed_start_warns_once_and_logs_offline(
     assert "offline" in warning and API_KEY not in warning
     assert sync_arguments(caplog) == ["sync", log.info["folder"]]
     assert b"reward" in Path(log.info["folder"], "run-abc.wandb").read_bytes()
+
+
+def test_settings_that_the_client_refuses_promise_no_offline_log(start, caplog):
+    assert start(project="me/mine").info == {"mode": "disabled"}
+    (warning,) = warnings(caplog)
+    assert "Invalid project name" in warning and "offline" not in warning
+
+
+@pytest.mark.parametrize(("mode", "outcome"), [("auto", "offline"), ("online", "online")])
+def test_only_auto_follows_the_wandb_offline_command(start, logged_in, caplog, mode, outcome):
+    Path("wandb").mkdir()
+    Path("wandb/settings").write_text("[default]\nmode = offline\n")
+    assert start(mode=mode).info["mode"] == outcome
+    assert not warnings(caplog)
 
 
 @pytest.mark.parametrize("fault", ["401", "hang"])
