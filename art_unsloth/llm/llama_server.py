@@ -42,11 +42,13 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
         port, key = free.getsockname()[1], secrets.token_hex(16)
     command = [find_program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", port]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
+    # Or it keeps up to 8 GiB of old prompts. Not a flag, which older releases would refuse.
+    environment |= {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_API_KEY": key}
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
             [*map(str, (*command, *options))],
-            env=environment | {"LLAMA_API_KEY": key},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

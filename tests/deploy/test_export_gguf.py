@@ -112,6 +112,16 @@ def test_a_base_model_stops_at_its_templates_end_of_turn(tiny_qwen, tmp_path):
 
 
 @needs_llama_cpp
+def test_llama_server_keeps_only_the_last_prompt(tiny_qwen, tmp_path):
+    with llama_server(write_gguf(tiny_qwen, tmp_path / "base.gguf"), OPTIONS) as server:
+        reused = [
+            post(server, "/completion", prompt=[id_] * 50, n_predict=1, logit_bias=[[id_, 99]])
+            for id_ in (70, 71, 70, 70)
+        ]
+    assert [answer["timings"]["cache_n"] for answer in reused] == [0, 0, 0, 49]
+
+
+@needs_llama_cpp
 def test_q4_k_m_is_made_by_llama_cpp_and_checked(tmp_path):
     base = save_tiny_model(tmp_path / "base", "llama", hidden_size=256)
     run = write_run(tmp_path / "run", base)
