@@ -76,8 +76,10 @@ class Endpoint:
         try:
             body = json.loads(response.text)
             usage = body.get("usage") or {}
-            counts = (int(usage.get(f"{side}_tokens") or 0) for side in ("prompt", "completion"))
-            return Reply(self._redacted(body["choices"][0]["message"]["content"] or ""), *counts)
+            read, written = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
+            choice = body["choices"][0]
+            text = self._redacted((choice["message"]["content"] or "").strip())
+            return Reply(text, read, written, choice.get("finish_reason") == "length")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise NoReplyError("the endpoint's answer is not a chat completion") from None
 
@@ -86,7 +88,7 @@ class Endpoint:
 
     def _redacted(self, text: str) -> str:
         """Servers echo a wrong key, and reasons are written into the run folder."""
-        return text.replace(self._key, "[key]") if len(self._key) > 5 else text.strip()
+        return text.replace(self._key, "[key]") if len(self._key) > 5 else text
 
 
 def _with_body(error: BaseException) -> str:

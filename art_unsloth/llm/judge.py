@@ -77,6 +77,8 @@ class Judge:
             self.counts["failures"] += 1
             self.failures_in_a_row += 1
             self.last_failure = f"{error}: {excerpt(reply.text)}" if reply else str(error)
+            if reply and reply.is_cut_off:  # a model that thinks first may never reach its verdict
+                self.last_failure += " (cut off by max_tokens)"
             raise NoReplyError(self.last_failure) from None
         self.failures_in_a_row = 0
         return verdict

@@ -13,13 +13,12 @@ from typing import Any
 class Chat:
     """Fills in a flat JSON object field by field, so even a small model keeps to the schema."""
 
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, dtype: str) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(name)
         if not self._tokenizer.chat_template:
             raise ValueError("it has no chat template")
-        dtype = "float32" if device == "cpu" else "auto"
         self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
 
     def __call__(
@@ -104,7 +103,7 @@ class Chat:
 
 
 class VisionChat(Chat):
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, dtype: str) -> None:
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
         self._processor = AutoProcessor.from_pretrained(name)
@@ -112,7 +111,6 @@ class VisionChat(Chat):
         if hasattr(self._processor.image_processor, "do_image_splitting"):
             # SmolVLM would enlarge a small frame, and read it as up to 17 tiles.
             self._processor.image_processor.do_image_splitting = False
-        dtype = "float32" if device == "cpu" else "auto"
         self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device)
 
     def _read(self, messages: list[Any]) -> tuple[list[int], dict[str, Any]]:
@@ -128,10 +126,9 @@ class VisionChat(Chat):
 
 
 class Classifier:
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, dtype: str) -> None:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-        dtype = "float32" if device == "cpu" else "auto"
         model, loaded = AutoModelForSequenceClassification.from_pretrained(
             name, dtype=dtype, output_loading_info=True
         )
@@ -193,7 +190,8 @@ def _serve(kind: str, name: str, device: str, reply: Callable[..., None]) -> Non
     torch.set_grad_enabled(False)
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    model: Any = {"chat": Chat, "vision": VisionChat, "classifier": Classifier}[kind](name, device)
+    kinds: dict[str, Any] = {"chat": Chat, "vision": VisionChat, "classifier": Classifier}
+    model = kinds[kind](name, device, "float32" if device == "cpu" else "auto")
     for line in sys.stdin:
         try:
             reply(result=model(**json.loads(line)))

@@ -20,6 +20,7 @@ class Reply:
     text: str
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    is_cut_off: bool = False
 
 
 class Chat(Protocol):

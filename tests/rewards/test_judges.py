@@ -63,6 +63,12 @@ def test_an_unusable_reply_is_a_failure_and_never_a_score(answer):
     assert "the judge failed" in group[0].reasons["rubric"]
 
 
+def test_a_judge_that_ran_out_of_tokens_while_thinking_says_so():
+    choice = {"message": {"content": "", "reasoning_content": "Hm."}, "finish_reason": "length"}
+    with JudgeServer(lambda _: Raw(body=json.dumps({"choices": [choice]}))) as server:
+        assert "max_tokens" in judged(server, ["a"])[1].last_failure
+
+
 def test_it_retries_and_waits_as_long_as_it_is_told_to():
     busy, fenced = Raw(429, headers={"Retry-After": "1.5"}), '```json\n{"score": "0.5"}\n```'
     with JudgeServer(in_turn(busy, Raw(500), Raw(delay=3), fenced)) as server:
