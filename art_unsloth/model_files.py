@@ -1,6 +1,7 @@
 """A model's small files, from a folder or the hub, without loading torch or any weights."""
 
 import json
+from os.path import isdir  # unlike Path.is_dir, it takes any text without raising
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ NEW_TOKEN = "Run `hf auth login --force`, or correct HF_TOKEN if that is set."
 
 def find_model_file(model: str, file: str) -> Path | None:
     """None if the model has no such file."""
-    if Path(model).is_dir():
+    if isdir(model):  # noqa: PTH112
         return Path(model, file) if Path(model, file).is_file() else None
     if Path(model).is_absolute():
         raise InputError(f"There is no folder {model}.", "Correct the path.", "model.name")
@@ -23,7 +24,8 @@ def is_at_hand(model: str) -> bool:
     """Whether its config.json can be read with no network."""
     from huggingface_hub import try_to_load_from_cache
 
-    return Path(model).is_dir() or isinstance(try_to_load_from_cache(model, "config.json"), str)
+    is_folder = isdir(model)  # noqa: PTH112
+    return is_folder or isinstance(try_to_load_from_cache(model, "config.json"), str)
 
 
 def read_model_json(model: str, file: str) -> dict[str, Any]:

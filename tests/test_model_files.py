@@ -39,3 +39,8 @@ def test_offline_a_cached_model_is_whole_but_a_lone_config_is_not(hub, monkeypat
     assert find_model_file("me/whole", "chat_template.jinja") is None
     with pytest.raises(UnreachableError, match="Check the connection"):
         find_model_file("me/begun", "tokenizer_config.json")
+
+
+def test_a_name_too_long_for_a_folder(hub):
+    with pytest.raises(InputError, match="Check the spelling"):
+        find_model_file("a" * 300, "config.json")
