@@ -204,6 +204,6 @@ def test_after_unsloth_another_process_does_the_work(run, tmp_path):
         "assert 'torch' not in sys.modules"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(au.__file__).parents[1])}
-    subprocess.run(
-        [sys.executable, "-c", script, run, tmp_path / "out"], env=environment, check=True
-    )
+    (tmp_path / "gguf.py").write_text("raise SystemExit('a script of the user')")
+    command = [sys.executable, "-P", "-c", script, run, tmp_path / "out"]
+    subprocess.run(command, env=environment, cwd=tmp_path, check=True)

@@ -14,12 +14,12 @@ from art_unsloth.deploy.export.results import Check
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.evaluation import verdict
 
-_LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf", "ollama": "gguf"}
-_CONTENTS = {
-    "adapter": "This is its LoRA adapter.",
-    "merged": "The adapter is merged into the weights, which are stored as {}.",
-    "gguf": "The adapter is merged into the weights, which are stored as {} in GGUF.",
-    "ollama": "The adapter is merged into the weights, which are stored as {} in GGUF.",
+# By format: the library that loads it, and what it holds.
+_MERGED = "The adapter is merged into the weights, which are stored as {}"
+_FORMATS = {
+    "adapter": ("peft", "This is its LoRA adapter"),
+    "merged": ("transformers", _MERGED),
+    **dict.fromkeys(("gguf", "ollama"), ("gguf", f"{_MERGED} in GGUF")),
 }
 
 
@@ -34,9 +34,10 @@ def model_card(
     base, is_local = config.model.name, Path(config.model.name).is_dir()
     shown = Path(base).name if is_local else base  # a card may be published, and a path is private
     method = "supervised" if trained.folder.kind == "sft" else "GRPO"
+    library, contents = _FORMATS[options.format]
     front = ModelCardData(
         base_model=None if is_local else base,
-        library_name=_LIBRARIES[options.format],
+        library_name=library,
         pipeline_tag="text-generation",
         tags=["art-unsloth", "lora", "sft" if method == "supervised" else "grpo"],
     )
@@ -45,7 +46,7 @@ def model_card(
         f"# {_code(trained.name)}",
         f"{_code(shown)} after {trained.step} steps of {method} "
         f"training with art-unsloth, at LoRA rank {config.lora.r}. "
-        f"{_CONTENTS[options.format].format(options.precision)} The base model's licence applies.",
+        f"{contents.format(options.precision)}. The base model's licence applies.",
         *_four_bit_note(config, options),
         "## Result",
         *_result(trained),

@@ -97,19 +97,19 @@ class Destination:
 
     def _require_free(self) -> None:
         for target in filter(Path.exists, reversed(self._targets())):
-            if self.is_file and not target.is_file():
-                fix = f"Name the file itself, such as {self.path / 'model.gguf'}."
-                raise InputError(f"{target} is not a file, and this export is one.", fix)
-            if self.is_file and target == self.path and self.overwrite and not _is_gguf(target):
-                raise InputError(f"{target} is not an earlier export.", _ELSEWHERE)
-            if not self.is_file:
-                if not target.is_dir():
-                    raise InputError(f"{target} is a file, and this export a folder.", _ELSEWHERE)
-                if not any(target.iterdir()):
-                    continue
-                if not (target / RECORD).is_file():
-                    cause = f"{target} already holds files that are not an export."
-                    raise InputError(cause, "Name a new or empty folder in --out.")
+            if self.is_file:
+                if not target.is_file():
+                    fix = f"Name the file itself, such as {self.path / 'model.gguf'}."
+                    raise InputError(f"{target} is not a file, and this export is one.", fix)
+                if target == self.path and self.overwrite and not _is_gguf(target):
+                    raise InputError(f"{target} is not an earlier export.", _ELSEWHERE)
+            elif not target.is_dir():
+                raise InputError(f"{target} is a file, and this export a folder.", _ELSEWHERE)
+            elif not any(target.iterdir()):
+                continue
+            elif not (target / RECORD).is_file():
+                cause = f"{target} already holds files that are not an export."
+                raise InputError(cause, "Name a new or empty folder in --out.")
             if not self.overwrite:
                 fix = "Choose another --out, or replace it with --overwrite."
                 raise InputError(f"{target} already exists.", fix)

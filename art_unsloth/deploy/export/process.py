@@ -24,7 +24,7 @@ def write_unpatched(order: Order) -> Check:
         return _write(order)
     file = order[-1] / "answer"
     done = subprocess.run(
-        [sys.executable, "-c", f"import {__name__} as child; child.answer()", file],
+        [sys.executable, "-P", "-c", f"import {__name__} as child; child.answer()", file],
         input=pickle.dumps(order),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         preexec_fn=dying_with_parent(),
