@@ -147,7 +147,7 @@ def test_the_picture_reaches_the_model_and_its_cache_changes_nothing(tiny_vlm):
     from art_unsloth.llm.local_child import VisionChat
     from art_unsloth.teacher.question import question
 
-    chat, words = VisionChat(str(tiny_vlm), "cpu"), Narration("Win.", {}, str)
+    chat, words = VisionChat(str(tiny_vlm), "cpu", "float32"), Narration("Win.", {}, str)
 
     @torch.no_grad()
     def logits(shade, *pieces):
