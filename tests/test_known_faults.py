@@ -3,6 +3,10 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.utils import get_total_norm
+from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
 from art_unsloth.backends.hardware import Card
@@ -13,6 +17,7 @@ from art_unsloth.deploy.serve.schema import ChatRequest
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training import failures
 from tests.deploy.serving import served_from
+from tests.plain_grpo import plain_gradient
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 
 
@@ -81,15 +86,27 @@ def test_a_llama_prompt_has_the_same_ids_in_training_evaluation_and_serving(tiny
 
 
 def test_top_p_leaves_the_importance_ratio_at_1(tiny_qwen, tmp_path):
-    """The loss is then minus the mean advantage of a token."""
-    config = one_step(tiny_qwen, grpo__temperature=0.7, grpo__top_p=0.9, grpo__loss_type="dapo")
-    au.train(config, rewards=[letters], output_dir=tmp_path)
+    """By the gradient: the loss is 0 under any ratio that is about the same for every token."""
+    played = []
 
-    rollouts, (step,) = read_rows(tmp_path / "rollouts.jsonl"), step_rows(tmp_path)
-    weighted = sum(row["advantage"] * row["tokens"] for row in rollouts)
-    tokens = sum(row["tokens"] for row in rollouts)
-    assert step["grad_norm"] > 0
-    assert step["loss"] == pytest.approx(-weighted / tokens, abs=1e-5)
+    @au.reward
+    def noting(rollout):
+        if rollout.prompt_ids:  # the audit's written replies have none
+            played.append(rollout)
+        return letters(rollout)
+
+    sampling = {"grpo__temperature": 0.7, "grpo__top_p": 0.9}
+    config = one_step(tiny_qwen, grpo__weight_decay=0, **sampling)
+    result = au.train(config, rewards=[noting], output_dir=tmp_path)
+
+    # A first step moves only B, which starts at 0.
+    trained = load_file(result.adapter / "adapter_model.safetensors")
+    start = {name: weight * ("lora_A" in name) for name, weight in trained.items()}
+    stock = AutoModelForCausalLM.from_pretrained(tiny_qwen, dtype=torch.float32)
+    wanted = plain_gradient(stock, start, start, config, played).values()
+    (step,) = step_rows(tmp_path)
+    assert step["grad_norm"] == pytest.approx(float(get_total_norm(wanted)), rel=1e-3)
+    assert step["sampler_gap"] < 1e-3 < step["grad_norm"]
 
 
 def test_a_run_whose_engine_starts_out_of_memory_names_a_setting_and_a_value(
