@@ -1,6 +1,6 @@
 """Teach a model a game of several turns, with an environment of your own.
 
-    python examples/own_environment.py
+    python -m examples.own_environment
 
 In a preset, it is `env: {use: own_environment.py:GuessTheNumber}` and `data: {train: seeds}`.
 """

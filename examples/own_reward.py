@@ -1,6 +1,6 @@
 """Teach a model to answer briefly, with a reward of your own.
 
-python examples/own_reward.py
+python -m examples.own_reward
 """
 
 import art_unsloth as au

@@ -1,6 +1,6 @@
 """Teach a model to look prices up, with plain functions as its tools.
 
-python examples/own_tools.py
+python -m examples.own_tools
 """
 
 import art_unsloth as au
