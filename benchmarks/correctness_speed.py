@@ -1,4 +1,4 @@
-"""Replies that `correctness` scores a second. Run: python -m benchmarks.correctness_speed"""
+"""Replies that `correctness` scores a second: `python -m benchmarks.correctness_speed`."""
 
 import time
 

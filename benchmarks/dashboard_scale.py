@@ -1,4 +1,4 @@
-"""The dashboard on a long run and a short one: `python benchmarks/dashboard_scale.py`.
+"""The dashboard on a long run and a short one: `python -m benchmarks.dashboard_scale`.
 
 Opening is timed in a real browser, from the click until the last step is on the page, in a fresh
 dashboard. A refresh is the server's work for one tick of all three tabs. The files, 1.1 GB in the
@@ -10,14 +10,11 @@ import random
 import re
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from art_unsloth.ui.metrics_tab import draw_plots
 from art_unsloth.ui.rollouts_tab import draw_step

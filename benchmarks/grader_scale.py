@@ -11,6 +11,7 @@ import itertools
 import json
 import random
 import resource
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -117,4 +118,7 @@ def mutants():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mutants", action="store_true")
-    mutants() if parser.parse_args().mutants else scale()
+    arguments = parser.parse_args()
+    if missing := [str(path) for path in (MINI, MBPP) if not path.is_file()]:
+        sys.exit(f"This needs {' and '.join(missing)}. docs/development.md says where from.")
+    mutants() if arguments.mutants else scale()
