@@ -1,4 +1,4 @@
-# Test-time adaptation on a laptop's CPU. It shows the method; a model this small may gain nothing.
+# Test-time RLVR on a laptop's CPU. It shows the method; a model this small may gain nothing.
 format_version: 1
 
 model:
