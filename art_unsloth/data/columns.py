@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.rows import Row, check_nesting, is_blank, located, name_key
+from art_unsloth.data.rows import Row, check_nesting, is_blank, located
 from art_unsloth.errors import InputError, excerpt, suggest
-from art_unsloth.types import Message, Task, as_messages
+from art_unsloth.types import Message, Task, as_messages, name_key, spelling_of
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("answer", "solution")
@@ -64,18 +64,7 @@ def find_columns(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)  # most files have the same columns in every row
 def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
-    found = []
-    for name in names:
-        spellings = (
-            [name] if name in columns else [c for c in columns if name_key(c) == name_key(name)]
-        )
-        if len(spellings) > 1:
-            raise InputError(
-                f"the columns {spellings[0]!r} and {spellings[1]!r} could both be {name!r}.",
-                "Rename one of them.",
-            )
-        found += spellings
-    return tuple(found)
+    return tuple(own for name in names if (own := spelling_of(name, columns)) is not None)
 
 
 def messages_in(row: Row, column: str, role: str) -> list[Message]:

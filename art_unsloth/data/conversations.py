@@ -40,7 +40,7 @@ class Conversation:
 
 def load_conversations(source: str, settings: DataSettings, split: str) -> Iterable[Conversation]:
     is_arrow = is_parquet(Path(source)) or not Path(source).is_file()
-    for row in source_rows(source, settings, split):
+    for row in source_rows(source, settings, split, ("messages", *_REPLY_COLUMNS)):
         if is_arrow:  # it pads each call's arguments with the keys of all the others
             row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
         yield _conversation(row, settings)

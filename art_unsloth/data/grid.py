@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
-from art_unsloth.data.rows import Row, check_length, name_key
+from art_unsloth.data.rows import Row, check_length
 from art_unsloth.errors import InputError, excerpt
+from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 
 HEADER_SEARCH_ROWS = 30
 
+_WIDE_TITLE_ROWS = 3
 _FOOTER_ROWS = 3
 _TOTAL = re.compile(
     r"\W*((grand |sub-? ?)?totals?|sum|average|mean|count|summe|gesamt|totale|totaal|somme|suma)"
@@ -31,8 +33,12 @@ class Record(NamedTuple):
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
+    @property
+    def keys(self) -> set[str]:
+        return set(map(name_key, self.cells)) - {""}
+
     def count_named(self, expected: set[str]) -> int:
-        return len(expected.intersection(map(name_key, self.cells)))
+        return len(expected & self.keys)
 
 
 def top_of(records: Iterable[Record]) -> list[Record]:
@@ -44,12 +50,18 @@ def find_header(top: list[Record], expected: set[str]) -> int:
     """The index of the header, below any title."""
     named = [record.count_named(expected) for record in top]
     best = named.index(max(named))
-    # A lone usual name under a row just as wide is more likely a cell than a header.
-    under_titles = all(above.filled < max(top[best].filled, 2) for above in top[:best])
-    if named[best] > 1 or (named[best] and under_titles):
+    if named[best] > 1 or (named[best] and _heads_a_table(top, best, expected)):
         return best
     wide = [index for index, record in enumerate(top) if record.filled > 1]
     return wide[0] if wide and len(wide) > (len(top) - wide[0]) / 2 and len(wide) > 1 else 0
+
+
+def _heads_a_table(top: list[Record], index: int, expected: set[str]) -> bool:
+    """A lone usual name may also be a cell, such as a kind of sentence called `question`."""
+    header, below = top[index], top[index + 1 :]
+    wide = sum(above.filled >= max(header.filled, 2) for above in top[:index])
+    recurs = any(row.count_named(expected) and row.keys != header.keys for row in below)
+    return not wide or (wide <= _WIDE_TITLE_ROWS and bool(below) and not recurs)
 
 
 def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) -> Iterator[Row]:
@@ -64,15 +76,18 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
     for title in top[:index]:
         text = excerpt(" ".join(title.cells).strip())
         logger.warning("%s: skipped %s as a title above the header.", title.where, text)
-    names = _column_names(top[index])
+    names, keys = _column_names(top[index]), top[index].keys
+    spellings = {name_key(name): name for name in names} | {name: name for name in names}
     warned_of_short_row = warned_of_error = False
     last: deque[Record] = deque(maxlen=_FOOTER_ROWS + 1)
     for record in chain(top[index + 1 :], records):
         cells, where = record
-        if not any(map(str.strip, cells)):
+        if not (first := next(filter(str.strip, cells), None)):
             continue
-        if len(names) > 1 and cells == top[index].cells:
+        if name_key(first) in keys and _repeats(record, keys, expected):
             logger.warning("%s: skipped a repeat of the header.", where)
+            # Files that were joined may order their columns differently.
+            names = [spellings.get(n, spellings.get(name_key(n), n)) for n in _column_names(record)]
             continue
         check_length(sum(map(len, cells)), where)
         if not ragged and any(map(str.strip, cells[len(names) :])):
@@ -89,6 +104,14 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
         last.append(record)
         yield Row(_name_cells(names, cells), where, text_only=True)
     _warn_of_footer([*last])
+
+
+def _repeats(record: Record, header: set[str], expected: set[str]) -> bool:
+    """Whether it names the header's columns again, perhaps with others added or left out."""
+    keys = record.keys
+    shared = keys & header
+    is_alike = shared in (keys, header) and len(shared) > 1 and header & expected <= shared
+    return keys == header or (is_alike and len(keys) == record.filled)
 
 
 def _warn_of_footer(last: list[Record]) -> None:

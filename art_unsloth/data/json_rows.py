@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from art_unsloth.data.rows import MAX_NESTING, Row, check_length, check_nesting, name_key, too_deep
+from art_unsloth.data.rows import MAX_NESTING, Row, check_length, check_nesting, too_deep
 from art_unsloth.errors import InputError, excerpt
+from art_unsloth.types import name_key
 
 _NEXT_TOKEN = re.compile(r"[^\s,]")
 _COMMENT = re.compile(r"(//|#).*")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_unsloth.errors import InputError
+from art_unsloth.types import name_key as name_key
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100
@@ -15,11 +16,6 @@ class Row:
     values: dict[str, Any]
     where: str  # such as "tasks.csv, line 7"
     text_only: bool = False  # from a format whose cells can hold a list only as text
-
-
-def name_key(column: object) -> str:
-    """Column names match whatever their case and surrounding spaces."""
-    return str(column).strip().casefold()
 
 
 def is_blank(value: object) -> bool:

@@ -19,8 +19,11 @@ from art_unsloth.data.columns import (
 from art_unsloth.data.hub import hub_rows
 from art_unsloth.data.rows import Row, is_blank, without_empty
 from art_unsloth.data.tables import has_file_suffix, iter_rows
+from art_unsloth.data.workbook import SheetChoice
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Rollout, Task
+
+_USUAL_SPLITS = ("train", "test")
 
 
 def is_file_source(source: str) -> bool:
@@ -36,12 +39,16 @@ def load_tasks(
     return _tasks(islice(source_rows(source, settings, split), limit), source, settings)
 
 
-def source_rows(source: str, settings: DataSettings, split: str) -> Iterable[Row]:
+def source_rows(
+    source: str, settings: DataSettings, split: str, replies: tuple[str, ...] = ()
+) -> Iterable[Row]:
+    """A workbook's splits are its sheets. `replies` are columns to look for beside a task's."""
     path = Path(source)
+    split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
     is_folder = os.path.isdir(source)  # noqa: PTH112
     if not is_folder and (path.is_absolute() or is_file_source(source)):
-        return iter_rows(path, expected=_expected_columns(settings))
-    split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
+        sheet = SheetChoice(split, None if split in _USUAL_SPLITS else split_key, replies)
+        return iter_rows(path, expected=(*_expected_columns(settings), *replies), sheet=sheet)
     return without_empty(hub_rows(source, settings.subset, split, split_key))
 
 
@@ -63,8 +70,9 @@ def tasks_from_python(
 def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
     """Rows that have a `completion` beside the task, as rollouts to score."""
     rows, completions = [], []
-    for row in iter_rows(path, expected=(*_expected_columns(settings), "completion")):
-        columns = find_columns(row, ("completion",))
+    sheet = SheetChoice(replies=("completion",))
+    for row in iter_rows(path, expected=(*_expected_columns(settings), "completion"), sheet=sheet):
+        columns = find_columns(row, sheet.replies)
         if not columns:
             raise InputError(
                 f"{row.where}: there is no completion among {excerpt([*row.values], 200)}.",

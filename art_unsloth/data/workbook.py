@@ -5,24 +5,33 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.data.cell_text import spreadsheet_text
 from art_unsloth.data.grid import Record, find_header, grid_rows, top_of
 from art_unsloth.data.rows import Row
-from art_unsloth.errors import InputError, describe
+from art_unsloth.errors import InputError, describe, suggest
 from art_unsloth.text_files import check_file, check_size
+from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 
 
-def workbook_rows(path: Path, expected: set[str]) -> Iterator[Row]:
+@dataclass(frozen=True)
+class SheetChoice:
+    title: str = ""
+    key: str | None = None  # the setting that gave the title, unless that is only its default
+    replies: tuple[str, ...] = ()  # columns that tell a sheet of replies from one of tasks
+
+
+def workbook_rows(path: Path, expected: set[str], choice: SheetChoice) -> Iterator[Row]:
     check_file(path)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
-            records = _read_workbook(path, expected)
+            records = _read_workbook(path, expected, choice)
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
@@ -33,7 +42,7 @@ def workbook_rows(path: Path, expected: set[str]) -> Iterator[Row]:
     return grid_rows(iter(records), expected, ragged=True)
 
 
-def _read_workbook(path: Path, expected: set[str]) -> list[Record]:
+def _read_workbook(path: Path, expected: set[str], choice: SheetChoice) -> list[Record]:
     from openpyxl import load_workbook
 
     with zipfile.ZipFile(path) as archive:
@@ -43,7 +52,7 @@ def _read_workbook(path: Path, expected: set[str]) -> list[Record]:
         closing(load_workbook(path, read_only=True, data_only=True)) as results,
         closing(load_workbook(path, read_only=True)) as formulas,
     ):
-        title = _choose_sheet(results, path, expected)
+        title = _named_sheet(results, path, choice) or _best_sheet(results, path, expected, choice)
         if title is None:
             return []
         records = list(_records(results[title], path))
@@ -51,15 +60,32 @@ def _read_workbook(path: Path, expected: set[str]) -> list[Record]:
         return records
 
 
-def _choose_sheet(workbook: Any, path: Path, expected: set[str]) -> str | None:
-    """The first visible sheet whose header has the most expected names."""
-    named = {
-        sheet.title: top[find_header(top, expected)].count_named(expected)
+def _named_sheet(workbook: Any, path: Path, choice: SheetChoice) -> str | None:
+    """One setting serves several files, so a workbook of one sheet needs no particular title."""
+    titles = {name_key(sheet.title): sheet.title for sheet in workbook.worksheets}
+    if not choice.key or len(titles) == 1:
+        return None
+    if name_key(choice.title) not in titles:
+        fix = suggest(choice.title, titles.values())
+        raise InputError(f"{path.name} has no sheet {choice.title!r}.", fix, choice.key)
+    return titles[name_key(choice.title)]
+
+
+def _best_sheet(workbook: Any, path: Path, expected: set[str], choice: SheetChoice) -> str | None:
+    """The first of the visible sheets that fit best."""
+
+    def fit(title: str) -> tuple[bool, bool, int]:
+        named = headers[title].keys & expected
+        is_titled = bool(named) and name_key(title) == choice.title
+        return is_titled, not named.isdisjoint(choice.replies), len(named)
+
+    headers = {
+        sheet.title: top[find_header(top, expected)]
         for sheet in workbook.worksheets
         if sheet.sheet_state == "visible" and (top := top_of(_records(sheet, path)))
     }
-    chosen = max(named, key=named.__getitem__, default=None)
-    if others := [repr(title) for title in named if title != chosen]:
+    chosen = max(headers, key=fit, default=None)
+    if others := [repr(title) for title in headers if title != chosen]:
         logger.warning("%s: read the sheet %r, and not %s.", path.name, chosen, ", ".join(others))
     return chosen
 

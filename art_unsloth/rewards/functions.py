@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from art_unsloth.errors import InputError, excerpt, suggest
-from art_unsloth.types import Reward, Rollout
+from art_unsloth.types import Reward, Rollout, name_key
 from art_unsloth.user_code import gathered
 
 # What TRL hands to a reward function beside the data set's columns.
@@ -74,17 +74,18 @@ def from_trl_function(
     parameters = inspect.signature(function).parameters.values()
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    sources = _column_arguments(named, columns or ())
     for parameter in named.values():
         if columns is None or parameter.default is not parameter.empty:
             continue
-        if parameter.name not in (*_TRL_ARGUMENTS, *columns, *options):
+        if parameter.name not in (*_TRL_ARGUMENTS, *sources, *options):
             raise _missing_argument(name, parameter.name, columns)
     if unknown := [option for option in options if option not in named and not takes_all]:
         raise InputError(f"{name!r} has no option {unknown[0]!r}.", suggest(unknown[0], named))
 
     def score(group: list[Rollout]) -> Any:
         offered = {
-            **{column: [_cell(rollout, column) for rollout in group] for column in columns or ()},
+            **{key: [_cell(r, column) for r in group] for key, column in sources.items()},
             **_trl_arguments(group, max_steps),
             **options,
         }
@@ -93,6 +94,13 @@ def from_trl_function(
         )
 
     return Reward(name, score, is_async=_is_async(function))
+
+
+def _column_arguments(named: Collection[str], columns: Collection[str]) -> dict[str, str]:
+    """Each argument's column. It comes as written, in lower case, and as a parameter spells it."""
+    lowered = {name_key(column): column for column in columns}
+    asked = {name: lowered[name_key(name)] for name in named if name_key(name) in lowered}
+    return {**lowered, **asked, **{column: column for column in columns}}
 
 
 def _trl_arguments(group: list[Rollout], max_steps: int) -> dict[str, Any]:

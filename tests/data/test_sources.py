@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +48,17 @@ def test_named_columns_win_and_info_keeps_all():
     tasks = from_python(row, {"In": "?"}, prompt_column="in", answer_column="out")
     assert tasks[0] == Task("2 + 2?", "4", row)
     assert tasks[1].answer is None
+
+
+def test_info_finds_a_column_in_any_case_and_keeps_its_name(load):
+    [task] = load("a.csv", "Prompt, Level ,n,N\nWhy?,easy,1,2")
+    for info in (task.info.copy(), copy.deepcopy(task).info, pickle.loads(pickle.dumps(task)).info):
+        assert (info["level"], info.get("LEVEL"), "level" in info) == ("easy", "easy", True)
+        assert (info["n"], info["N"], info.get("levels", 0), 1 in info) == ("1", "2", 0, False)
+        assert json.dumps(info) == '{"Prompt": "Why?", "Level": "easy", "n": "1", "N": "2"}'
+    with pytest.raises(KeyError):
+        task.info["levels"]
+    assert sys.getsizeof(task.info) == sys.getsizeof(dict(task.info))
 
 
 @pytest.mark.parametrize("setting", ["prompt_column", "answer_column"])

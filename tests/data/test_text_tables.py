@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.data import rows
+from art_unsloth.config.schema import DataSettings
+from art_unsloth.data import grid, rows
+from art_unsloth.data.conversations import load_conversations
 from art_unsloth.data.delimited import delimited_rows
 from art_unsloth.data.json_rows import json_rows
 from art_unsloth.data.tables import iter_rows
@@ -29,6 +31,12 @@ SAME_TASKS = {
     "spaced.csv": 'question, answer\n"One, two;\nthree?", "007"\nSodium?, NA\n',
     "gaps.csv": CSV.replace("Sodium", "\n,\n , \nSodium"),
     "joined.csv": CSV.replace("Sodium", "\ufeffquestion,answer\nSodium"),
+    "joined-case.csv": CSV.replace("Sodium", " Question,ANSWER,\nSodium"),
+    "joined-order.csv": CSV.replace("Sodium?,NA", "Answer,question\nNA,Sodium?"),
+    "joined-more.csv": CSV.replace("Sodium?,", "question,level,answer\nSodium?,1,"),
+    "joined-fewer.csv": CSV.replace("answer", "answer,level").replace(
+        "Sodium", "question,answer\nSodium"
+    ),
     "fence.csv": f"```csv\n{CSV}```\n",
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": f"{ONE}\n\n{{}}\n{TWO}",
@@ -103,9 +111,32 @@ def test_unquoted_tsv_keeps_its_quotes(load):
     assert load("a.tsv", 'prompt\tanswer\n"Hi" means?\thello\n')[0].question == '"Hi" means?'
 
 
-def test_a_cell_with_a_usual_name_is_not_the_header(write):
-    found = iter_rows(write("a.csv", "word,kind\nwhy,question\n"), expected=["question"])
-    assert [row.values for row in found] == [{"word": "why", "kind": "question"}]
+@pytest.mark.parametrize(
+    "body", ["why,question", "why,question\nhow,question", "a,b\n" * 3 + "why,question\nc,d"]
+)
+def test_a_cell_with_a_usual_name_is_not_the_header(write, body):
+    found = iter_rows(write("a.csv", f"word,kind\n{body}"), expected=["question"])
+    assert [f"{row.values['word']},{row.values['kind']}" for row in found] == body.split()
+
+
+@pytest.mark.parametrize("title", ["Chats,May", "From:,Ann\n\nDate:,1 May, 2024"])
+@pytest.mark.parametrize("second", ["Completion", "response", "topic"])
+def test_a_title_may_be_as_wide_as_the_header(load, tmp_path, caplog, title, second):
+    [task] = load("a.csv", f"{title}\nprompt,{second}\nHi,007\n")
+    assert task.info == {"prompt": "Hi", second: "007"}
+    assert "a.csv, line 1: skipped" in caplog.text
+    if second != "topic":
+        [chat] = load_conversations(str(tmp_path / "a.csv"), DataSettings(), "train")
+        assert [message["content"] for message in chat.messages] == ["Hi", "007"]
+
+
+def test_only_a_whole_header_is_a_repeat_and_the_first_spelling_stays(load, caplog):
+    tasks = load("a.csv", "Question,Answer,Kind\nquestion,answer,pair\nkind,answer,question\na,b,c")
+    assert [task.info for task in tasks] == [
+        {"Question": "question", "Answer": "answer", "Kind": "pair"},
+        {"Question": "c", "Answer": "b", "Kind": "a"},
+    ]
+    assert "a.csv, line 3: skipped a repeat of the header" in caplog.text
 
 
 def test_a_title_is_found_without_expected_names_and_reported(write, caplog):
@@ -162,10 +193,12 @@ TABLE = st.lists(
     st.sampled_from(["", "\n\n", "My tasks\n", "sep={}\n", "sep={}\nMy tasks\n\n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from([1, grid.HEADER_SEARCH_ROWS]),
 )
 def test_a_table_is_read_back_however_it_is_saved(
-    tmp_path_factory, table, delimiter, quoting, above, encoding, newline
+    tmp_path_factory, table, delimiter, quoting, above, encoding, newline, copies
 ):
+    table = table * copies
     text = io.StringIO()
     writer = csv.DictWriter(
         text, ["prompt", "answer"], delimiter=delimiter, quoting=quoting, lineterminator="\n"

@@ -5,7 +5,9 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.rewards.building import build_rewards
+from art_unsloth.rewards.functions import from_trl_function
 from art_unsloth.rewards.scoring import score_groups
+from art_unsloth.types import Rollout
 
 TASK = au.Task("2 + 2?", answer="4", info={"solution": "4", "numbers": [2, 2]})
 
@@ -104,6 +106,22 @@ def test_a_trl_function_needs_no_kwargs_and_may_be_a_partial():
         return [worth * (c[0]["content"] == s) for c, s in zip(completions, solution, strict=True)]
 
     assert totals(functools.partial(exact, worth=2)) == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda level: level,
+        lambda LEVEL: LEVEL,
+        lambda level=None: level,
+        lambda **others: others["level"],
+        lambda **others: others["Level"],
+    ],
+)
+def test_a_trl_function_gets_a_column_in_any_case(function):
+    tasks = [au.Task("?", info={"Level": 1}), au.Task("?", info={" Level": 2})]
+    reward = from_trl_function(function, {}, ["Level", " Level"], max_steps=1)
+    assert reward([Rollout.of(task, "") for task in tasks]) == [1, 2]
 
 
 def test_a_trl_function_may_use_up_its_arguments():
