@@ -1,4 +1,4 @@
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
 import openpyxl
@@ -7,12 +7,13 @@ import pytest
 from pyarrow import parquet
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.sources import load_tasks
+from art_unsloth.data.conversations import load_conversations
+from art_unsloth.data.sources import load_completions, load_tasks
 from art_unsloth.errors import InputError
 
 
-def tasks_in(path):
-    return load_tasks(str(path), DataSettings(), split="train")
+def tasks_in(path, split="train"):
+    return load_tasks(str(path), DataSettings(train_split=split), split=split)
 
 
 def save_workbook(folder, **sheets):
@@ -37,8 +38,32 @@ def test_spreadsheet_cells_read_as_they_look(tmp_path):
         ((1.1, "0.00"), "1.10"),
         ((-1234.5, "#,##0.00"), "-1,234.50"),
         ((0.07, "0%"), "7%"),
-        ((datetime(2024, 2, 1), "dd/mm/yyyy"), "2024-02-01"),
-        ((time(9, 30), "h:mm"), "09:30"),
+        ((0.05, "00%"), "05%"),
+        ((1.1, r"0.00_);[Red]\(0.00\)"), "1.10"),
+        ((-1.1, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'), "-1.10"),
+        ((1.1, r"#,##0.00\ [$€-407]"), "1.10"),
+        ((2.5, '0.00 "m2, 100%"'), "2.50"),
+        ((1.1, "0.00#"), "1.10"),
+        ((0.5, ".00"), "0.50"),
+        ((-0.001, "0.00"), "0.00"),
+        ((6.02e23, "0.00E+00"), "6.02E+23"),
+        ((0.000999, "0.0E+00"), "1.0E-03"),
+        ((1 / 3, "# ?/?"), "1/3"),
+        ((-2.75, r"#\ ??/??"), "-2 3/4"),
+        ((0.5, "# ?/10"), "5/10"),
+        ((21340001, r"00000\-0000"), "02134-0001"),
+        ((7, '"No. "000'), "No. 007"),
+        ((1234567, '0.0,,"M"'), "1234567"),
+        ((12, "[<10]0.0;0"), "12"),
+        ((datetime(2024, 2, 1), "dd/mm/yyyy"), "01/02/2024"),
+        ((datetime(2024, 2, 1), "d-mmm-yy"), "1-Feb-24"),
+        ((datetime(2024, 2, 1), r"[$-409]dddd\,\ mmmm\ d;@"), "Thursday, February 1"),
+        ((datetime(2024, 2, 1), "mm-dd-yy"), "2024-02-01"),  # the system's own short date
+        ((datetime(2024, 2, 1, 0, 5), "yyyy-mm-dd h:mm AM/PM"), "2024-02-01 12:05 AM"),
+        ((time(3, 45), "h:mm"), "3:45"),
+        ((time(3, 45), "hh:mm:ss"), "03:45:00"),
+        ((time(0, 3, 59, 960_000), "mm:ss.0"), "04:00.0"),
+        ((timedelta(hours=26, minutes=5), "[h]:mm"), "26:05"),
         (True, "TRUE"),
         (None, None),
     ]
@@ -55,6 +80,28 @@ def test_the_sheet_with_the_tasks_is_found(tmp_path, caplog):
     [task] = tasks_in(path)
     assert task.info == {"Question": "Why?", "Answer": "So", "column 4": "a note"}
     assert "not 'Cover'" in caplog.text
+
+
+def test_each_use_takes_its_own_sheet(tmp_path):
+    path = save_workbook(
+        tmp_path,
+        Quiz=[["question", "answer"], ["Why?", "So"]],
+        Chats=[["prompt", "completion"], ["Hi", "Hello"]],
+        Test=[["question", "answer"], ["How?", "Thus"]],
+        Harder=[["question"], ["Who?"]],
+    )
+    for split, question in {"train": "Why?", "test": "How?", "harder": "Who?"}.items():
+        assert [task.question for task in tasks_in(path, split)] == [question]
+    [chat] = load_conversations(str(path), DataSettings(), "train")
+    [rollout] = load_completions(path, DataSettings())
+    assert (chat.messages[-1]["content"], rollout.text) == ("Hello", "Hello")
+    with pytest.raises(InputError, match=r"(?s)data\.train_split.*no sheet 'Hardr'.*Harder"):
+        tasks_in(path, "Hardr")
+
+
+def test_a_long_sheet_is_read_to_its_end(tmp_path):
+    path = save_workbook(tmp_path, Tasks=[["prompt"], *([n] for n in range(40))])
+    assert [task.question for task in tasks_in(path)] == list(map(str, range(40)))
 
 
 def test_a_formula_without_a_result_is_not_an_empty_answer(tmp_path):
