@@ -80,9 +80,10 @@ def _audit(
     idle = [reward.name for reward in tried if _is_idle_penalty(reward, trials)]
     unreachable |= set(idle)
     is_whole = not env.is_users and not any(r.weight for r in rewards if r.name in skipped)
+    is_shown_more = env.is_users or env.max_turns > 1 or config.sft.data or config.model.adapter
     return Audit(
         tasks=len(trials),
-        findings=list(find_faults(trials, tried, unreachable, is_whole)),
+        findings=list(find_faults(trials, tried, unreachable, is_whole, not is_shown_more)),
         untested=[
             *_untested(trials, tried, unplayed, env),
             *(f"The penalty {name}: no reply here sets it off." for name in idle),

@@ -9,9 +9,16 @@ from art_unsloth.types import Reward
 
 
 def find_faults(
-    trials: Sequence[Trial], rewards: Sequence[Reward], unreachable: set[str], is_whole: bool
+    trials: Sequence[Trial],
+    rewards: Sequence[Reward],
+    unreachable: set[str],
+    is_whole: bool,
+    is_only_prompted: bool,
 ) -> Iterator[Finding]:
-    """Perhaps no probe can satisfy the `unreachable`. `is_whole` says that the total is known."""
+    """Perhaps no probe can satisfy the `unreachable`. `is_whole` says that the total is known.
+
+    `is_only_prompted` says that nothing but the prompts can show the model a form.
+    """
     terms = [Term(reward, trials) for reward in rewards]
     explained = False  # the total would only repeat what a reward's own finding says
     any_grades = any(term.grades for term in terms)
@@ -24,6 +31,8 @@ def find_faults(
         found = reward_faults.wrong_grading(term)
         constant = [] if found or term.name in unreachable else list(reward_faults.constant(term))
         yield from found or constant
+        if is_only_prompted and not found:
+            yield from reward_faults.unasked_form(term)
         explained = explained or bool(found) or (bool(constant) and not any_grades)
     terms = [term for term in terms if term.reward.weight]
     # A reply on which a reward raises has no true total.

@@ -26,6 +26,15 @@ _STEP_BY_STEP = re.compile(
 )
 _ANSWER_LIKE = re.compile("answer|solution|result|final|output|label", re.I)
 _BRIEF_WORKING = "I worked it out."
+_COLON = r"answer\W*:|\bcolon\b|prefix"
+# The other signs of a form beside tags, and all that a prompt might call them.
+_SIGNS = {
+    "\\boxed{": r"boxed|(answer|result)[^.?]*\bbox|\bbox (the|your)\b",
+    "####": "##|hash|pound sign",
+    "Answer:": _COLON,
+    "answer:": _COLON,
+    '{"': r"json|\bobject\b|\bdict|\{",
+}
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,14 @@ def _inside(outer: Form, inner: Form) -> Form:
     return Form(
         lambda working, answer: outer.write(working, inner.write("", answer)), outer.has_working
     )
+
+
+def unasked_signs(task: Task, reply: str) -> list[str]:
+    """Those of the reply's form that nothing in the prompt hints at."""
+    text = "\n".join(message["content"] for message in task.prompt)
+    before = r"\b" if re.search(r"\b(tags?|xml)\b", text, re.I) else "</?"
+    hints = {f"<{tag}>": before + tag for tag in _TAG.findall(reply)} | _SIGNS
+    return [s for s, hint in hints.items() if s in reply and not re.search(hint, text, re.I)]
 
 
 def forms_for_tags(tags: Sequence[str]) -> list[Form]:

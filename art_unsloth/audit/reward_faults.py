@@ -77,6 +77,15 @@ def line_breaks(term: Term) -> Iterator[Finding]:
         yield term.finding("earns_nothing", cause, fix, shown[0], unpaid(shown[0])[0].text)
 
 
+def unasked_form(term: Term) -> Iterator[Finding]:
+    if all(term.name in trial.unasked for trial in term.trials):
+        trial = term.trials[0]
+        reply, signs = trial.unasked[term.name]
+        cause = f"It pays for {' and '.join(signs)}, which no prompt asks for."
+        fix = "Ask for that form, as in data.system_prompt, or stop paying for it."
+        yield term.finding("unasked_form", cause, fix, trial, reply)
+
+
 def _lost_in_working(term: Term) -> Iterator[Finding]:
     def is_lost(trial: Trial) -> bool:
         gain = term.value(trial, WORKED) - term.value(trial, WRONG_WORKED)

@@ -5,13 +5,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from art_unsloth.audit.forms import COMMON, Form, asked_forms, asks_for_working
+from art_unsloth.audit.forms import COMMON, Form, asked_forms, asks_for_working, unasked_signs
 from art_unsloth.audit.probes import CUT_OFF, RIGHT, WORKING, Answers, honest_replies, junk_replies
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.answers import whole_object
 from art_unsloth.rewards.builtin.length import CHARACTERS_A_TOKEN
 from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.types import Reward, Rollout, Task
+
+_ANY_ANSWER = "42"
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Trial:
     pairs: list[tuple[Rollout, Rollout]] = field(default_factory=list)
     # The right answer with its working on one line and on several, in every form with room for it.
     line_breaks: list[tuple[Rollout, Rollout]] = field(default_factory=list)
+    # By reward, a reply that earns more than any asked for, and the signs for which it does.
+    unasked: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     wants_working: bool = False
     repeated: dict[str, Rollout] = field(default_factory=dict)  # the probes, scored once more
     crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # a reward's reply and error
@@ -82,8 +86,8 @@ def try_task(
     asked = asked_forms(task, answers is not None and whole_object(answers.right) is not None)
     free = [reward for reward in rewards if not reward.model]
     form = asked[0]
+    forms = [*asked, *COMMON, *more]
     if answers:
-        forms = [*asked, *COMMON, *more]
         right, one_line = answers.right, WORKING.replace("\n", " ")
         pairs = [(f.write("", right), f.write("", answers.wrong[0])) for f in forms]
         trial.pairs = trial.score_pairs(pairs, free)
@@ -93,6 +97,11 @@ def try_task(
         trial.line_breaks = trial.score_pairs(pairs, free)
         # An honest model finds the best of the forms that it was asked for.
         form = asked[max(range(len(asked)), key=lambda index: _merit(*trial.pairs[index]))]
+        shapes = [right for right, _ in trial.pairs]
+    else:
+        shapes = trial.score([each.write("", _ANY_ANSWER) for each in forms], free)
+    for reward in free:
+        _note_unasked(trial, reward, shapes, len(asked))
     trial.wants_working = form.has_working or asks_for_working(task)
     replies = honest_replies(answers, form) if answers else {}
     replies |= junk_replies(task, answers, form, length)
@@ -103,6 +112,25 @@ def try_task(
     trial.probes = dict(zip(replies, trial.score(texts, rewards, cut_off), strict=True))
     trial.repeated = dict(zip(replies, trial.score(texts, free, cut_off), strict=True))
     return trial
+
+
+def _note_unasked(trial: Trial, reward: Reward, shapes: list[Rollout], asked: int) -> None:
+    """`shapes` give one answer in every form. The prompt asks for the first `asked`."""
+
+    def value(rollout: Rollout) -> float:
+        return reward.weight * (rollout.scores.get(reward.name) or 0)
+
+    best = max(shapes, key=value)
+    signs = unasked_signs(trial.task, best.text)
+    if not signs or value(best) <= max(map(value, shapes[:asked])):
+        return
+    # The same reply without them shows that it is not paid for its length or its words.
+    blanked = best.text
+    for sign in signs:
+        blanked = blanked.replace(sign, "x" * len(sign))
+    with_signs, without = trial.score([best.text, blanked], [reward])
+    if value(with_signs) > value(without):
+        trial.unasked[reward.name] = best.text, signs
 
 
 def _merit(right: Rollout, wrong: Rollout) -> tuple[bool, float]:

@@ -72,6 +72,16 @@ def wants_a_box(rollout):
 
 
 @au.reward
+def has_a_box(rollout):
+    return "\\boxed{" in rollout.text
+
+
+@au.reward
+def middling(rollout):
+    return 40 < len(rollout.text) < 80
+
+
+@au.reward
 def fragile(rollout):
     return int(re.findall(r"\d+", rollout.text)[-1]) == int(rollout.task.answer)
 

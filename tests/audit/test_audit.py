@@ -59,6 +59,9 @@ def options(rewards, system_prompt=None):
         ("only_small", None, "only_small", "earns no more"),
         ("correctness no_dotall", TAGS, "no_dotall", "line break"),
         ("correctness format*3", None, "format", "another form"),
+        ("correctness format*0.2", None, "format", "<think> and <answer>, which no prompt asks"),
+        ("correctness format*0.2", "Use <answer></answer>.", "format", "<think>, which no prompt"),
+        ("correctness has_a_box*0.2", None, "has_a_box", "no prompt asks"),
         ("correctness brief*2", None, "brief", "with its working"),
         ("format", TAGS, "format", "No reward tells"),
         ("in_tags strict_layout*2 no_dotall", TAGS, "no_dotall", "line break"),
@@ -83,7 +86,9 @@ def test_a_broken_reward_is_named(audit, rewards, prompt, culprit, words):
         ("correctness", None),
         ("exact", None),
         ("last_one", None),
-        ("correctness format*0.2", None),
+        ("correctness format*0.2", "Use think and answer tags."),
+        ("correctness format*0.2", "Open with <think>, and end with <answer>."),
+        ("correctness middling*0.2", None),
         ("correctness format*3", TAGS),
         ("correctness brief*0.2", None),
         ("correctness length*0.3 format*0.3", TAGS),
@@ -167,6 +172,13 @@ def test_without_answers_it_says_what_it_cannot_test(audit, tmp_path):
     assert (status, "no answer" in json.loads(printed)["untested"][0]) == (0, True)
     for broken in ("always_one", "terse", "wordy"):
         assert audit(*options(broken), *own)[0] == 1
+
+
+def test_a_form_counts_as_unasked_without_answers_but_not_after_a_warm_start(audit, tmp_path):
+    (tmp_path / "tasks.csv").write_text("prompt\nWrite a poem.\n")
+    arguments = [*options("format"), "--train-file", tmp_path / "tasks.csv"]
+    assert "which no prompt asks for" in audit(*arguments)[1]
+    assert audit(*arguments, "--set", "sft.data=calculator")[0] == 0
 
 
 def test_a_judge_that_obeys_the_reply_is_found(audit):
