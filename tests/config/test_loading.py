@@ -132,6 +132,19 @@ def test_set_gives_back_any_text_and_number(text, rate, rank):
     assert (config.grpo.learning_rate, config.lora.r) == (rate, rank)
 
 
+@given(
+    st.sampled_from(["0", "1", "2", "-1", "use", "²", "9" * 5000]) | st.text("01a +-", min_size=1)
+)
+def test_set_picks_from_a_list_only_by_a_number_in_range(entry):
+    assignment, source = f"rewards.{entry}.weight=3", {"rewards": ["format", "length"]}
+    if entry.lstrip("0") in ("", "1") and len(entry) < 10:
+        weights = [each.weight == 3 for each in with_set(assignment, source=source).rewards]
+        assert weights == [int(entry) == 0, int(entry) == 1]
+    else:
+        with pytest.raises(InputError, match="from 0 to 1"):
+            with_set(assignment, source=source)
+
+
 @given(KEYS, TYPED)
 def test_any_set_is_taken_or_explained_under_its_key(key, value):
     try:

@@ -69,6 +69,14 @@ def test_what_is_written_is_read_back(calls, made):
 
 
 @pytest.mark.parametrize("calls", [TAGGED, BARE])
+@given(st.lists(CALLS, max_size=2), st.integers(1, 4))
+def test_a_call_that_is_cut_off_is_faulty_and_spares_those_before_it(calls, made, missing):
+    last = calls.write(ADD).removesuffix("\n</tool_call>")[:-missing]
+    around, found = calls.read("\n".join([*map(calls.write, made), last]))
+    assert (around, found[:-1], bool(found[-1].fault)) == (last.strip(), made, True)
+
+
+@pytest.mark.parametrize("calls", [TAGGED, BARE])
 @given(TEXT)
 def test_text_without_a_readable_call_is_kept_whole(calls, text):
     around, found = calls.read(text)

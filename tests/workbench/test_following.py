@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from art_unsloth.errors import InputError
@@ -95,6 +95,7 @@ def test_unreadable_offline_files_leave_the_folder_as_the_source(follow, folder,
     st.lists(st.tuples(st.sampled_from(["grow", "grow", "read", "cut"]), st.integers(1, 300))),
     st.integers(1, 200),
 )
+@example([("grow", 100), ("read", 1), ("cut", 1), ("grow", 300)], 200)  # past its old end
 def test_the_tail_holds_the_whole_lines_however_the_file_changes(actions, piece_bytes):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setattr(metrics_tail, "_PIECE_BYTES", piece_bytes)
