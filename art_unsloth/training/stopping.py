@@ -1,6 +1,7 @@
-"""Ctrl-C and SIGTERM, held back while the weights or the run folder are changing."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back while the weights or the folder change."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,7 +19,9 @@ class StopRequests:
     @contextmanager
     def listening(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+        if is_main and os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            numbers.append(signal.SIGHUP)  # unless under nohup
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield

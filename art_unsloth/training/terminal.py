@@ -1,6 +1,7 @@
 """What a run shows on stderr. Models' and users' text is never read as markup or escape codes."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,13 @@ from rich.text import Text
 
 from art_unsloth.types import Rollout
 
-_console = Console(stderr=True, soft_wrap=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would end the process
+
+
+_console = _Console(stderr=True, soft_wrap=True)
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SAMPLE_CHARACTERS = 400
 _copies: list[Path] = []
@@ -25,11 +32,23 @@ def as_plain_text(text: str) -> str:
 
 def say(text: str, style: str = "") -> None:
     text = as_plain_text(text)
-    _console.print(Text(text, style))
+    with _outliving_the_reader():
+        _console.print(Text(text, style))
     for path in _copies:
         # A full disk must not hide its own message.
         with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
             print(text, file=file)
+
+
+@contextmanager
+def _outliving_the_reader() -> Iterator[None]:
+    """Ctrl-C ends a `tee` first, and a terminal may close. The run still has to be saved."""
+    try:
+        yield
+    except OSError:
+        with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+            for stream in (1, 2) if os.path.sameopenfile(1, 2) else (2,):
+                os.dup2(nowhere.fileno(), stream)
 
 
 @contextmanager
@@ -73,8 +92,13 @@ class StepDisplay:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        with self._bar:
+        with _outliving_the_reader():
+            self._bar.start()
+        try:
             yield
+        finally:
+            with _outliving_the_reader():
+                self._bar.stop()
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         seconds = metrics["step_time"]

@@ -18,6 +18,7 @@ from pathlib import Path
 from art_unsloth.cli import main
 
 _CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
+_LOST_READERS = {"Ctrl-C with tee": (os.pipe, "SIGINT"), "closed terminal": (os.openpty, "SIGHUP")}
 _TRACEBACK = 99  # no status of the command's own
 
 
@@ -35,7 +36,7 @@ class ForkedRuns:
         )
 
     def run(self, folder, *arguments, at=None, after=0, fault="SIGKILL"):
-        """The exit status. `fault` is a signal's name or "full disk".
+        """The exit status. `fault` is a signal's name, "full disk" or one of `_LOST_READERS`.
 
         It comes just before a change that matches the glob `at`, once `after` of those have passed.
         """
@@ -82,7 +83,13 @@ class _Saboteur:
         if is_append and self.fault == "SIGKILL":
             with path.open("a") as file:
                 file.write('{"step": 1, "half a r')
-        os.kill(os.getpid(), signal.Signals[self.fault])
+        connect, name = _LOST_READERS.get(self.fault, (None, self.fault))
+        if connect:
+            reader, writer = connect()
+            os.close(reader)
+            for stream in (1, 2):
+                os.dup2(writer, stream)
+        os.kill(os.getpid(), signal.Signals[name])
 
     def _refuse_writes(self, event, arguments):
         is_ours = event == "open" and str(arguments[0]).startswith(str(self.folder))
@@ -92,6 +99,7 @@ class _Saboteur:
 
 def _command(arguments, log, sabotage):
     os.environ["RUN_FOLDER"] = sabotage["folder"]
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     if sabotage["at"] is not None:
         sys.addaudithook(_Saboteur(**sabotage))
     with Path(log).open("w") as file:

@@ -149,3 +149,10 @@ def test_a_full_disk_and_sigterm_are_reported_and_lose_nothing(trial, tmp_path):
         assert trial.go_on(tmp_path, at=at, fault=fault) == status, trial.runs.said
         assert said in trial.runs.said
     trial.assert_resumes(tmp_path)
+
+
+@pytest.mark.parametrize("fault", ["Ctrl-C with tee", "closed terminal"])
+def test_a_run_whose_reader_is_gone_is_saved_all_the_same(trial, tmp_path, fault):
+    assert trial.go_on(tmp_path, at="open sft/metrics.jsonl", after=1, fault=fault) == 130
+    assert read_json(tmp_path / "run.json")["status"] == "stopped"
+    assert "saved up to step 1 of its warm start" in (tmp_path / "run.log").read_text()
