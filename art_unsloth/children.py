@@ -1,11 +1,14 @@
 """Child processes: ending them with their command, and seeing that a server is up."""
 
+import atexit
 import ctypes
 import http.client
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
+
+import psutil
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -16,6 +19,21 @@ def dying_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def end_strays_at_exit() -> None:
+    """Our own helpers have ended by then. This is for what a user's reward or tool has started."""
+    process = psutil.Process()
+    inherited = process.children()  # such as the shell's `> >(tee log)`
+
+    def end_strays() -> None:
+        for child in set(process.children()).difference(inherited):
+            with suppress(psutil.Error):
+                for stray in (*child.children(recursive=True), child):
+                    with suppress(psutil.Error):
+                        stray.terminate()
+
+    atexit.register(end_strays)  # the first to be registered runs last
 
 
 def is_healthy(host: str, port: int) -> bool:

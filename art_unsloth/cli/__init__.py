@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import click
 
 from art_unsloth.backends.launch import Launch
+from art_unsloth.children import end_strays_at_exit
 from art_unsloth.cli.audit import audit
 from art_unsloth.cli.dashboard import dashboard
 from art_unsloth.cli.doctor import doctor
@@ -25,6 +26,8 @@ class _Commands(click.Group):
             args = ["train", *args]
         if args[0] != "train":
             Launch.current().require_alone(args[0])
+        if args[0] != "dashboard":  # whose runs go on without it
+            end_strays_at_exit()
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import click
 
-from art_unsloth.privacy import switch_off_telemetry
-
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -17,7 +15,6 @@ _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 @click.option("--runs", type=_FOLDER, default="runs", help="Where runs are started and looked for.")
 def dashboard(host: str, port: int, presets: Path, runs: Path) -> None:
     """Edit presets, test rewards and follow runs in a browser."""
-    switch_off_telemetry()
     gc.disable()  # Gradio takes seconds to import, and a third of them go to the collector
     from art_unsloth.ui.server import serve
 

@@ -25,7 +25,7 @@ def doctor(shared: SharedOptions, gpu: bool) -> None:
             click.echo(f"{'':8}Fix: {finding.fix}")
         problems += finding.status == "problem"
     click.echo(f"Problems: {problems}." if problems else "No problems found.")
-    raise SystemExit(1 if problems else 0)
+    click.get_current_context().exit(1 if problems else 0)
 
 
 def _quietly_next(findings: Iterator[Finding]) -> Finding | None:

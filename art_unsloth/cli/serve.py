@@ -7,7 +7,6 @@ import click
 
 from art_unsloth.cli.options import checkpoint_option, run_argument
 from art_unsloth.deploy.serve import KEY_VARIABLE
-from art_unsloth.privacy import switch_off_telemetry
 from art_unsloth.runs.trained import Trained
 
 
@@ -51,7 +50,6 @@ def serve(
     dtype: Literal["float32", "bfloat16", "float16"] | None,
 ) -> None:
     """Serve the trained and the base model behind an OpenAI-compatible API."""
-    switch_off_telemetry()
     from art_unsloth.deploy.serve import running
 
     trained = Trained.find(run, checkpoint)

@@ -1,5 +1,6 @@
 """Each helper process is caught in the middle of its work when the command is killed."""
 
+import json
 import os
 import subprocess
 import sys
@@ -70,3 +71,23 @@ def test_no_helper_outlives_a_command_that_is_killed(tmp_path, monkeypatch):
     assert mode == b"online\n"
     assert [name for name in HELPERS if name not in " ".join(names.values())] == []
     assert [names[helper] for helper in left] == []
+
+
+def test_what_a_reward_starts_ends_with_the_command(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,completion\nHello?,Hi.\n")
+    (tmp_path / "mine.py").write_text(
+        "import subprocess, sys\n"
+        "from subprocess import DEVNULL\n"
+        "def pid(completions):\n"
+        "    sleeper = [sys.executable, '-c', 'import time; time.sleep(600)']\n"
+        "    return [subprocess.Popen(sleeper, stdout=DEVNULL, stderr=DEVNULL).pid]\n"
+    )
+    score = ["score", "--input", "rows.csv", "--set", "rewards=mine.py:pid"]
+    said = subprocess.check_output([sys.executable, ROOT / "train_agent.py", *score], cwd=tmp_path)
+    with suppress(psutil.NoSuchProcess):
+        stray, deadline = psutil.Process(int(json.loads(said)["total"])), time.monotonic() + 10
+        while (is_left := is_alive(stray)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if is_left:
+            stray.kill()
+        assert not is_left
