@@ -8,7 +8,7 @@ from typing import Any
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import SELECTION
 from art_unsloth.training.evaluation import choosing_half, compare, measuring_half
-from art_unsloth.training.seen import record_seen
+from art_unsloth.training.seen import is_among, read_seen, record_seen
 from art_unsloth.training.stage import Stage, Workplace, read_evaluation
 
 
@@ -32,8 +32,11 @@ def keep_if_best(place: Workplace, stage: Stage) -> None:
 def report_best(place: Workplace) -> dict[str, Any] | None:
     if not (selection := place.folder.selection()):
         return None
-    steps = (0, selection["step"])
-    before, after = (measuring_half(read_evaluation(place.folder, step)) for step in steps)
+    seen = read_seen(place.folder.best)  # a copy of a task that chose cannot measure either
+    tasks = measuring_half(list(enumerate(place.job.eval_tasks)))
+    counted = [index for index, task in tasks if not is_among(task, seen)]
+    evaluations = (read_evaluation(place.folder, step) for step in (0, selection["step"]))
+    before, after = ([rows[index] for index in counted] for rows in evaluations)
     return {
         "step": selection["step"],
         "selection": {"score": selection["score"], "n": selection["n"]},

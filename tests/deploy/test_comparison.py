@@ -85,6 +85,12 @@ def test_the_best_checkpoint_is_chosen_on_one_half_and_measured_on_the_other(run
     assert result["eval"] == best["eval"] and "4 of 8 tasks are left out" in result["notes"][-1]
 
 
+def test_a_copy_of_a_task_that_chose_does_not_measure(tiny_qwen, tmp_path):
+    file = write_tasks(tmp_path / "held_out.jsonl", [1, 1, 2, 3])
+    run = train(tiny_qwen, tmp_path / "run", data__eval=file, eval__every=1, grpo__max_steps=1)
+    assert read_json(run / "summary.json")["best"]["eval"]["n"] == 1
+
+
 def test_the_best_adapter_outlives_its_checkpoint(tiny_qwen, tmp_path):
     @au.reward(name="letters")
     def worsening(_):
