@@ -117,7 +117,7 @@ def _run(
     folder = None if resume is None else RunFolder.existing(Path(resume))
     return dispatch.run(
         kind,
-        load_config(folder.config if folder and config is None else config),
+        load_config(folder.config_source() if folder and config is None else config),
         given,
         output_dir=None if output_dir is None else Path(output_dir),
         resume=folder,

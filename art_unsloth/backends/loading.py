@@ -72,7 +72,7 @@ def load_backend(
     except OSError as error:  # how Transformers reports missing and unreachable weights
         raise InputError(
             f"The weights of {config.model.name} cannot be loaded: {describe(error)}",
-            "Check the connection, the free disk space and your access (`hf auth login`).",
+            "Check the connection, the free disk space and your access (`hf auth login --force`).",
             "model.name",
         ) from error
 

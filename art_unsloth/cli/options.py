@@ -72,9 +72,9 @@ class SharedOptions:
     no_wandb: bool
 
     def assemble(
-        self, base: Path | None = None, kind: Kind = "grpo"
+        self, base: Source | None = None, kind: Kind = "grpo"
     ) -> tuple[Config, list[Problem]]:
-        """The settings and their problems. `base` is a file to lay everything else over."""
+        """The settings and their problems. Everything else is laid over `base`."""
         file = self.config and absolute_path(self.config, Path.cwd())
         if file and not file.is_file():
             raise InputError(f"There is no file {file}.", "Correct --config, or use --preset NAME.")
@@ -103,8 +103,8 @@ class SharedOptions:
             self, assignments=(*self.assignments, f"{key}={json.dumps(text, ensure_ascii=False)}")
         )
 
-    def load(self, base: Path | None = None, kind: Kind = "grpo") -> Config:
-        config, problems = self.assemble(base, kind)
+    def load(self, kind: Kind = "grpo") -> Config:
+        config, problems = self.assemble(kind=kind)
         if problems:
             raise InputError.of(problems)
         return config

@@ -77,9 +77,8 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) ->
     if folder and shared.output_dir and shared.output_dir.resolve() != folder.path:
         raise InputError("A resumed run stays in its own folder.", "Leave --output-dir out.")
     with chatter_to_stderr():
-        config, found = (
-            shared.assemble(folder.config, folder.kind) if folder else shared.assemble(kind=kind)
-        )
+        base = folder.config_source() if folder else None
+        config, found = shared.assemble(base, folder.kind if folder else kind)
         result = dispatch.run(
             kind, config, output_dir=shared.output_dir, resume=folder, found=found, force=force
         )
@@ -120,7 +119,11 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
             rows = ({"messages": each.messages, "tools": each.tools} for each in written)
         else:
             read = workload.read_training_tasks(shared.load())
-            rows = ({"prompt": t.prompt, "answer": t.answer, "info": t.info} for t in read)
+            rows = (
+                {"prompt": t.prompt, "answer": t.answer, "info": t.info}
+                | ({} if t.prompt else {"seed": t.seed})  # all that tells such tasks apart
+                for t in read
+            )
     for row in rows:
         print(to_json(row))
 

@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 COUNTS = ("calls", "cached", "failures", "prompt_tokens", "completion_tokens")
 _CACHE_SIZE = 10_000
+_GREETING: list[Message] = [{"role": "user", "content": 'Answer with JSON only: {"ok": true}'}]
+_GREETING_SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
 # The starts of special tokens, which a server would not read as text.
 _TOKEN_LIKE = re.compile(r"<(?=[^\s=\d])|\[(?=/?[A-Z_]{3,}\])")
 
@@ -59,6 +66,16 @@ class Judge:
         except BaseException:
             self._cache.pop(key, None)
             raise
+
+    async def call_until_heard(self, most_failures: int) -> None:
+        """After a failure, find out whether the judge is down. Any reply shows that it is not."""
+        while 0 < self.failures_in_a_row < most_failures:
+            try:
+                await self._model.complete(_GREETING, _GREETING_SCHEMA)
+                return
+            except NoReplyError as error:
+                self.failures_in_a_row += 1
+                self.last_failure = str(error)
 
     def close(self) -> None:
         self._model.close()

@@ -13,9 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from art_unsloth.config import Config, load_config
-from art_unsloth.config.files import to_yaml
+from art_unsloth.config.files import read_preset, to_yaml
+from art_unsloth.config.loading import Source
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
+from art_unsloth.runs.moving import moved_files, relative_paths, with_new_paths
 from art_unsloth.runs.step_log import Row, drop_late_rows
 from art_unsloth.types import Kind, Rollout
 
@@ -124,11 +126,22 @@ class RunFolder:
     def settings(self) -> Config:
         """Those that the run last started with, whatever has been done to config.yaml since."""
         recorded = self.info().get("settings")
-        return Config.model_validate(recorded) if recorded else load_config(self.config)
+        if not recorded:
+            return load_config(self.config)
+        return Config.model_validate(with_new_paths(recorded, self._moved_files()))
+
+    def config_source(self) -> Source:
+        """config.yaml, as it has to read now that the files it names may have moved with it."""
+        moved = self._moved_files()
+        return with_new_paths(read_preset(self.config), moved) if moved else self.config
+
+    def _moved_files(self) -> dict[str, str]:
+        return moved_files(self.info().get("relative_paths", {}), self.path)
 
     def begin(self, settings: Config, **fields: Any) -> None:
         """One write makes it a run: config.yaml can be made again from run.json."""
-        self.record(**fields, settings=settings.model_dump(mode="json"))
+        values = settings.model_dump(mode="json")
+        self.record(**fields, settings=values, relative_paths=relative_paths(values, self.path))
         files.write_text(self.config, to_yaml(settings))
 
     @property

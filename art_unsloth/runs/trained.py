@@ -57,7 +57,7 @@ class Trained:
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """Without the server that the run may have sampled from, which can be long gone."""
         own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
-        return load_config(self.folder.config, {**own_engine, **(overrides or {})})
+        return load_config(self.folder.config_source(), {**own_engine, **(overrides or {})})
 
     def measured(self) -> dict[str, Any] | None:
         """Its gain on held-out tasks, as in summary.json, if the run measured that."""

@@ -13,7 +13,7 @@ from art_unsloth.errors import InputError, Problem
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.checking import check_adaptation
 from art_unsloth.training.conducting import RunResult, conduct
-from art_unsloth.training.resuming import MAY_CHANGE, changed_settings
+from art_unsloth.training.resuming import MAY_CHANGE, changed_settings, with_own_start
 from art_unsloth.training.terminal import show_log_messages
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def run_adaptation(
     folder = resume or RunFolder.fresh(output_dir, config.name)
     force = force or folder.info().get("forced", False)
     with _logging_at(config.adapt.log_level):
-        report, problems = check_adaptation(stored, found, force=force)
+        report, problems = check_adaptation(with_own_start(stored, resume), found, force=force)
         job = report.require_job()
         for note in report.notes:
             logger.warning(note)

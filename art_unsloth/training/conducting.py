@@ -24,9 +24,10 @@ from art_unsloth.runs import files
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 from art_unsloth.runs.step_log import last_step, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.training.digests import code_digests, file_digests, tasks_digest
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.resuming import allowed_changes, code_digests, fingerprint, model_digest
+from art_unsloth.training.resuming import allowed_changes
 from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stopping import StopRequests
 from art_unsloth.training.terminal import copying_to
@@ -108,9 +109,9 @@ def _record_start(folder: RunFolder, job: Job, stored: Config, force: bool) -> N
         memory_plan=job.plan and job.plan.as_dict(),
         hardware=describe_hardware(),
         packages=_versions(),
-        tasks_sha256=fingerprint(job),
+        tasks_sha256=tasks_digest(job),
         code_sha256=code_digests(stored),
-        model_sha256=model_digest(stored),
+        files_sha256=file_digests(stored),
         forced=force,
         # Kept across a rewind, as W&B cannot take rows back.
         furthest_step=max(known.get("furthest_step", -1), last_step(folder.metrics)),

@@ -46,6 +46,9 @@ def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[No
             raise RunError(cause, _either(fixes)) from error
         if any(map(_is_full_disk, chain)):
             raise RunError("The disk is full.", "Free some space, then resume.") from error
+        if getattr(error, "errno", None) == errno.EFBIG:
+            cause = "A file has grown as large as this disk, or `ulimit -f`, allows."
+            raise RunError(cause, "Move the run folder or lift the limit, then resume.") from error
         raise
 
 

@@ -76,7 +76,8 @@ class GrpoLoop:
             if needs_witnesses(config := self._job.config):
                 temperature = witness_temperature(config)
                 witnesses = sample_probes(self._sampler, self._probe_prompt, temperature)
-        self._stage.sound(self._watch.before_update())
+        with self._stage.between_steps():
+            self._stage.sound(self._watch.judge_down())
         self._update_began, self._is_unlogged = time.perf_counter(), True
         # Dead groups only fill the places that are left, so that the batch keeps its size.
         batch = (

@@ -1,20 +1,16 @@
 """Whether a run folder can be continued with these settings and tasks."""
 
-import hashlib
-import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from art_unsloth.config import Config
 from art_unsloth.config.schema import SECTIONS
 from art_unsloth.errors import InputError, Problem, excerpt
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.training.digests import code_digests, file_digests, tasks_digest, without_folders
 from art_unsloth.training.job import Job
-from art_unsloth.user_code import split_reference
 
 _KEEP_IT = "Leave it as it was, or start a new run."
-_SAMPLES_A_FILE, _SAMPLE_BYTES = 128, 4096
 # These leave the steps that were already taken meaning the same.
 MAY_CHANGE = (
     "name",
@@ -40,17 +36,12 @@ MAY_CHANGE = (
 )
 
 
-def fingerprint(job: Job) -> str:
-    digest = hashlib.sha256()
-    for tasks in (job.tasks, job.eval_tasks):
-        digest.update(b"tasks")
-        for task in tasks:
-            # An object's own text may hold its address, which differs in every process.
-            fields = [task.prompt, task.answer, task.info, task.seed]
-            digest.update(json.dumps(fields, skipkeys=True, default=lambda _: None).encode())
-    for transcript in job.lessons.training if job.lessons else ():
-        digest.update(json.dumps([transcript.completion_ids, transcript.loss_mask]).encode())
-    return digest.hexdigest()
+def with_own_start(config: Config, resume: RunFolder | None) -> Config:
+    """A resume takes the run's copy of model.adapter, as the original may be gone."""
+    if resume and config.model.adapter and resume.start_adapter.exists():
+        config = config.model_copy(deep=True)
+        config.model.adapter = str(resume.start_adapter)
+    return config
 
 
 def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
@@ -78,7 +69,12 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
     if folder.adapter.exists() and done < folder.info().get("adapter_step", 0):
         cause = "The run's last checkpoint is gone, and going back would lose its adapter."
         problems.append(Problem(cause, _start_from(folder.adapter)))
-    if not problems and folder.info().get("tasks_sha256") != fingerprint(job):
+    stages = (folder, folder.warm_start) if job.kind == "grpo" and job.lessons else (folder,)
+    for first in (stage.evaluation(0) for stage in stages if done and job.is_evaluated):
+        if not (problems or first.exists()):
+            cause = f"{first} is gone, and the gain is measured from it."
+            problems.append(Problem(cause, _start_from(folder.checkpoint(done))))
+    if not problems and folder.info().get("tasks_sha256") != tasks_digest(job):
         cause = "The tasks or transcripts have changed since the run started."
         problems.append(Problem(cause, "Restore them, or start a new run.", "data.train"))
     if problems:
@@ -87,30 +83,17 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
 
 def changed_settings(folder: RunFolder, config: Config, free: Collection[str]) -> list[Problem]:
     problems, differences = [], _differences(folder.settings(), config)
-    if (recorded := folder.info().get("model_sha256")) and (digest := model_digest(config)):
-        differences.pop("model.name", None)  # its folder may move
-        if digest != recorded:
-            cause = f"{config.model.name} does not hold the model that the run started with."
-            problems.append(Problem(cause, "Restore it, or start a new run.", "model.name"))
+    recorded, digests = folder.info().get("files_sha256", {}), file_digests(config)
+    for key in sorted(recorded.keys() & digests):
+        differences.pop(key, None)  # it may move
+        if digests[key] != recorded[key]:
+            cause = f"{_flat(config)[key]} does not hold what it held when the run started."
+            problems.append(Problem(cause, "Restore it, or start a new run.", key))
     return problems + [
         Problem(f"The run has {excerpt(old)}, not {excerpt(new)}.", _KEEP_IT, key)
         for key, (old, new) in differences.items()
         if key not in free
     ]
-
-
-def model_digest(config: Config) -> str | None:
-    """Of a local model's weights, from samples, as reading them all would take a minute."""
-    if not (model := Path(config.model.name)).is_dir():
-        return None
-    digest = hashlib.sha256()
-    for weights in sorted([*model.glob("*.safetensors")] or model.glob("pytorch_model*.bin")):
-        with weights.open("rb") as file:
-            size = weights.stat().st_size
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def allowed_changes(folder: RunFolder, config: Config) -> list[str]:
@@ -130,16 +113,6 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[str]:
     ]
 
 
-def code_digests(config: Config) -> dict[str, str]:
-    """Of the Python files that the settings name, but not of what those import."""
-    found: list[Path] = []
-    _without_folders(config.model_dump(mode="json"), found)
-    sources: dict[str, bytes] = {}
-    for file in filter(Path.is_file, dict.fromkeys(found)):
-        sources[file.name] = sources.get(file.name, b"") + file.read_bytes()
-    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
-
-
 def _start_from(adapter: Path) -> str:
     return f"Start a new run from its weights, with --set model.adapter={adapter}."
 
@@ -151,19 +124,6 @@ def _differences(stored: Config, config: Config) -> dict[str, tuple[object, obje
 
 def _flat(config: Config) -> dict[str, object]:
     flat: dict[str, object] = {}
-    for name, value in _without_folders(config.model_dump(mode="json"), []).items():
+    for name, value in without_folders(config.model_dump(mode="json"), []).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat
-
-
-def _without_folders(value: Any, found: list[Path]) -> Any:
-    """Each `folder/file.py:name` as `file.py:name`, since code may move. `found` gets the files."""
-    if isinstance(value, dict):
-        return {key: _without_folders(item, found) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(item, found) for item in value]
-    reference = split_reference(value) if isinstance(value, str) else None
-    if not (reference and (file := Path(reference[0])).is_absolute()):
-        return value
-    found.append(file)
-    return f"{file.name}:{reference[1]}"

@@ -15,7 +15,7 @@ from art_unsloth.training.checking import check_job
 from art_unsloth.training.conducting import RunResult, conduct
 from art_unsloth.training.job import Job
 from art_unsloth.training.launched import across, assist, lead
-from art_unsloth.training.resuming import require_same_run
+from art_unsloth.training.resuming import require_same_run, with_own_start
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Kind
@@ -37,10 +37,7 @@ def run_training(
     show_log_messages()
     launch = Launch.current()
     force = force or bool(resume and resume.info().get("forced"))
-    named_adapter = config.model.adapter
-    if resume and named_adapter and resume.start_adapter.exists():  # the original may be gone
-        config = config.model_copy(deep=True)
-        config.model.adapter = str(resume.start_adapter)
+    named_adapter, config = config.model.adapter, with_own_start(config, resume)
     if launch.rank:
         job = check_job(config, given, found, kind, force=force).require_job()
         return assist(launch, across(job, launch))

@@ -23,8 +23,8 @@ def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
         train_supervised(place)
     else:
         GrpoLoop(place, link).run()
+    folder.record(adapter_step=job.steps)  # first, so that no new adapter gets an old one's score
     place.save_adapter(folder.adapter)
-    folder.record(adapter_step=job.steps)
     if not job.is_evaluated:
         return {"eval": None}
     before, after = (read_evaluation(folder, step) for step in (0, job.steps))

@@ -18,8 +18,8 @@ from art_unsloth.backends.trainer import EpisodeTrainer, Work
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import judge_of
 from art_unsloth.rollout.episodes import play
+from art_unsloth.training.digests import tasks_digest
 from art_unsloth.training.job import Job
-from art_unsloth.training.resuming import fingerprint
 from art_unsloth.types import Rollout, Sampler, Task
 
 Groups = list[list[Rollout]]
@@ -110,7 +110,7 @@ def identity(job: Job) -> object:
     rewards = [(reward.name, reward.weight) for reward in job.rules.rewards]
     model = Path(config.model.name).name, config.model.load_in_4bit
     episodes = job.rules.env.max_turns, env.max_reply_length, len(job.rules.env.tools)
-    return fingerprint(job), config.grpo, config.lora, model, episodes, rewards
+    return tasks_digest(job), config.grpo, config.lora, model, episodes, rewards
 
 
 def without_tasks(groups: Groups) -> Groups:

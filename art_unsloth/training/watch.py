@@ -10,6 +10,7 @@ from art_unsloth.runs.step_log import read_rows
 from art_unsloth.training.evaluation import compare
 from art_unsloth.training.health import Alarm, Health
 from art_unsloth.training.stage import Workplace, read_evaluation
+from art_unsloth.user_code import settle
 
 
 class Watch:
@@ -32,13 +33,6 @@ class Watch:
         new, self._counted = self._judge.counts - self._counted, self._judge.counts.copy()
         return {f"judge/{name}": new[name] for name in COUNTS}
 
-    def before_update(self) -> list[Alarm]:
-        """A judge that went down in this very step has spoiled nothing that a resume keeps."""
-        judge = self._judge
-        if judge and judge.failures_in_a_row <= (judge.counts - self._counted)["failures"]:
-            return self.judge_down()
-        return []
-
     def after_step(self, metrics: dict[str, float]) -> Iterator[Alarm]:
         self._health.observe(metrics)
         yield from self._health.alarms()
@@ -55,6 +49,9 @@ class Watch:
         yield from self._judge_alarms()
 
     def judge_down(self) -> list[Alarm]:
+        """Settled before the scores are used, so that an outage spoils nothing a resume keeps."""
+        if self._judge:
+            settle(self._judge.call_until_heard(self._job.config.health.max_judge_failures))
         return [alarm for alarm in self._judge_alarms() if alarm.stops]
 
     def _judge_alarms(self) -> Iterator[Alarm]:

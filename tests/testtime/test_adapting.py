@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -109,6 +110,13 @@ def test_a_stopped_run_resumes_by_problem_to_the_unbroken_result(adapt, tmp_path
     assert (resumed.results, resumed.adapters) == (unbroken.results, unbroken.adapters)
     assert resumed.rollouts == unbroken.rollouts and len(resumed.calls) == len(unbroken.calls) / 2
     assert [row["step"] for row in resumed.metrics] == [row["step"] for row in unbroken.metrics]
+
+
+def test_a_resume_does_without_the_adapter_that_the_run_started_from(adapt):
+    (start,) = adapt().folder.problems.iterdir()
+    run = adapt(model__adapter=str(start))
+    shutil.rmtree(start)
+    assert adapt(resume=run.folder.path, model__adapter=str(start)).results == run.results
 
 
 @pytest.mark.parametrize(

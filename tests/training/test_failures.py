@@ -68,6 +68,10 @@ def test_a_full_disk(code):
     assert "The disk is full" in explained(OSError(code, "full"))
 
 
+def test_a_file_that_may_grow_no_more():
+    assert "ulimit -f" in explained(OSError(errno.EFBIG, "File too large"))
+
+
 def test_a_full_disk_as_pytorch_reports_it(tmp_path):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))

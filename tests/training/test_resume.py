@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -125,6 +127,58 @@ def test_a_judge_that_goes_down_leaves_no_trace(tiny_qwen, tmp_path, answered):
     assert summary["eval"]["n"] == 4
 
 
+def test_an_outage_shorter_than_the_limit_in_one_step_spoils_no_step(tiny_qwen, tmp_path):
+    with JudgeServer(lambda _: {"score": 1}) as server:
+        changes = {"grpo__max_steps": 3, "eval__size": 0, "health__audit": False}
+        config = short_run(tiny_qwen, rewards=["helpfulness"], **changes, **server.settings)
+        answers = iter([{"score": 1}] * 14)  # of 8 a step, and it takes 10 failures to stop
+        server.answer = lambda _: next(answers, Raw(401))
+        with pytest.raises(au.RunError, match="10 times in a row"):
+            au.train(config, output_dir=tmp_path)
+        server.answer = lambda _: {"score": 1}
+        au.train(resume=tmp_path)
+    assert [row["rewards/helpfulness/unscored"] for row in step_rows(tmp_path)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("changed", ["lessons", "held_out"])
+def test_changed_prompts_of_transcripts_are_refused(tiny_qwen, tmp_path, changed):
+    files = {name: tmp_path / f"{name}.csv" for name in ("lessons", "held_out")}
+    for name, file in files.items():
+        file.write_text(f"prompt,completion\nSay {name}.,abc\nSay {name} again.,abc\n")
+    paths = {"data__train": files["lessons"], "data__eval": files["held_out"]}
+    run = au.sft(short_run(tiny_qwen, sft__max_steps=1, **paths), output_dir=tmp_path / "run")
+    files[changed].write_text(files[changed].read_text().replace("Say", "Never write"))
+    with pytest.raises(au.InputError, match="transcripts have changed"):
+        au.sft(resume=run.folder)
+
+
+def test_a_project_that_moves_with_its_run_needs_no_new_settings(tiny_qwen, tmp_path):
+    model = shutil.copytree(tiny_qwen, (old := tmp_path / "old") / "model")
+    (old / "tasks.csv").write_text("question\n" + "".join(f"Price {n}?\n" for n in range(10)))
+    (old / "mine.py").write_text("def mine(completions): return [len(str(c)) for c in completions]")
+    change_database(old / "shop.db", "create table prices as select 1 as price")
+    files = {"data__train": old / "tasks.csv", "data__database": old / "shop.db"}
+    config = short_run(model, rewards=[f"{old}/mine.py:mine"], grpo__max_steps=1, **files)
+    au.train(config, output_dir=old / "runs" / "one")
+    run = (new := old.rename(tmp_path / "new")) / "runs" / "one"
+    assert au.evaluate(run, samples=1)["eval"]["n"] == 2
+    assert au.train(resume=run).summary["model"] == str(new / "model")
+    change_database(new / "shop.db", "update prices set price = 2")
+    with pytest.raises(au.InputError, match=r"data\.database: .* does not hold what it held"):
+        au.train(resume=run)
+
+
+def change_database(file, statement):
+    with closing(sqlite3.connect(file)) as connection, connection:
+        connection.execute(statement)
+
+
+def test_a_resume_without_the_first_evaluation_is_refused_before_it_trains(unbroken, tmp_path):
+    shutil.rmtree((run := shutil.copytree(unbroken, tmp_path / "run")) / "evaluations")
+    with pytest.raises(au.InputError, match=r"step-0\.json is gone"):
+        au.train(resume=run, rewards=[letters])
+
+
 def test_a_stop_for_dead_groups_waits_for_the_end_of_a_reused_batch(tiny_qwen, tmp_path):
     @au.reward
     def late(rollout):
@@ -150,7 +204,7 @@ def test_a_local_model_may_move_but_not_change(tiny_qwen, tmp_path):
     weights = load_file(file := model / "model.safetensors")
     tuned = {name: 2 * each if "mlp" in name else each.clone() for name, each in weights.items()}
     save_file(tuned, file, {"format": "pt"})
-    with pytest.raises(au.InputError, match="does not hold the model that the run started with"):
+    with pytest.raises(au.InputError, match="does not hold what it held"):
         au.train(resume=run, rewards=[letters])
 
 

@@ -1,0 +1,71 @@
+"""Digests of what a run reads, so that a resume notices a change and allows a move."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from art_unsloth.config import Config
+from art_unsloth.training.job import Job
+from art_unsloth.user_code import split_reference
+
+_SAMPLES_A_FILE, _SAMPLE_BYTES = 128, 4096
+
+
+def tasks_digest(job: Job) -> str:
+    digest = hashlib.sha256()
+    for tasks in (job.tasks, job.eval_tasks):
+        digest.update(b"tasks")
+        for task in tasks:
+            # An object's own text may hold its address, which differs in every process.
+            fields = [task.prompt, task.answer, task.info, task.seed]
+            digest.update(json.dumps(fields, skipkeys=True, default=lambda _: None).encode())
+    for each in job.lessons.training + job.lessons.held_out if job.lessons else ():
+        digest.update(json.dumps([each.prompt_ids, each.completion_ids, each.loss_mask]).encode())
+    return digest.hexdigest()
+
+
+def file_digests(config: Config) -> dict[str, str]:
+    """By setting: of a local model and of a database."""
+    digests = {}
+    if (model := Path(config.model.name)).is_dir():
+        digests["model.name"] = _weights_digest(model)
+    if (database := Path(config.data.database or "")).is_file():
+        with database.open("rb") as file:
+            digests["data.database"] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def _weights_digest(model: Path) -> str:
+    """From samples, as reading all of them would take a minute."""
+    digest = hashlib.sha256()
+    for weights in sorted([*model.glob("*.safetensors")] or model.glob("pytorch_model*.bin")):
+        with weights.open("rb") as file:
+            size = weights.stat().st_size
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def code_digests(config: Config) -> dict[str, str]:
+    """Of the Python files that the settings name, but not of what those import."""
+    found: list[Path] = []
+    without_folders(config.model_dump(mode="json"), found)
+    sources: dict[str, bytes] = {}
+    for file in filter(Path.is_file, dict.fromkeys(found)):
+        sources[file.name] = sources.get(file.name, b"") + file.read_bytes()
+    return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
+
+
+def without_folders(value: Any, found: list[Path]) -> Any:
+    """Each `folder/file.py:name` as `file.py:name`, since code may move. `found` gets the files."""
+    if isinstance(value, dict):
+        return {key: without_folders(item, found) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_folders(item, found) for item in value]
+    reference = split_reference(value) if isinstance(value, str) else None
+    if not (reference and (file := Path(reference[0])).is_absolute()):
+        return value
+    found.append(file)
+    return f"{file.name}:{reference[1]}"
