@@ -132,6 +132,7 @@ def _field(moment: datetime, token: str, is_minute: bool, is_twelve_hour: bool) 
 
 
 def _tokens(code: str) -> list[str]:
+    code = code.replace("_)_(", "_);_(")  # openpyxl's copy of Accounting lacks its semicolons
     tokens = [*_TOKEN.findall(code), ";"]
     return tokens[: tokens.index(";")]
 

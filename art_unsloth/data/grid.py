@@ -22,6 +22,7 @@ _TOTAL = re.compile(
     r"\W*",
     re.IGNORECASE,
 )
+_RULE = re.compile(r"\s*(:?-{3,}:?\s*)?")  # as under the header of a Markdown table
 _FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 
 
@@ -88,6 +89,9 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
             logger.warning("%s: skipped a repeat of the header.", where)
             # Files that were joined may order their columns differently.
             names = [spellings.get(n, spellings.get(name_key(n), n)) for n in _column_names(record)]
+            continue
+        if "---" in first and all(map(_RULE.fullmatch, cells)):
+            logger.warning("%s: skipped a row of dashes.", where)
             continue
         check_length(sum(map(len, cells)), where)
         if not ragged and any(map(str.strip, cells[len(names) :])):

@@ -1,6 +1,7 @@
 """Rows from JSON Lines or JSON. One reader takes both, as people mix up the two suffixes."""
 
 import json
+import logging
 import re
 import sys
 from collections import Counter
@@ -10,6 +11,8 @@ from typing import Any
 from art_unsloth.data.rows import MAX_NESTING, Row, check_length, check_nesting, too_deep
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import name_key
+
+logger = logging.getLogger(__name__)
 
 _NEXT_TOKEN = re.compile(r"[^\s,]")
 _COMMENT = re.compile(r"(//|#).*")
@@ -21,7 +24,7 @@ _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "ans
 def json_rows(text: str, name: str, expected: set[str]) -> Iterator[Row]:
     for value, start, end, line in _values(text, name):
         where = f"{name}, line {line}"
-        wrapped = _wrapped_rows(value, expected) if _is_all(text, start, end) else None
+        wrapped = _wrapped_rows(value, name, expected) if _is_all(text, start, end) else None
         if wrapped is None:
             yield _as_row(value, text[start:end], where)
             continue
@@ -80,16 +83,26 @@ def _is_all(text: str, start: int, end: int) -> bool:
     return not _NEXT_TOKEN.search(text, end) and not _NEXT_TOKEN.search(text, 0, start)
 
 
-def _wrapped_rows(value: Any, expected: set[str]) -> list[Any] | None:
+def _wrapped_rows(value: Any, name: str, expected: set[str]) -> list[Any] | None:
     """The rows of a file such as {"version": 1, "data": [...]}, or None if it is itself a row."""
-    if not isinstance(value, dict) or expected & set(map(name_key, value)):
+    if not isinstance(value, dict):
         return None
     tables = [
         items
         for items in value.values()
         if isinstance(items, list) and items and isinstance(items[0], dict) and not _is_chat(items)
     ]
-    return tables[0] if len(tables) == 1 else None
+    if len(tables) != 1:
+        return None
+    if not (own := expected.intersection(map(name_key, value))):
+        return tables[0]
+    if expected.intersection(map(name_key, tables[0][0])):
+        logger.warning(
+            "%s: read as one row, because of its key %r. Remove that to read the rows inside it.",
+            name,
+            min(own),
+        )
+    return None
 
 
 def _is_chat(items: list[Any]) -> bool:

@@ -37,6 +37,7 @@ SAME_TASKS = {
     "joined-fewer.csv": CSV.replace("answer", "answer,level").replace(
         "Sodium", "question,answer\nSodium"
     ),
+    "ruled.csv": CSV.replace("answer", "answer\n:---,-----"),
     "fence.csv": f"```csv\n{CSV}```\n",
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": f"{ONE}\n\n{{}}\n{TWO}",
@@ -96,6 +97,11 @@ def test_row_length_limit(load, monkeypatch, name, content):
     monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 12)
     with pytest.raises(InputError, match="longer than the limit"):
         load(name, content)
+
+
+def test_rows_inside_a_file_that_is_itself_a_task_are_warned_of(load, caplog):
+    assert len(load("a.json", f'{{"prompt": "Be brief.", "data": [{ONE}, {TWO}]}}')) == 1
+    assert "a.json: read as one row" in caplog.text
 
 
 def test_a_long_cell_is_read_whole(load):

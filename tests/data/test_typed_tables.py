@@ -4,6 +4,7 @@ from decimal import Decimal
 import openpyxl
 import pyarrow
 import pytest
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 from pyarrow import parquet
 
 from art_unsloth.config.schema import DataSettings
@@ -43,6 +44,7 @@ def test_spreadsheet_cells_read_as_they_look(tmp_path):
         ((-1.1, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'), "-1.10"),
         ((1.1, r"#,##0.00\ [$€-407]"), "1.10"),
         ((2.5, '0.00 "m2, 100%"'), "2.50"),
+        ((1.1, BUILTIN_FORMATS[44]), "1.10"),
         ((1.1, "0.00#"), "1.10"),
         ((0.5, ".00"), "0.50"),
         ((-0.001, "0.00"), "0.00"),
