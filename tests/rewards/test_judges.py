@@ -124,7 +124,7 @@ def test_the_policys_text_stays_inside_its_string(text):
     assert not any(token in quoted for token in ("<|", "[INST]", "</"))
 
 
-@given(TEXT)
+@given(TEXT | (st.floats(-2, 12) | st.floats()).map(lambda score: json.dumps({"score": score})))
 def test_any_reply_gives_a_score_in_range_or_a_failure(text):
     try:
         _, (score,) = read_verdict(["score"], json_object(text))
