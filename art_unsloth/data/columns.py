@@ -68,8 +68,10 @@ def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def messages_in(row: Row, column: str, role: str) -> list[Message]:
-    """The cell as chat messages. Plain text is one message from `role`."""
+    """The cell as chat messages. Plain text, or a reply that is a number, is one from `role`."""
     value = row.values[column]
+    if role == "assistant" and isinstance(value, int | float):
+        value = str(value)
     may_be_written_out = row.text_only or name_key(column) == "messages"
     if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
         value = _parse_messages(value, f"{row.where}, column {column!r}")

@@ -61,8 +61,6 @@ def conversations_from_python(items: Iterable[Any], settings: DataSettings) -> l
 def _conversation(row: Row, settings: DataSettings) -> Conversation:
     def first_filled(names: tuple[str, ...], role: str) -> list[Message]:
         filled = [c for c in find_columns(row, names) if not is_blank(row.values[c])]
-        if filled and role == "assistant" and isinstance(row.values[filled[0]], int | float):
-            row.values[filled[0]] = str(row.values[filled[0]])
         return messages_in(row, filled[0], role) if filled else []
 
     messages = first_filled(("messages", *prompt_names(settings)), "user")

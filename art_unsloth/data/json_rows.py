@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 _NEXT_TOKEN = re.compile(r"[^\s,]")
 _COMMENT = re.compile(r"(//|#).*")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_CONVERSATION = re.compile(r'\[\s*\{\s*"role"\s*:\s*"\w+"\s*,\s*"content"')
+_CONVERSATION = re.compile(
+    r'\[\s*\{\s*(?:"role"\s*:\s*"\w+"\s*,\s*"content"'
+    r'|"content"\s*:\s*"(?:[^"\\]++|\\.)*+"\s*,\s*"role"\s*:\s*"(?:system|user|assistant)")'
+)
 _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "answer": "4"}.'
 
 

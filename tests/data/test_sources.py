@@ -24,8 +24,9 @@ def from_python(*items, **settings):
 
 def test_rows_of_mixed_shapes(load):
     rows = [{"prompt": "2 + 2?"}, {"Messages ": [USER]}, {"problem": [USER]}, "2 + 2?", [USER]]
+    rows.append([{"content": "2 + 2?", "role": "user"}])
     tasks = load("a.jsonl", "\n".join(map(json.dumps, rows)))
-    assert [(task.prompt, task.seed) for task in tasks] == [([USER], seed) for seed in range(5)]
+    assert [(task.prompt, task.seed) for task in tasks] == [([USER], seed) for seed in range(6)]
 
 
 @pytest.mark.parametrize(
@@ -123,9 +124,11 @@ def test_seed_column_and_limit(load):
 
 
 def test_completions(write):
-    rows = [{"prompt": "2 + 2?", "completion": c, "answer": "4"} for c in ("4", [REPLY], "", None)]
+    rows = [
+        {"prompt": "2 + 2?", "completion": c, "answer": "4"} for c in ("4", [REPLY], "", None, 0)
+    ]
     rollouts = load_completions(write("a.json", json.dumps(rows)), DataSettings())
-    assert [rollout.text for rollout in rollouts] == ["4", "4", "", ""]
+    assert [rollout.text for rollout in rollouts] == ["4", "4", "", "", "0"]
     assert rollouts[1].messages == [USER, REPLY]
     assert rollouts[0].task.info == {"prompt": "2 + 2?", "answer": "4"}
     with pytest.raises(InputError, match="line 1: there is no completion"):
