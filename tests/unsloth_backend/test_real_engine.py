@@ -44,6 +44,17 @@ def test_a_card_without_bfloat16_does_not_multiply_in_it(on_a_t4):
     assert dtypes == {torch.float16}
 
 
+def flashinfer_as_vllm_first_sees_it():
+    from vllm.utils.flashinfer import has_flashinfer
+
+    with mock.patch("shutil.which", return_value="nvcc"):
+        return has_flashinfer.__wrapped__()
+
+
+def test_vllm_never_counts_on_the_flashinfer_that_unsloth_will_hide(on_card):
+    assert not on_card(flashinfer_as_vllm_first_sees_it)
+
+
 def load_after_an_import_of_the_users(config):
     real_engine.install()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # as that import leaves it

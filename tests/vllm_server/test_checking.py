@@ -58,12 +58,13 @@ def test_a_server_that_takes_no_adapters(tiny_qwen, options, environment, fix):
 
 @pytest.mark.slow
 def test_the_key_comes_from_the_environment(tiny_qwen, monkeypatch):
-    with StandIn(tiny_qwen, environment=TAKES_ADAPTERS | {"VLLM_API_KEY": "right"}) as server:
+    with StandIn(tiny_qwen, environment=TAKES_ADAPTERS | {"VLLM_API_KEY": "x"}) as server:
         for key, said in {"": "wants a key", "wrong": "refuses", "né": "characters"}.items():
             monkeypatch.setenv("VLLM_API_KEY", key)
             assert said in problems(tiny_qwen, **server.settings)
-        monkeypatch.setenv("VLLM_API_KEY", "right")
+        monkeypatch.setenv("VLLM_API_KEY", "x")
         assert problems(tiny_qwen, **server.settings) == ""
+        assert "--max-lora-rank 32" in problems(tiny_qwen, **server.settings, lora__r=24)
 
 
 def test_an_absent_server_comes_with_the_command_that_starts_it(tiny_qwen):

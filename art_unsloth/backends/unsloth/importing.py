@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from art_unsloth.backends.choice import USE_PORTABLE
 from art_unsloth.backends.hardware import cache_folder
@@ -31,6 +32,10 @@ def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
     # With a CUDA toolkit it would force FlashInfer's sampler on vLLM, which then does not start
     # below compute capability 8.0. A request with a seed never uses that sampler.
     os.environ["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"
+    # Unsloth hides the package only after vLLM has noted it as present. From compute capability
+    # 9.0, vLLM would then import it as it warms up.
+    hidden: dict[str, Any] = {"flashinfer": None}
+    sys.modules.update(hidden)
     # Standby replaces gpu_memory_utilization by a figure of its own unless it is told not to.
     is_chosen = settings.gpu_memory_utilization is not None
     os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))

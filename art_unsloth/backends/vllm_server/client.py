@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -136,7 +137,8 @@ class Client:
             return Answer(HTTPStatus.OK, content, "")
         failure = content.get("error")
         said = str(failure.get("message") if isinstance(failure, dict) else response.text)
-        said = said.replace(self.key, "[key]") if self.key else said  # it goes into the run folder
+        if self.key:  # it goes into the run folder. A short key must not garble other words.
+            said = re.sub(rf"(?<!\w){re.escape(self.key)}(?!\w)", "[key]", said)
         complaint = " ".join(f"status {response.status_code}, {said}".split())
         return Answer(response.status_code, content, complaint.rstrip(",.")[:400])
 
