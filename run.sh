@@ -31,5 +31,10 @@ if ! cmp -s "$root/requirements.txt" "$venv/installed.txt"; then
     cp "$root/requirements.txt" "$venv/installed.txt"
 fi
 
+# Scripts in any folder can then import art_unsloth, also after the checkout has moved.
+for packages in "$venv"/lib/python*/site-packages; do
+    [ -f "$packages/art_unsloth.pth" ] || echo ../../../.. >"$packages/art_unsloth.pth"
+done
+
 export VIRTUAL_ENV="$venv" PATH="$venv/bin:$PATH"
 exec "$@"
