@@ -15,7 +15,7 @@ from art_unsloth.coding.assertions import Callee, case_of
 from art_unsloth.coding.comparing import brief
 from art_unsloth.coding.literals import expression, parse, value_of
 from art_unsloth.coding.problems import Case, Rule, Unknown
-from art_unsloth.data.rows import name_key
+from art_unsloth.types import name_key
 
 _INPUTS = ("input", "args", "stdin")
 _OUTPUTS = ("output", "expected", "expected_output", "stdout")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_unsloth.errors import InputError
-from art_unsloth.types import name_key as name_key
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.types import Env, Message, Task, as_messages
+from art_unsloth.types import Env, Message, Task, as_messages, spelling_of
 from art_unsloth.user_code import settle
 
 Factory = Callable[[], Any]
@@ -22,7 +22,8 @@ class TrlEnv(Env):
         row = {"answer": task.answer, **task.info, "prompt": task.prompt}
         factory = self._factory
         if isinstance(factory, Mapping):
-            if (name := row.pop("environment", None)) not in factory:
+            column = spelling_of("environment", row) or "environment"
+            if (name := row.pop(column, None)) not in factory:
                 cause = f"its `environment` column holds {name!r}."
                 raise InputError(cause, suggest(str(name), factory))
             factory = factory[name]
@@ -52,8 +53,9 @@ def _is_tool(name: str, method: Any) -> bool:
 
 def _accepted(reset: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(reset).parameters
-    if "task" not in row and (task := parameters.get("task")) and task.default is task.empty:
+    named = {name: row[column] for name in parameters if (column := spelling_of(name, row))}
+    if "task" not in named and (task := parameters.get("task")) and task.default is task.empty:
         raise InputError("reset() takes a task, but the class is no au.Env.", "Subclass au.Env.")
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return row
-    return {name: value for name, value in row.items() if name in parameters}
+        return row | named
+    return named

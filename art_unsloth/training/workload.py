@@ -169,7 +169,7 @@ def require_like_tasks(config: Config, given: Given, evaluation: Sequence[Task])
 
 
 def _has_columns(built_in: BuiltInTask, tasks: Sequence[Task]) -> bool:
-    return all(built_in.columns <= task.info.keys() for task in tasks)
+    return all(column in task.info for task in tasks for column in built_in.columns)
 
 
 def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:

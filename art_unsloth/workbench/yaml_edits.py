@@ -8,6 +8,13 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scanner import RoundTripScanner
+
+from art_unsloth.config.yaml_text import TabScanner
+
+
+class _Scanner(TabScanner, RoundTripScanner):
+    """Keeps comments, and takes the tabs that the presets' own reader takes."""
 
 
 class Document:
@@ -37,10 +44,11 @@ class Document:
         self.text = before + written.getvalue() + after
 
     def _span(self, top: str, lines: list[str]) -> tuple[int, int]:
-        whole = YAML().load(self.text)
+        whole = _round_trip().load(self.text)
         if whole is None:
             return len(lines), len(lines)
-        has_aliases = any(getattr(event, "anchor", None) for event in YAML().parse(self.text))
+        events = _round_trip().parse(self.text)
+        has_aliases = any(getattr(event, "anchor", None) for event in events)
         is_odd = re.search("^\\.\\.\\.|[\x0b\x0c\x1c-\x1e\x85\u2028\u2029]", self.text, re.M)
         if has_aliases or is_odd or whole.merge or whole.fa.flow_style():
             return 0, len(lines)  # its entries do not stand on lines of their own
@@ -88,8 +96,14 @@ def number(text: str) -> Any:
     return YAML().load(text) if is_number else text
 
 
+def _round_trip() -> YAML:
+    yaml: Any = YAML()  # its Scanner is typed as one exact class
+    yaml.Scanner = _Scanner
+    return yaml
+
+
 def _styled_like(text: str) -> YAML:
-    yaml = YAML()
+    yaml = _round_trip()
     yaml.preserve_quotes, yaml.width = True, 4096
     key, dash = re.search(r"^( +)\w", text, re.M), re.search(r"^( *)- ", text, re.M)
     indent = len(key[1]) if key else 2

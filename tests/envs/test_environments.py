@@ -101,10 +101,11 @@ def test_an_episode_that_failed_is_neither_helped_nor_hurt(tiny_qwen):
 
 
 @pytest.mark.parametrize("env", [Stock, lambda: Stock(), {"stock": Stock}])
-def test_a_class_written_for_trl_works_unchanged(tiny_qwen, env):
+@pytest.mark.parametrize("spelled", [str.lower, str.title])
+def test_a_class_written_for_trl_works_unchanged(tiny_qwen, env, spelled):
     seen = []
     rewards = [au.reward(lambda rollout: seen.append(rollout.env.count), name="look")]
-    task = au.Task("Get to 5.", info={"start": "2", "environment": "stock"})
+    task = au.Task("Get to 5.", info={spelled("start"): "2", spelled("environment"): "stock"})
     replies = [call("add", '{"amount": 3}'), "Done."]
     group, _ = play_script(tiny_qwen, replies, env=env, task=task, size=2, rewards=rewards)
     assert group[0].messages[0]["content"] == "Get to 5. You have 2."

@@ -63,6 +63,7 @@ def test_a_copy_of_a_shipped_preset_means_the_same(tmp_path, name):
         "grpo: {max_steps: &n 8}\nlora: {r: *n}\n",
         "---\nlora:\n  # r: 8\n...\n",
         "lora: 5",
+        "extends:\tsmol-demo\t\nlora:\n  r:\t8\t# small\n\t\n  lora_alpha: 16\n",
         "data:\n  system_prompt: |\n    # Rules\n",
     ],
 )
