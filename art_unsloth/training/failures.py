@@ -31,7 +31,9 @@ _MAX_UTILIZATION = 0.95
 
 
 @contextmanager
-def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[None]:
+def explaining_failures(
+    config: Config, is_loading: bool = False, is_supervised: bool = False
+) -> Iterator[None]:
     try:
         yield
     except ExplainedError:
@@ -41,7 +43,11 @@ def explaining_failures(config: Config, is_loading: bool = False) -> Iterator[No
         if shortage := next(filter(_is_out_of_memory, chain), None):
             text = " ".join(describe(link) for link in chain).lower()
             when = "while the model was loading" if is_loading else "during training"
-            fixes = _loading_fixes(config, text) if is_loading else _training_fixes(config, text)
+            fixes = (
+                _loading_fixes(config, text)
+                if is_loading
+                else _training_fixes(config, text, is_supervised)
+            )
             cause = f"Out of memory {when}: {describe(shortage).splitlines()[0]}"
             raise RunError(cause, _either(fixes)) from error
         if any(map(_is_full_disk, chain)):
@@ -88,20 +94,21 @@ def _loading_fixes(config: Config, text: str) -> list[str]:
     return [*fixes, "close other programs", "choose a smaller model.name"]
 
 
-def _training_fixes(config: Config, text: str) -> list[str]:
-    grpo, fixes = config.grpo, []
-    batch = grpo.per_device_train_batch_size
+def _training_fixes(config: Config, text: str, is_supervised: bool) -> list[str]:
+    section, fixes = "sft" if is_supervised else "grpo", []
+    batch = getattr(config, section).per_device_train_batch_size
     if smaller := max((n for n in range(1, batch) if batch % n == 0), default=0):
+        accumulation = getattr(config, section).gradient_accumulation_steps * batch // smaller
         fixes.append(
-            f"lower grpo.per_device_train_batch_size to {smaller} and raise "
-            f"grpo.gradient_accumulation_steps to {grpo.rollouts_per_step // smaller}, "
-            "which learns the same"
+            f"lower {section}.per_device_train_batch_size to {smaller} and raise "
+            f"{section}.gradient_accumulation_steps to {accumulation}, "
+            + ("in a new run" if is_supervised else "which learns the same")
         )
     recompute = config.model.gradient_checkpointing
     is_on_a_gpu = any(name in text for name in ("cuda", "cublas", "mps", "xpu"))
     if recompute is False or (recompute == "auto" and not is_on_a_gpu):
         fixes.append("set model.gradient_checkpointing to true")
-    shorter = [f"{fix}, in a new run" for fix in _shorter_completions(config)]
+    shorter = [f"{fix}, in a new run" for fix in _shorter_completions(config) if not is_supervised]
     return [*fixes, *_smaller_share(config), *shorter, "close other programs"]
 
 

@@ -5,6 +5,7 @@ import time
 
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.evaluation import evaluate
+from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.guard import guard_sampler
 from art_unsloth.training.stage import Stage, Workplace
 
@@ -38,7 +39,7 @@ def train_supervised(place: Workplace) -> None:
     logger.info("Supervised training on %d transcripts.", len(lessons.training))
     began = time.perf_counter()
     if stage.step < lessons.steps:
-        with stage.training():
+        with stage.training(), explaining_failures(job.config, is_supervised=True):
             trainer.run(after_step, stage.checkpoint)
     if job.kind == "sft" and job.is_evaluated:
         if job.eval_tasks:  # or a stale sampler would report the base model's score again

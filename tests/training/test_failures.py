@@ -4,9 +4,11 @@ import resource
 import pytest
 import torch
 
-from art_unsloth import InputError, RunError, load_config
+from art_unsloth import InputError, RunError, load_config, sft
 from art_unsloth.backends.hardware import Card
+from art_unsloth.backends.portable.trainer import PortableSupervisedTrainer
 from art_unsloth.training import failures
+from tests.runs_on_disk import short_run
 
 # As PyTorch, vLLM and Unsloth word them.
 CUDA = RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
@@ -66,6 +68,16 @@ def test_a_cpu_is_told_to_recompute(error):
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_full_disk(code):
     assert "The disk is full" in explained(OSError(code, "full"))
+
+
+def test_supervised_training_is_told_of_its_own_batch(tiny_qwen, tmp_path, monkeypatch):
+    def run_out(*_, **__):
+        raise CPU
+
+    monkeypatch.setattr(PortableSupervisedTrainer, "compute_loss", run_out)
+    config = short_run(tiny_qwen, sft__per_device_train_batch_size=4, sft__max_steps=1)
+    with pytest.raises(RunError, match=r"sft\.per_device_train_batch_size to 2"):
+        sft(config, transcripts=[{"prompt": "Hi?", "completion": "Hi."}], output_dir=tmp_path)
 
 
 def test_a_file_that_may_grow_no_more():
