@@ -6,11 +6,12 @@ way, so neither loading nor evaluation counts.
 
 import argparse
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import art_unsloth as au
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.training.evaluation import evaluate, evaluation_metrics
+from art_unsloth.training.loading import load_model
 from benchmarks.sides import CPU_BASELINE, run_side
 
 
@@ -22,15 +23,13 @@ def main():
     arguments = parser.parse_args()
     changes = {"grpo.max_steps": arguments.steps, "grpo.save_steps": arguments.every}
     changes |= {"grpo.save_total_limit": arguments.steps, "model.device": "cpu"}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         sides = {CPU_BASELINE: "trl-cpu", "art-unsloth": "ours"}
         runs = {
             s: run_side(s, "smol-demo", changes, folder=Path(scratch, s)) for s in sides.values()
         }
         job = au.check(au.load_config("smol-demo", changes)).require_job()
-        backend = load_backend(
-            job.choice, job.config, job.rules.chat, job.context_length, Path(scratch)
-        )
+        backend = load_model(job, cleanup)
         from art_unsloth.backends import adapter
 
         for name, side in sides.items():

@@ -5,7 +5,6 @@ import os
 import secrets
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.hardware import describe_hardware
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
@@ -27,6 +25,7 @@ from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.digests import code_digests, file_digests, tasks_digest
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
+from art_unsloth.training.loading import load_model
 from art_unsloth.training.resuming import allowed_changes
 from art_unsloth.training.seen import record_seen
 from art_unsloth.training.stopping import StopRequests
@@ -145,12 +144,9 @@ def _load_and_work(
     summary: dict[str, Any] = {}
     try:
         folder.record(wandb=wandb.info)
-        with tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch, ExitStack() as cleanup:
-            logger.info("Loading %s.", config.model.name)
-            with stop.safe_to_interrupt(), explaining_failures(config, is_loading=True):
-                backend = load_backend(
-                    job.choice, config, job.rules.chat, job.context_length, Path(scratch), cleanup
-                )
+        with ExitStack() as cleanup:
+            with stop.safe_to_interrupt():
+                backend = load_model(job, cleanup)
             logger.info("Loaded on %s, in %s.", backend.model.device, backend.model.dtype)
             folder.record(device=str(backend.model.device), dtype=str(backend.model.dtype))
             from art_unsloth.backends.memory import PeakMemory

@@ -1,21 +1,18 @@
 """A run under `torchrun` or `accelerate launch`."""
 
 import logging
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.launch import Launch
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.training.conducting import RunResult, Work
-from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
+from art_unsloth.training.loading import load_model
 from art_unsloth.types import Kind
 
 if TYPE_CHECKING:
@@ -76,11 +73,7 @@ def assist(launch: Launch, job: Job) -> RunResult:
     logging.getLogger("art_unsloth").setLevel(logging.WARNING)
     with ExitStack() as cleanup:
         cleanup.enter_context(closing_models(job.rules.rewards))
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="art-unsloth-")))
-        with explaining_failures(job.config, is_loading=True):
-            backend = load_backend(
-                job.choice, job.config, job.rules.chat, job.context_length, scratch
-            )
+        backend = load_model(job, cleanup)
         from art_unsloth.backends.link import Link
         from art_unsloth.training.assisting import Assistant
 

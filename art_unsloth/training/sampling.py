@@ -1,15 +1,13 @@
 """Real rollouts without a run, to see what the model does before any time goes into it."""
 
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.rewards.scoring import assign_advantages
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
+from art_unsloth.training.loading import load_model
 from art_unsloth.types import Rollout, Task, derive_seed
 
 
@@ -17,14 +15,8 @@ def sample_groups(job: Job, tasks: Sequence[Task]) -> list[list[Rollout]]:
     """A scored group for each task, from the model and model.adapter."""
     config, grpo = job.config, job.config.grpo
     groups: list[list[Rollout]] = []
-    with (
-        tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch,
-        ExitStack() as cleanup,
-        explaining_failures(config),
-    ):
-        backend = load_backend(
-            job.choice, config, job.rules.chat, job.context_length, Path(scratch), cleanup
-        )
+    with ExitStack() as cleanup, explaining_failures(config):
+        backend = load_model(job, cleanup)
         if job.start:
             from art_unsloth.backends import adapter
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def adapt(config, folder):
     from art_unsloth.testtime import prompts
-    from art_unsloth.training import conducting
+    from art_unsloth.training import loading
 
     def reply(prompt, rng):
         """Right and wrong in turn, so that no group is dead."""
@@ -24,7 +24,7 @@ def adapt(config, folder):
     errors = itertools.cycle([0, 1])
     # Triton's interpreter takes its time by the token.
     prompts.deduction = lambda _, triple, __: f"Say {triple.output}"
-    conducting.load_backend = with_writer(reply, [])
+    loading.load_backend = with_writer(reply, [])
     au.adapt(config, output_dir=folder)
 
 

@@ -1,13 +1,10 @@
 """`eval`: two models on the same tasks, through the episodes and rewards of training."""
 
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.deploy.comparison.report import summarise
@@ -19,6 +16,7 @@ from art_unsloth.runs.trained import Trained
 from art_unsloth.training.evaluation import evaluate
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
+from art_unsloth.training.loading import load_model
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 
@@ -78,11 +76,7 @@ def _play_both(
     config = job.config
     with ExitStack() as cleanup, explaining_failures(config):
         cleanup.enter_context(closing_models(job.rules.rewards))
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="art-unsloth-")))
-        logger.info("Loading %s.", config.model.name)
-        with explaining_failures(config, is_loading=True):
-            chat, length = job.rules.chat, job.context_length
-            backend = load_backend(job.choice, config, chat, length, scratch, cleanup)
+        backend = load_model(job, cleanup)
         from art_unsloth.backends import adapter  # these import TRL, so after Unsloth
         from art_unsloth.training.guard import guard_sampler
 
