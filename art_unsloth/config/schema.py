@@ -167,9 +167,9 @@ class DataSettings(Section):
     subset: str | None = None
     """The configuration of a hub data set, such as main for openai/gsm8k."""
     train_split: str = "train"
-    """The split of a hub data set to train on."""
+    """The split of a hub data set, or the sheet of a workbook, to train on."""
     eval_split: str = "test"
-    """The split to take when data.eval is a hub data set."""
+    """The split to take when data.eval is a hub data set, or the sheet when it is a workbook."""
     database: str | None = None
     """A SQLite file for the sql task and its tools. Unset, a shop's database is generated."""
     max_samples: Int | None = Field(default=None, ge=1)
