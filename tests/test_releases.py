@@ -2,6 +2,7 @@
 
 import inspect
 import shutil
+from typing import Literal, get_args, get_origin
 
 import gymnasium
 import pytest
@@ -27,6 +28,12 @@ INTERNAL_MEMBERS = {"add_observed", "add_sampled", "beginning", "facts", "job", 
 INTERNAL_OPTIONS = {"get_judge", "max_steps", "sandbox", "tasks"}  # the run fills these in
 
 
+def choices(annotation):
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return [choice for part in get_args(annotation) for choice in choices(part)]
+
+
 def public_names():
     """Everything that a user's program or preset can spell, one a line."""
     for module in (au, teacher):
@@ -45,7 +52,9 @@ def public_names():
         yield from (f"command {name} {flag}" for each in command.params for flag in each.opts)
     yield from (f"key {key}" for key in au.Config.model_fields)
     for name, section in SECTIONS.items():
-        yield from (f"key {name}.{key}" for key in section.model_fields)
+        for key, field in section.model_fields.items():
+            yield f"key {name}.{key}"
+            yield from (f"key {name}.{key}={choice}" for choice in choices(field.annotation))
     for kind, names in {
         "preset": preset_names(),
         "task": BUILT_IN_TASKS,

@@ -10,7 +10,12 @@ from transformers import PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.trainer import Checkpointing, FiniteGradients, exact_arguments
+from art_unsloth.backends.trainer import (
+    Checkpointing,
+    CurrentSchedule,
+    FiniteGradients,
+    exact_arguments,
+)
 from art_unsloth.config import Config
 from art_unsloth.types import Transcript
 
@@ -47,6 +52,7 @@ class SupervisedTrainer(SFTTrainer, Checkpointing):
             )
         self.remove_callback(PrinterCallback)
         self.add_callback(FiniteGradients(self))
+        self.add_callback(CurrentSchedule())
 
     def run(
         self, after_step: Callable[[int, dict[str, float]], None], checkpoint: Path | None = None

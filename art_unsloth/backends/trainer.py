@@ -113,6 +113,15 @@ class FiniteGradients(TrainerCallback):
             raise NotFiniteError
 
 
+class CurrentSchedule(TrainerCallback):
+    """A checkpoint holds its next step's rate, which is 0 at the end of a run now made longer."""
+
+    def on_train_begin(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
+        if lr_scheduler.last_epoch > 0:
+            lr_scheduler.last_epoch -= 1
+            lr_scheduler.step()
+
+
 class Checkpointing:
     """For a Transformers trainer, whose own saving cannot be asked for between two steps."""
 
@@ -141,6 +150,7 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
             )
         self.remove_callback(PrinterCallback)
         self.add_callback(FiniteGradients(self))
+        self.add_callback(CurrentSchedule())
         self.beta = self.args.beta = grpo.beta
         self._reference = adapter.snapshot(model) if grpo.beta else {}
         self._passes: list[Inputs] = []

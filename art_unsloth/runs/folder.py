@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 PROBLEM_RESULT = "result.json"
 BEST = "best"
 SELECTION = "selection.json"  # in the best adapter's folder
+ADAPTER_STEP = "step.json"  # in the final one's, so that one rename replaces both
 SEEN_TASKS = "seen_tasks.txt"
 _MANIFEST = "complete.json"
 _LOCK = ".lock"
@@ -197,6 +198,10 @@ class RunFolder:
 
     def last_checkpoint_step(self) -> int:
         return max(self.checkpoint_steps(), default=0)
+
+    def adapter_step(self) -> int:
+        file = self.adapter / ADAPTER_STEP
+        return json.loads(file.read_bytes())["step"] if file.exists() else 0
 
     def selection(self) -> Row:
         """The `step` and `score` of the best adapter; empty if none is kept."""

@@ -35,7 +35,7 @@ class Trained:
         if step := folder.best_step():
             kept[BEST] = folder.best, step
         if checkpoint is None and folder.adapter.is_dir():
-            return cls(folder, folder.adapter, folder.info().get("adapter_step", 0))
+            return cls(folder, folder.adapter, folder.adapter_step())
         if (name := str(checkpoint).removeprefix("checkpoint-")) in kept:
             return cls(folder, *kept[name])
         lacks = "no final adapter yet" if checkpoint is None else f"no checkpoint {name}"

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from datetime import date
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from art_unsloth.config import Config
 from art_unsloth.training.job import Job
 from art_unsloth.user_code import split_reference
 
+_MODEL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _SAMPLES_A_FILE, _SAMPLE_BYTES = 128, 4096
 
 
@@ -17,28 +20,38 @@ def tasks_digest(job: Job) -> str:
     for tasks in (job.tasks, job.eval_tasks):
         digest.update(b"tasks")
         for task in tasks:
-            # An object's own text may hold its address, which differs in every process.
             fields = [task.prompt, task.answer, task.info, task.seed]
-            digest.update(json.dumps(fields, skipkeys=True, default=lambda _: None).encode())
+            digest.update(json.dumps(fields, skipkeys=True, default=_as_json).encode())
     for each in job.lessons.training + job.lessons.held_out if job.lessons else ():
         digest.update(json.dumps([each.prompt_ids, each.completion_ids, each.loss_mask]).encode())
     return digest.hexdigest()
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(each, default=_as_json) for each in value)
+    # Any other object's text may hold its address, which differs in every process.
+    return str(value) if isinstance(value, Number | date | bytes) else None
 
 
 def file_digests(config: Config) -> dict[str, str]:
     """By setting: of a local model and of a database."""
     digests = {}
     if (model := Path(config.model.name)).is_dir():
-        digests["model.name"] = _weights_digest(model)
+        digests["model.name"] = _model_digest(model)
     if (database := Path(config.data.database or "")).is_file():
         with database.open("rb") as file:
             digests["data.database"] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests
 
 
-def _weights_digest(model: Path) -> str:
-    """From samples, as reading all of them would take a minute."""
+def _model_digest(model: Path) -> str:
+    """The weights are sampled, as reading all of them would take a minute."""
     digest = hashlib.sha256()
+    for small in filter(Path.is_file, map(model.joinpath, _MODEL_FILES)):
+        digest.update(small.read_bytes())
     for weights in sorted([*model.glob("*.safetensors")] or model.glob("pytorch_model*.bin")):
         with weights.open("rb") as file:
             size = weights.stat().st_size

@@ -66,7 +66,7 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
             f"The run's checkpoints are the {backend} backend's, and this is {job.choice.backend}."
         )
         problems.append(Problem(cause, _start_from(folder.checkpoint(done)), "model.backend"))
-    if folder.adapter.exists() and done < folder.info().get("adapter_step", 0):
+    if done < folder.adapter_step():
         cause = "The run's last checkpoint is gone, and going back would lose its adapter."
         problems.append(Problem(cause, _start_from(folder.adapter)))
     stages = (folder, folder.warm_start) if job.kind == "grpo" and job.lessons else (folder,)

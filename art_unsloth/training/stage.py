@@ -35,10 +35,6 @@ class Workplace:
     stop: StopRequests
     memory: PeakMemory
 
-    def save_adapter(self, path: Path) -> None:
-        with files.whole_folder(path) as partial:
-            self.write_adapter(partial)
-
     def write_adapter(self, folder: Path) -> None:
         adapter.save(self.backend.model, folder)
         self.backend.tokenizer.save_pretrained(folder)

@@ -6,7 +6,8 @@ from typing import Any
 from art_unsloth.backends import adapter
 from art_unsloth.backends.link import Link
 from art_unsloth.config.schema import WandbSettings
-from art_unsloth.runs.folder import BEST
+from art_unsloth.runs import files
+from art_unsloth.runs.folder import ADAPTER_STEP, BEST
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.best import report_best
 from art_unsloth.training.evaluation import compare
@@ -23,8 +24,9 @@ def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
         train_supervised(place)
     else:
         GrpoLoop(place, link).run()
-    folder.record(adapter_step=job.steps)  # first, so that no new adapter gets an old one's score
-    place.save_adapter(folder.adapter)
+    with files.whole_folder(folder.adapter) as partial:
+        place.write_adapter(partial)
+        files.write_json(partial / ADAPTER_STEP, {"step": job.steps})
     if not job.is_evaluated:
         return {"eval": None}
     before, after = (read_evaluation(folder, step) for step in (0, job.steps))
@@ -58,4 +60,5 @@ def reach_start(place: Workplace) -> None:
         silent = WandbLog(off, folder=own.path, config={}, run_id="", logged_through=None)
         train_supervised(dataclasses.replace(place, folder=own, wandb=silent))
     if job.start or warms_up:
-        place.save_adapter(folder.start_adapter)
+        with files.whole_folder(folder.start_adapter) as partial:
+            place.write_adapter(partial)

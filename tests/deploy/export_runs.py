@@ -21,7 +21,7 @@ def write_run(path, model, strength=0.03, system=None, **changes):
     folder = RunFolder(path)
     folder.evaluations.mkdir(parents=True)
     folder.config.write_text(to_yaml(config))
-    folder.record(kind="grpo", adapter_step=4, dtype="torch.float32")
+    folder.record(kind="grpo", dtype="torch.float32")
     torch.manual_seed(0)
     lora = LoraConfig(task_type="CAUSAL_LM", **config.lora.model_dump())
     trained = get_peft_model(load(model), lora)
@@ -29,6 +29,7 @@ def write_run(path, model, strength=0.03, system=None, **changes):
         if "lora_B" in name:
             weight.data.normal_().mul_(strength)
     trained.save_pretrained(folder.adapter, save_embedding_layers=False)
+    (folder.adapter / "step.json").write_text('{"step": 4}')
     opening = [{"role": "system", "content": system}] if system else []
     rows = [
         {

@@ -50,9 +50,10 @@ def save_run(path, model, lessons=(), /, **settings):
     folder = RunFolder(path)
     folder.adapter.mkdir(parents=True)
     adapter.save(trained, folder.adapter)
+    files.write_json(folder.adapter / "step.json", {"step": 1})
     settings["model"] = {"name": str(model), "dtype": "float32", **settings.get("model", {})}
     files.write_json(folder.config, {"extends": "smol-demo", **settings})
-    folder.record(status="finished", steps=1, adapter_step=1, started="2026-01-01T00:00:00+00:00")
+    folder.record(status="finished", steps=1, started="2026-01-01T00:00:00+00:00")
     return path
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from art_unsloth.config.files import to_yaml
+from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
 from tests.runs_on_disk import read_json, read_rows, short_run
 from tests.tiny_models import save_tiny_model
@@ -93,8 +94,8 @@ def contents(folder):
         if file.name == "summary.json":
             return steady(read_json(file))
         if file.name == "run.json":
-            return [read_json(file)[key] for key in ("status", "adapter_step", "settings")]
-        is_exact = file.suffix in (".safetensors", ".yaml", ".txt") or "step-" in file.name
+            return [read_json(file)[key] for key in ("status", "settings")]
+        is_exact = file.suffix in (".safetensors", ".yaml", ".txt") or "step" in file.name
         return file.read_bytes() if is_exact or file.name == "selection.json" else None
 
     files = (path for path in folder.rglob("*") if path.is_file())
@@ -105,7 +106,9 @@ def test_twenty_kills_at_seeded_moments_all_resume_to_the_unbroken_result(trial,
     """Resumed runs are killed too. One that ends before its moment makes way for a new run."""
     moments, kills, folder = random.Random(0), [], tmp_path / "0"
     while len(kills) < 20:
+        saved = RunFolder(folder).last_checkpoint_step()
         status = trial.go_on(folder, at="*", after=moments.randrange(120))
+        assert RunFolder(folder).last_checkpoint_step() >= saved, kills
         if status == -signal.SIGKILL:
             kills.append(trial.runs.said.splitlines()[-1])
         else:

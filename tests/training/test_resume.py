@@ -3,12 +3,15 @@ import shutil
 import signal
 import sqlite3
 from contextlib import closing
+from fractions import Fraction
 
+import numpy
 import pytest
 from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.training.digests import tasks_digest
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
@@ -90,6 +93,15 @@ def test_changed_tasks_are_refused(unbroken):
     with pytest.raises(au.InputError, match="tasks or transcripts have changed"):
         changed = au.load_config(unbroken / "config.yaml", {"data.train": "letters"})
         au.train(changed, resume=unbroken, rewards=[letters])
+
+
+@pytest.mark.parametrize("make", [numpy.int64, Fraction, lambda number: {number}])
+def test_answers_that_json_lacks_are_compared_too(tiny_qwen, make):
+    def digest(answer):
+        report = au.check(short_run(tiny_qwen), tasks=[au.Task("Hi?", answer)], rewards=[letters])
+        return tasks_digest(report.job)
+
+    assert digest(make(1)) == digest(make(1)) != digest(make(2))
 
 
 def test_a_folder_that_is_being_written_is_refused(unbroken):
@@ -227,6 +239,14 @@ def test_a_finished_run_can_be_made_longer(tiny_qwen, tmp_path):
     assert [row["step"] for row in step_rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
     assert step_rows(tmp_path)[-1]["learning_rate"] == 0.01
     assert second.summary["eval"]["before"] == first.summary["eval"]["before"]
+
+
+def test_a_lengthened_run_follows_its_longer_schedule(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    longer = au.load_config(folder / "config.yaml", {"grpo.max_steps": 12})
+    au.train(longer, resume=folder, rewards=[letters])
+    rates = [row["learning_rate"] for row in step_rows(folder)[10:]]
+    assert rates == pytest.approx([0.01 * 2 / 12, 0.01 * 1 / 12])
 
 
 @pytest.mark.slow
