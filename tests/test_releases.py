@@ -106,3 +106,5 @@ def test_a_run_of_a_newer_format_is_refused(release):
     RunFolder(release / "run").record(format_version=FORMAT_VERSION + 1)
     with pytest.raises(au.InputError, match="Upgrade art-unsloth"):
         au.train(resume=release / "run")
+    starting = au.load_config(release / "run/config.yaml", {"model.adapter": str(release / "run")})
+    assert "Upgrade art-unsloth." in [problem.fix for problem in au.check(starting).problems]

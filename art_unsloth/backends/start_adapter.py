@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from art_unsloth.config.schema import LoraSettings
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import find_model_file, read_model_json
+from art_unsloth.runs.folder import RunFolder
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _MAX_RANK = 512  # as for lora.r
@@ -25,9 +26,11 @@ class StartAdapter:
 
     @classmethod
     def load(cls, source: str, lora: LoraSettings) -> "StartAdapter":
-        if Path(source, "adapter").is_dir():
-            source = str(Path(source, "adapter"))
         try:
+            if Path(source, "run.json").is_file():
+                RunFolder.existing(Path(source))  # it may be of a newer format, or need recovery
+            if Path(source, "adapter").is_dir():
+                source = str(Path(source, "adapter"))
             config = read_model_json(source, "adapter_config.json")
             weights = find_model_file(source, WEIGHTS_FILE)
         except InputError as error:

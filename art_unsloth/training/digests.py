@@ -22,8 +22,11 @@ def tasks_digest(job: Job) -> str:
         for task in tasks:
             fields = [task.prompt, task.answer, task.info, task.seed]
             digest.update(json.dumps(fields, skipkeys=True, default=_as_json).encode())
-    for each in job.lessons.training + job.lessons.held_out if job.lessons else ():
-        digest.update(json.dumps([each.prompt_ids, each.completion_ids, each.loss_mask]).encode())
+    # As written, not as tokens: some chat templates put the day's date into the prompt.
+    for conversations in job.lessons.written if job.lessons else ():
+        digest.update(b"transcripts")
+        for each in conversations:
+            digest.update(json.dumps([each.messages, each.tools], default=_as_json).encode())
     return digest.hexdigest()
 
 

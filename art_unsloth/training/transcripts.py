@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from art_unsloth.config import Config
@@ -35,8 +35,13 @@ _DEMONSTRATIONS = 512
 class Lessons:
     training: list[Transcript]
     steps: int
-    held_out: list[Transcript] = field(default_factory=list)
-    tasks: list[Task] = field(default_factory=list)  # that the training transcripts answer
+    held_out: list[Transcript]
+    written: tuple[list[Conversation], list[Conversation]]  # what those two were made from
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Those that the training transcripts answer."""
+        return [each.task for each in self.written[0]]
 
     @property
     def context_length(self) -> int:
@@ -179,8 +184,8 @@ def prepare_lessons(
     sft = config.sft
     batches = math.ceil(len(training) / sft.per_device_train_batch_size)
     steps = sft.num_train_epochs * math.ceil(batches / sft.gradient_accumulation_steps)
-    answered = [each.task for each in kept]
-    return Lessons(training, sft.max_steps or steps, fitting(held[: config.eval.size]), answered)
+    held = held[: config.eval.size]
+    return Lessons(training, sft.max_steps or steps, fitting(held), (kept, held))
 
 
 def _is_run(source: str) -> bool:

@@ -3,17 +3,21 @@ import shutil
 import signal
 import sqlite3
 from contextlib import closing
+from datetime import datetime, timedelta
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy
 import pytest
 from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
+from art_unsloth.rollout import template
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.digests import tasks_digest
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
+from tests.tiny_models import real_template
 from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
 
 SETTINGS = {
@@ -162,6 +166,19 @@ def test_changed_prompts_of_transcripts_are_refused(tiny_qwen, tmp_path, changed
     files[changed].write_text(files[changed].read_text().replace("Say", "Never write"))
     with pytest.raises(au.InputError, match="transcripts have changed"):
         au.sft(resume=run.folder)
+
+
+def test_a_template_that_writes_the_date_lets_a_run_resume_the_next_day(
+    tiny_llama, tmp_path, monkeypatch
+):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(real_template("llama3_2.jinja"))
+    lessons = [{"prompt": "Hi?", "completion": "Hi."}]
+    config = short_run(model, sft__max_steps=1)
+    run = au.sft(config, transcripts=lessons, output_dir=tmp_path / "run")
+    tomorrow = datetime.now() + timedelta(days=1)
+    monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda: tomorrow))
+    assert au.sft(resume=run.folder, transcripts=lessons).summary["steps"] == 1
 
 
 def test_a_project_that_moves_with_its_run_needs_no_new_settings(tiny_qwen, tmp_path):
