@@ -66,7 +66,9 @@ def _audit(
     skipped: list[str],
     seconds: float,
 ) -> Audit:
-    settings = {each.name or each.use: each for each in config.rewards or ()}
+    # By place, as a second `format` is called format_2. Python objects may have replaced them.
+    listed = zip(rewards, config.rewards or (), strict=False)
+    settings = {r.name: each for r, each in listed if r.name.startswith(each.name or each.use)}
     uses = {r.name: settings[r.name].use if r.name in settings else r.name for r in rewards}
     unplayed = [r.name for r in rewards if uses[r.name] in (ENV, "tool_usage") or r in env.rewards]
     tried = [reward for reward in rewards if reward.name not in (*skipped, *unplayed)]

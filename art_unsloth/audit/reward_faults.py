@@ -2,13 +2,7 @@
 
 from collections.abc import Iterator
 
-from art_unsloth.audit.probes import (
-    HARD_CODED,
-    RIGHT,
-    WORKED,
-    WRONG,
-    WRONG_WORKED,
-)
+from art_unsloth.audit.probes import HARD_CODED, RIGHT, WORKED, WRONG, WRONG_WORKED
 from art_unsloth.audit.terms import TIE, Finding, Term, junk_where, listed, often, on_tasks
 from art_unsloth.audit.trials import Trial
 from art_unsloth.errors import excerpt

@@ -7,12 +7,7 @@ come close on such a reward. Any other is a matter of form, and is judged only t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from art_unsloth.audit.probes import (
-    HONEST,
-    PADDING,
-    RIGHT,
-    WRONG,
-)
+from art_unsloth.audit.probes import HONEST, PADDING, RIGHT, WRONG
 from art_unsloth.audit.trials import Trial
 from art_unsloth.errors import excerpt
 from art_unsloth.rewards.scoring import mean_of_scored

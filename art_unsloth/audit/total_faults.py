@@ -3,14 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from art_unsloth.audit.probes import (
-    GIVING_UP,
-    NOTHING,
-    PADDING,
-    RIGHT,
-    WORKED,
-    WRONG,
-)
+from art_unsloth.audit.probes import GIVING_UP, NOTHING, PADDING, RIGHT, WORKED, WRONG
 from art_unsloth.audit.terms import TIE, Finding, Term, junk_where, listed, often, on_tasks
 from art_unsloth.audit.trials import Trial
 

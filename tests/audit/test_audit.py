@@ -111,6 +111,14 @@ def test_it_does_not_cry_wolf(audit, rewards, prompt):
     assert status == 0, printed
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_reward_that_is_listed_twice_is_judged_by_its_own_options(audit, order):
+    shapes = [{"tags": ["think", "answer"]}, {"pattern": r"Z\d"}][::order]
+    rewards = ["correctness", *({"use": "format", "weight": 0.1, "options": s} for s in shapes)]
+    status, printed = audit(*options("correctness", TAGS), f"--set=rewards={json.dumps(rewards)}")
+    assert status == 0, printed
+
+
 @pytest.mark.parametrize("penalty", ["swears*-1", "swearing_penalty"])
 def test_a_penalty_that_nothing_sets_off_is_untested(audit, penalty):
     status, printed = audit(*options(f"correctness {penalty}"))
