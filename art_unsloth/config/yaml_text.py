@@ -23,7 +23,7 @@ MAX_DEPTH = 50
 _GAP = re.compile(r"[ \t]*")
 _LINE_ENDS = "\r\n\0"  # the reader ends its text with a null
 _COMMENT = re.compile(r":?(?P<gap>[ \t]+)#(?P<tight>\S)?")
-_PROSE_KEYS = ("system_prompt", "rubric", "pattern")
+_PROSE_KEYS = ("system_prompt", "criteria", "pattern")
 
 
 class _OverLimitError(Exception):

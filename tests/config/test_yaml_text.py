@@ -59,6 +59,7 @@ def test_aliases_and_merge_keys_work_within_the_limits():
         ("system_prompt: End with #### and the number", "End with"),
         ("system_prompt: Use # signs", "Use"),
         ("system_prompt: #### ends it", ""),
+        ("criteria: Uses # headings", "Uses"),
         ("name: run #3", "run"),
         ("- Answer question  #1", "Answer question"),
     ],
