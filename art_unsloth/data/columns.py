@@ -29,11 +29,13 @@ def answer_names(settings: DataSettings) -> tuple[str, ...]:
 
 
 def task_from_row(row: Row, index: int, settings: DataSettings) -> Task:
-    if "environment" in row.values and not find_columns(row, prompt_names(settings)):
-        return Task([], info=row.values, seed=_seed(row, index))  # as in TRL, reset() will ask
-    prompt = _prompt(row, settings)
+    columns = find_columns(row, prompt_names(settings))
     answer_columns = find_columns(row, answer_names(settings))
     answer = row.values[answer_columns[0]] if answer_columns else None
+    if not columns and not settings.prompt_column and find_columns(row, ("environment",)):
+        # As in TRL, its reset() will ask.
+        return Task([], None if is_blank(answer) else answer, row.values, _seed(row, index))
+    prompt = _prompt(row, columns, settings)
     if prompt[-1]["role"] == "assistant":  # a worked example: the model must not see the reply
         reply = prompt.pop()
         if not answer_columns:
@@ -87,8 +89,7 @@ def missing_column(where: str, wanted: str, columns: Sequence[object], key: str)
     return InputError(f"{where}: there is no column {wanted!r}.", fix, key)
 
 
-def _prompt(row: Row, settings: DataSettings) -> list[Message]:
-    columns = find_columns(row, prompt_names(settings))
+def _prompt(row: Row, columns: tuple[str, ...], settings: DataSettings) -> list[Message]:
     if not columns and settings.prompt_column:
         raise missing_column(row.where, settings.prompt_column, [*row.values], "data.prompt_column")
     if not columns:

@@ -87,7 +87,7 @@ def _conversation(row: Row, settings: DataSettings) -> Conversation:
 
 def _tools(row: Row) -> list[ToolSchema] | None:
     value: Any = next((row.values[column] for column in find_columns(row, ("tools",))), None)
-    if value != [] and is_blank(value):
+    if is_blank(value):
         return None
     try:
         listed = json.loads(value) if isinstance(value, str) else value

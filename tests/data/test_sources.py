@@ -44,6 +44,15 @@ def test_answers(columns, answer):
     assert from_python({"prompt": "?", **columns})[0].answer == answer
 
 
+@pytest.mark.parametrize("column", ["environment", "Environment"])
+def test_a_row_that_names_its_environment_needs_no_prompt_unless_one_is_named(load, column):
+    table = f"{column},request,answer\nstock,Get to 5.,5"
+    [task] = load("a.csv", table)
+    assert (task.prompt, task.answer) == ([], "5")
+    with pytest.raises(InputError, match="Did you mean request"):
+        load("a.csv", table, prompt_column="requets")
+
+
 def test_named_columns_win_and_info_keeps_all():
     row = {"prompt": "no", "answer": "no", "In": "2 + 2?", "Out": "4"}
     tasks = from_python(row, {"In": "?"}, prompt_column="in", answer_column="out")
