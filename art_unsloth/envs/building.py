@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -54,14 +54,14 @@ def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
 
             spec = gym_spec(settings.options)
         else:
-            spec = _users_env(
-                _find(use, "environment", dict.fromkeys([*BUILT_IN_ENVS, GYM])), settings.options
-            )
+            found = _users_own(use, "environment", [*BUILT_IN_ENVS, GYM])
+            spec = _users_env(found, settings.options)
     for tool in tools:
         with collecting(problems, "env.tools"):
-            found = _find(tool, "tool", BUILT_IN_TOOLS)
-            is_built_in = isinstance(tool, str) and tool in BUILT_IN_TOOLS
-            functions.append(Tool.of(found(config) if is_built_in else found).function)
+            if isinstance(tool, str) and tool in BUILT_IN_TOOLS:
+                functions.append(BUILT_IN_TOOLS[tool](config))
+            else:
+                functions.append(Tool.of(_users_own(tool, "tool", BUILT_IN_TOOLS)).function)
     with collecting(problems, "env.tools"):
         by_name(functions)
     if problems:
@@ -71,7 +71,7 @@ def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
     return dataclasses.replace(spec, max_turns=max_turns, tools=functions, settings=settings)
 
 
-def _find(source: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
+def _users_own(source: Any, kind: str, built_in: Iterable[str]) -> Any:
     if not isinstance(source, str):
         return source
     if reference := split_reference(source):
@@ -79,10 +79,8 @@ def _find(source: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
     if source == FROM_PYTHON:
         cause = f"The {kind} was handed over as a Python object."
         raise InputError(cause, "Pass it to au.train again, or name it as file.py:name.")
-    if source not in built_in:
-        fix = f"{suggest(source, built_in)} Name your own as file.py:name."
-        raise InputError(f"There is no built-in {kind} called {source!r}.", fix)
-    return built_in[source]
+    fix = f"{suggest(source, built_in)} Name your own as file.py:name."
+    raise InputError(f"There is no built-in {kind} called {source!r}.", fix)
 
 
 def _users_env(found: Any, options: dict[str, Any]) -> EnvSpec:

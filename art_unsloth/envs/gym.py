@@ -102,9 +102,8 @@ def gym_spec(written: dict[str, Any]) -> EnvSpec:
     """Shaping and penalties are rewards of their own, so that `env` stays the true return."""
     options = _validated(written)
     teacher = _teacher_config(options)
-    rewards = [
-        _from_game("invalid_actions", lambda g: g.invalid_actions, 0 - options.invalid_penalty)
-    ]
+    weight = 0 - options.invalid_penalty  # a bare minus would make it -0.0
+    rewards = [_from_game("invalid_actions", lambda game: game.invalid_actions, weight)]
     if teacher:  # held for the whole run, or its model would load again for each step
         shaping = _from_game("teacher", lambda game: game.shaping, 1.0)
         rewards.append(dataclasses.replace(shaping, model=_Held(Teacher.join(teacher))))
@@ -152,11 +151,10 @@ def _teacher_config(options: GymOptions) -> LLMRewardConfig | None:
 
 
 def _words(options: GymOptions) -> tuple[Any, Any, Any]:
-    if options.describe and not split_reference(options.describe):
-        raise InputError(
-            "This names no function.", "Write it as file.py:name.", "env.options.describe"
-        )
-    reference = options.describe and split_reference(options.describe)
+    reference = split_reference(options.describe or "")
+    if options.describe and not reference:
+        fix = "Write it as file.py:name."
+        raise InputError("This names no function.", fix, "env.options.describe")
     return options.goal, options.action_names, load_object(*reference) if reference else None
 
 
