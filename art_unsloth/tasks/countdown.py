@@ -40,7 +40,8 @@ def correctness(rollout: Rollout) -> Score:
     found = final_answer(rollout.text)
     if found.hedged:
         return Score(0, "gives more than one answer")
-    expression = max(found.text.split("="), key=lambda side: len(_NUMBER.findall(side)))
+    sides = found.text.removesuffix(".").split("=")
+    expression = max(sides, key=lambda side: len(_NUMBER.findall(side)))
     try:
         value = evaluate(expression)
     except ValueError as error:

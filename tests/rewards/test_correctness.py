@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth.errors import InputError
+from art_unsloth.rewards.building import build_rewards
 from art_unsloth.rewards.builtin.correctness import correctness
 from art_unsloth.types import Rollout, Task
 
@@ -214,8 +215,8 @@ def test_options(reply, answer, options, expected):
     "options", [{"kind": "maths"}, {"tolerance": -1}, {"tolerance": float("nan")}]
 )
 def test_a_bad_option_is_refused(options):
-    with pytest.raises(InputError):
-        correctness(**options)
+    with pytest.raises(InputError, match=next(iter(options))):
+        build_rewards([{"use": "correctness", "options": options}], None, max_steps=1)
 
 
 def test_a_mapping_as_the_answer_names_the_task():

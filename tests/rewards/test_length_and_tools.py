@@ -35,6 +35,8 @@ ADD, OTHER = call("add", '{"a": 1, "b": 1}'), call("add", '{"a": 5}')
         ([], [], 1, "needs no tool"),
         ([ADD], [], 0, "needlessly"),
         ([ADD, OTHER], None, 1, "worked"),
+        ([ADD], " ", 1, "worked"),
+        ([ADD], float("nan"), 1, "worked"),  # an empty cell of a data frame
         ([ADD, ADD], None, 0.5, "repeated"),
         (["<tool_call>x</tool_call>" + ADD, call("nope"), call("add")], None, 0.25, "malformed"),
         ([ADD], "add, search", 0.5, "no call of search"),

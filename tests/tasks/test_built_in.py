@@ -48,6 +48,7 @@ def test_a_countdown_puzzle_has_one_spelling():
     ("answer", "score"),
     [
         ("(2 + 3) * 4 + 5", 1),
+        ("(2 + 3) * 4 + 5.", 1),
         ("5 + 4 × (3 + 2) = 25", 1),
         ("25 = 5 + 4 x (3 + 2)", 1),
         (r"$\left(2 + 3\right) \cdot 4 + 5$", 1),

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import get_args
 
-from art_unsloth.errors import InputError, excerpt, suggest
+from art_unsloth.errors import InputError
 from art_unsloth.rewards.answers import Kind, compare, final_answer
 from art_unsloth.types import Rollout, Score, Task
 
@@ -18,8 +17,6 @@ def correctness(
     `kind` says how to compare, and `auto` decides from each reference. Numbers may differ by
     `tolerance`. Hedging between answers earns nothing.
     """
-    if kind not in get_args(Kind):
-        raise InputError(f"{excerpt(kind)} is not a kind of answer.", suggest(kind, get_args(Kind)))
     if not 0 <= tolerance < math.inf:
         raise InputError(
             f"tolerance is {tolerance}, but must be a finite number, 0 or more.",

@@ -138,15 +138,11 @@ def _shown(messages: Sequence[Message]) -> Any:
     """One plain message is just its text."""
     if len(messages) == 1 and not messages[0].get("tool_calls"):
         return messages[0]["content"]
-    return [
-        {message["role"]: message["content"]}
-        | (
-            {"calls": calls}
-            if (calls := [{c.name: c.arguments} for c in ToolCall.all_in(message)])
-            else {}
-        )
-        for message in messages
-    ]
+    shown = []
+    for message in messages:
+        calls = [{call.name: call.arguments} for call in ToolCall.all_in(message)]
+        shown.append({message["role"]: message["content"]} | ({"calls": calls} if calls else {}))
+    return shown
 
 
 def _unscored(error: NoReplyError) -> Score:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from art_unsloth.data.rows import is_blank
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Rollout, Score, ToolCall
 
@@ -20,7 +21,7 @@ def tool_usage(
 
     def score(rollout: Rollout) -> Score:
         own = rollout.task.info.get(column)
-        wanted = general if own in (None, "") else _expected_calls(own)
+        wanted = general if is_blank(own) else _expected_calls(own)
         good, faults = _sorted_out(rollout)
         if wanted == []:
             return (
@@ -45,10 +46,9 @@ def tool_usage(
 def _sorted_out(rollout: Rollout) -> tuple[list[ToolCall], list[str]]:
     """A call that gets a new result is no repeat: the world has moved on."""
     good: list[ToolCall] = []
-    faults: list[str] = []
     seen: list[tuple[str, dict[str, Any], str | None]] = []
     results = [message for message in rollout.completion if message["role"] == "tool"]
-    faults += ["a call is malformed" for each in results if each.get("error") == "malformed"]
+    faults = ["a call is malformed" for each in results if each.get("error") == "malformed"]
     answers = iter(each for each in results if each.get("error") != "malformed")
     for call in rollout.tool_calls:
         answer = next(answers, {})
