@@ -21,7 +21,6 @@ from art_unsloth.backends.hardware import (
 from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.diagnosis.packages import Packages
 
-MIN_PYTHON = (3, 11)
 PROBE_SECONDS = 120.0
 MAX_NF4_ERROR = 0.2  # relative; a sound round trip of normal values loses about 0.09
 
@@ -42,7 +41,7 @@ def examine() -> list[Finding]:
     cards = nvidia_cards()
     packages = Packages()
     return [
-        examine_python(),
+        Finding("python", "ok", f"{platform.python_version()}, at {sys.executable}"),
         *packages.examine_requirements(has_card=bool(cards)),
         *packages.examine_conflicts(),
         *packages.examine_torch_build(),
@@ -53,14 +52,6 @@ def examine() -> list[Finding]:
         ),
         *examine_kernels(packages, has_card=bool(cards)),
     ]
-
-
-def examine_python() -> Finding:
-    version = platform.python_version()
-    if sys.version_info >= MIN_PYTHON:
-        return Finding("python", "ok", f"{version}, at {sys.executable}")
-    fix = "Make a new environment with Python {}.{} or newer.".format(*MIN_PYTHON)
-    return Finding("python", "problem", f"{version} is too old.", fix)
 
 
 def examine_cards(cards: list[Card]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
-from art_unsloth.diagnosis.installation import Finding
+from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.errors import ExplainedError, RunError, describe
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.checking import check_job

@@ -5,7 +5,7 @@ import pytest
 import art_unsloth as au
 from art_unsloth.backends import adapter
 from art_unsloth.cli import main
-from art_unsloth.diagnosis.installation import Finding
+from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.diagnosis.self_test import self_test
 
 STAGES = ["load", "sampling", "sampler guard", "update", "sleep and wake", "save and reload"]
