@@ -35,8 +35,10 @@ def read_input(statement: Statement, text: str) -> Input | None:
     """An answer as standard input, or its last call, or else its bare arguments."""
     if statement.function is None:
         return (f"{text}\n",)
-    found = inputs_in(statement, text)
-    return found[-1] if found else _value(f"({text},)")
+    if found := inputs_in(statement, text):
+        return found[-1]
+    bare = _value(f"({text},)")
+    return bare if isinstance(bare, tuple) else None  # `1) #` would be read as a number
 
 
 def read_written_input(statement: Statement, text: str) -> Input:

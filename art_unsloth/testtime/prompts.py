@@ -32,10 +32,8 @@ def deduction(statement: Statement, triple: Triple, thinks: bool) -> str:
     if statement.function:
         question, answer = f"What does `{triple.input}` return?", "the value as a Python literal"
     else:
-        question, answer = (
-            f"What does it print for this input?\n{_block(triple.input)}",
-            "its output",
-        )
+        question = f"What does it print for this input?\n{_block(triple.input)}"
+        answer = "its output"
     return f"{_listing(triple)}\n\n{question}\n\n{_form(answer, thinks)}"
 
 

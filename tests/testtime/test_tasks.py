@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import art_unsloth as au
@@ -38,7 +38,8 @@ def test_what_is_written_is_read_back(arguments, output):
         assert notation.read_output(FUNCTION, text) == output
 
 
-@given(st.text("f()[]{},'\"\\1.*-x\n`\0"))
+@given(st.text("f()[]{},'\"\\1.*-x#\n`\0"))
+@example("11) # as it is squared")
 def test_any_reply_can_be_read(reply):
     answer = notation.answer_in(reply)
     assert isinstance(notation.read_input(FUNCTION, answer), tuple | None)
@@ -168,13 +169,8 @@ def test_deduction_takes_the_one_value(marker):
 
 def test_abduction_takes_any_input_that_gives_the_output(marker):
     [task] = exercises(triples=SQUARES[:1])["abduction"]
-    assert accuracies(marker, task, "f(11)", "f(-11)", "-11", "f(12)", "f(121**0.5)") == [
-        1,
-        1,
-        1,
-        0,
-        0,
-    ]
+    assert accuracies(marker, task, "f(11)", "f(-11)", "-11") == [1] * 3
+    assert accuracies(marker, task, "f(12)", "f(121**0.5)", "11) # a stray bracket") == [0] * 3
 
 
 def test_induction_gives_cheats_nothing(marker):
