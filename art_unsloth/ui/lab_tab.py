@@ -101,17 +101,20 @@ class _LabTab:
             updates[self.widgets.boxes_drawn] = uuid.uuid4()
         if opened and opened != followed:
             updates |= {self.followed: opened, **self.open_preset(lab, opened)}
+        elif lab.preset and not lab.has_current_tasks:
+            updates |= self.open_preset(lab, lab.preset)
         return updates
 
     def open_preset(self, lab: Lab, name: str) -> Updates:
-        if name == lab.preset:
+        if name == lab.preset and lab.has_current_tasks:
             return {self.widgets.message: ""}
         message = ""
         try:
             lab.open_preset(name)
         except ExplainedError as error:
             message = text.problems(error.problems)
-        labels = [text.shortened(Task(task["prompt"]).question, 60) for task in lab.tasks]
+        tasks = (Task(**row) for row in lab.tasks)
+        labels = [text.shortened(task.question or f"Seed {task.seed}", 60) for task in tasks]
         choices = [(f"{index + 1}. {label}", index) for index, label in enumerate(labels)]
         updates = {self.widgets.task_picker: gr.update(choices=choices, value=None)}
         if lab.tasks and not lab.is_own_work:
@@ -192,7 +195,7 @@ class _LabTab:
         if not lab.scored:
             return
         with gr.Row():
-            for name, weight in lab.weights.items():
+            for name, weight in lab.movable_weights.items():
                 reach = max(2, math.ceil(2 * abs(weight)))
                 slider = gr.Slider(
                     -reach,

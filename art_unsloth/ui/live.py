@@ -8,7 +8,7 @@ import gradio as gr
 from art_unsloth.errors import InputError
 from art_unsloth.ui.context import Context
 from art_unsloth.ui.text import Html, escape, join, problems
-from art_unsloth.workbench.launching import GpuInUseError
+from art_unsloth.workbench.gpus import GpuInUseError
 
 # One listener on the panel, as its buttons come and go with every refresh.
 _REPORT_CLICKS = """

@@ -36,5 +36,6 @@ def preview(draft: Draft) -> text.Html:
 
 def _task_cells(task: dict[str, Any]) -> list[str]:
     prompt = "\n".join(message["content"] for message in task["prompt"])
+    prompt = prompt or f"The environment makes it from seed {task['seed']}."
     answer = "none" if task["answer"] is None else task["answer"]
     return [text.shortened(each, _PREVIEW_CHARACTERS) for each in (prompt, answer)]

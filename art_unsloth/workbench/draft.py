@@ -23,6 +23,7 @@ from art_unsloth.config.files import (
 )
 from art_unsloth.config.validation import validate
 from art_unsloth.errors import ExplainedError, InputError, Problem, excerpt
+from art_unsloth.rewards.building import ENV
 from art_unsloth.runs.files import write_text
 from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.text_files import read_text
@@ -107,8 +108,7 @@ class Draft:
         """As written here, else as inherited, else the task's own."""
         listed = self._written().get("rewards") or self._settings.get("rewards")
         if not (listed and isinstance(listed, list)):
-            task = BUILT_IN_TASKS.get(self.config.data.train) if self.config else None
-            listed = list(task.rewards) if task else ["correctness"]
+            listed = _own_rewards(self.config.data.train if self.config else "")
         return [_as_entry(each) for each in listed]
 
     def set_reward(self, index: int, key: str, value: Any) -> None:
@@ -207,6 +207,13 @@ class Draft:
             if not (mapping.get("rewards") and isinstance(mapping["rewards"], list)):
                 mapping["rewards"] = [on_one_line(entry) for entry in inherited]
             yield mapping["rewards"]
+
+
+def _own_rewards(source: str) -> list[Any]:
+    if not (task := BUILT_IN_TASKS.get(source)):
+        return ["correctness"]
+    has_no_answers = task.env == "gym" or source == "seeds"
+    return [ENV] if has_no_answers else list(task.rewards)
 
 
 def _set_in_entry(listed: list[Any], index: int, key: str, value: Any) -> None:

@@ -1,11 +1,13 @@
 """What `child.call` runs: the command line's own work, from JSON to JSON."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from art_unsloth import dispatch
 from art_unsloth.config import Config
 from art_unsloth.config.files import Settings, expand
+from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, collecting
 from art_unsloth.rewards.building import ENV, closing_models
 from art_unsloth.runs.folder import rollout_row
@@ -13,7 +15,7 @@ from art_unsloth.runs.step_log import Row
 from art_unsloth.training import workload
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.sampling import sample_groups
-from art_unsloth.types import Rollout, Task
+from art_unsloth.types import Reward, Rollout, Task
 
 
 def expand_settings(settings: Settings, folder: str) -> Settings:
@@ -25,9 +27,9 @@ def check(settings: Settings) -> dict[str, Any]:
 
 
 def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
-    problems: list[Problem] = []
+    config, problems = _with_tasks(settings), list[Problem]()
     with collecting(problems, "data.train"):
-        tasks = workload.read_training_tasks(Config(**settings))
+        tasks = workload.read_training_tasks(config)
     if problems:
         raise InputError.of(problems)
     rows = [
@@ -38,16 +40,18 @@ def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
 
 
 def score(settings: Settings, task: Row, completions: list[Row]) -> dict[str, Any]:
-    config, asked = Config(**settings), Task(**task)
-    rollouts = [_replayed(asked, row) for row in completions]
-    workload.score_completions(config, rollouts)
-    rewards = workload.choose_rewards(config, [asked], env=workload.choose_env(config))
+    """Nothing is played, so the environment's scores are those that a run recorded, or none."""
+    config, asked = _with_tasks(settings), Task(**task)
+    rollouts, env = [_replayed(asked, row) for row in completions], workload.choose_env(config)
+    rewards = workload.choose_rewards(config, [asked], env=env)
+    of_env = {ENV, *(reward.name for reward in env.rewards)}
+    recorded = [reward.name for reward in rewards if reward.name in of_env]
     with closing_models(rewards):
-        weights = {reward.name: reward.weight for reward in rewards}
-    if ENV in weights:  # only a played episode has a return
-        for rollout, row in zip(rollouts, completions, strict=True):
-            rollout.scores[ENV] = row.get("scores", {}).get(ENV)
-    return {"weights": weights, "rows": [rollout_row(rollout) for rollout in rollouts]}
+        if len(recorded) < len(rewards):
+            workload.score_completions(config, rollouts)
+    for rollout, row in zip(rollouts, completions, strict=True):
+        rollout.scores |= {name: row.get("scores", {}).get(name) for name in recorded}
+    return _for_the_lab(rollouts, rewards, env)
 
 
 def _replayed(task: Task, row: Row) -> Rollout:
@@ -59,12 +63,26 @@ def _replayed(task: Task, row: Row) -> Rollout:
 
 
 def sample(settings: Settings, task: Row) -> dict[str, Any]:
-    job = check_job(Config(**settings), force=True).require_job()
+    job = check_job(_with_tasks(settings), force=True).require_job()
     with closing_models(job.rules.rewards):
         [group] = sample_groups(job, [Task(**task)])
-    weights = {reward.name: reward.weight for reward in job.rules.rewards}
-    return {"weights": weights, "rows": [rollout_row(rollout) for rollout in group]}
+    return _for_the_lab(group, job.rules.rewards, job.rules.env)
 
 
 def audit(settings: Settings) -> dict[str, Any]:
     return dispatch.audit(Config(**settings)).as_dict()
+
+
+def _with_tasks(settings: Settings) -> Config:
+    if dispatch.kind_of(config := Config(**settings)) == "adapt":
+        cause = "This preset is for `adapt`, which has no tasks until it runs."
+        raise InputError(cause, "Start it in the Runs tab, and read them in the Rollouts tab.")
+    return config
+
+
+def _for_the_lab(group: list[Rollout], rewards: Sequence[Reward], env: EnvSpec) -> dict[str, Any]:
+    return {
+        "weights": {reward.name: reward.weight for reward in rewards},
+        "fixed": [reward.name for reward in env.rewards],
+        "rows": [rollout_row(rollout) for rollout in group],
+    }

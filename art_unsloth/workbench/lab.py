@@ -43,6 +43,8 @@ class Lab:
         self.scored: list[Row] = []
         self.weights: dict[str, float] = {}
         self._saved_weights: dict[str, float] = {}
+        self._fixed: list[str] = []  # the environment's own rewards, which `rewards` cannot name
+        self._tasks_from: Draft | None = None
         self._scored_with: Draft | None = None
 
     def __deepcopy__(self, _: object) -> "Lab":
@@ -51,8 +53,14 @@ class Lab:
 
     def open_preset(self, name: str) -> None:
         self.preset, self.tasks, self.scored = name, [], []
-        self.weights, self._saved_weights = {}, {}
-        self.tasks, _ = self._read_preset().first_tasks(_TASKS_OFFERED)
+        self.weights, self._saved_weights, self._tasks_from = {}, {}, None
+        draft = self._read_preset()
+        self.tasks, _ = draft.first_tasks(_TASKS_OFFERED)
+        self._tasks_from = draft
+
+    @property
+    def has_current_tasks(self) -> bool:
+        return self._tasks_from is not None and not self._tasks_from.is_stale
 
     def pick_task(self, index: int) -> None:
         self.task, self.scored = self.tasks[index], []
@@ -143,6 +151,10 @@ class Lab:
         return Ranking(sorted(places, key=lambda place: -place[1].total), is_dead(group))
 
     @property
+    def movable_weights(self) -> dict[str, float]:
+        return {name: weight for name, weight in self.weights.items() if name not in self._fixed}
+
+    @property
     def has_moved_weights(self) -> bool:
         return self.weights != self._saved_weights
 
@@ -153,11 +165,12 @@ class Lab:
             raise InputError("There are no weights yet.", "Score some completions first.")
         if draft.rewards() != self._scored_with.rewards():
             raise InputError("The preset's rewards changed after scoring.", "Score again.")
-        draft.set_weights(self.weights)
+        draft.set_weights(self.movable_weights)
         return draft
 
     def adopt(self, saved: Draft) -> None:
-        self.preset, self._scored_with, self._saved_weights = saved.name, saved, dict(self.weights)
+        self.preset, self._saved_weights = saved.name, dict(self.weights)
+        self._scored_with = self._tasks_from = saved
 
     def _ask(self, errand: str, seconds: float, numbers: list[int] | None, **more: Any) -> None:
         draft = self._read_preset()
@@ -168,7 +181,7 @@ class Lab:
         self.scored = [{**row, "number": n} for n, row in zip(counted, reply["rows"], strict=True)]
         if reply["weights"] != self._saved_weights:  # otherwise those that were moved stay moved
             self.weights, self._saved_weights = reply["weights"], dict(reply["weights"])
-        self._scored_with = draft
+        self._scored_with, self._fixed = draft, reply["fixed"]
 
     def _read_preset(self) -> Draft:
         if self.preset is None:

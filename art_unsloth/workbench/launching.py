@@ -1,11 +1,9 @@
 """Starting, stopping and resuming runs. Each is the command line, in a session of its own."""
 
-import os
 import re
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,20 +11,17 @@ from pathlib import Path
 
 import psutil
 
-from art_unsloth.backends.hardware import nvidia_cards
-from art_unsloth.config.loading import assemble
+from art_unsloth.config import load_config
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.types import Kind
-from art_unsloth.workbench.commands import child_environment, latest
+from art_unsloth.workbench.commands import child_environment
+from art_unsloth.workbench.draft import Draft
+from art_unsloth.workbench.gpus import require_free_gpu
 from art_unsloth.workbench.processes import LAUNCH_LOG, Launch, find_process
-from art_unsloth.workbench.run_list import PROBLEMS, list_runs, read_run
+from art_unsloth.workbench.run_list import PROBLEMS, read_run
 
 _launching = threading.Lock()  # two clicks must not both find the folder or the GPU free
-
-
-class GpuInUseError(InputError):
-    """A warning, which `share_gpu` overrules."""
 
 
 def start_run(
@@ -38,7 +33,8 @@ def start_run(
     share_gpu: bool = False,
 ) -> str:
     """Returns the run's name at once. The run itself makes the opening check."""
-    device = _device_setting(preset)
+    # As a draft, so that a Python file that it extends does not run in this process.
+    device = Draft(preset.parent, preset.stem).usable_settings()["model"]["device"]
     arguments = ["sft" if kind == "sft" else "train", "--config", str(preset.resolve())]
     with _launching:
         if not share_gpu:
@@ -62,7 +58,7 @@ def resume_run(path: Path, *, max_steps: int | None = None, share_gpu: bool = Fa
             fix = f"To train it for longer, ask for more than {run.step} steps."
             raise InputError(f"{run.name} has finished.", fix)
         folder = RunFolder.existing(path)
-        device = _device_setting(folder.config)
+        device = load_config(folder.config).model.device
         if not share_gpu:
             require_free_gpu(path.parent, device)
         command = "sft" if folder.kind == "sft" else "train"
@@ -107,7 +103,7 @@ def _launch(path: Path, arguments: list[str], max_steps: int | None, device: str
         (path / LAUNCH_LOG).unlink(missing_ok=True)
         with (path / LAUNCH_LOG).open("xb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "art_unsloth", *arguments],
+                [sys.executable, "-u", "-P", "-m", "art_unsloth", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -127,49 +123,3 @@ def _record_exit(process: subprocess.Popen, path: Path) -> None:
     with _launching, suppress(OSError):
         if (launch := Launch.read(path)) and launch.pid == process.pid:
             replace(launch, exit_status=status).write(path)
-
-
-def _device_setting(file: Path) -> str:
-    config, problems = assemble([file], {})
-    if problems:
-        raise InputError.of(problems)
-    return config.model.device
-
-
-def require_free_gpu(runs: Path, device: str) -> None:
-    if (wanted := gpu_for(device)) is None:
-        return
-    for command in [*latest.values()]:
-        if command.is_alive and command.gpu == wanted:
-            user = "The chat with" if command.name == "serve" else f"`{command.name}` of"
-            raise GpuInUseError(
-                f"{user} {command.trained.name} is using the same GPU, and both may not fit.",
-                "Unload or stop it in the Use tab. If the card has room, go ahead anyway.",
-            )
-    for run in list_runs(runs):
-        if run.is_alive and _gpu_of_run(run.path) == wanted:
-            raise GpuInUseError(
-                f"{run.name} is using the same GPU. Two runs seldom fit, and both may fail.",
-                "Wait for it or stop it. If the card has room for both, go ahead anyway.",
-            )
-
-
-def _gpu_of_run(path: Path) -> str | None:
-    folder, launch = RunFolder(path), Launch.read(path)
-    device = folder.info().get("device", "").partition(":")[0]  # known once the model is loaded
-    environment: Mapping[str, str] = os.environ
-    with suppress(InputError, psutil.Error):
-        device = device or (launch.device if launch else _device_setting(folder.config))
-        if process := find_process(path):
-            environment = process.environ()
-    return gpu_for(device or "auto", environment)
-
-
-def gpu_for(device: str, environment: Mapping[str, str] = os.environ) -> str | None:
-    """A name that two runs share if they take the same card."""
-    if device == "auto":
-        device = "cuda" if nvidia_cards() else "mps" if sys.platform == "darwin" else "cpu"
-    if device == "cuda":
-        first = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-        return None if first in ("", "-1") else f"cuda:{first}"
-    return None if device == "cpu" else device

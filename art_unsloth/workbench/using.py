@@ -13,7 +13,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import BEST, RunFolder
 from art_unsloth.runs.trained import Trained
 from art_unsloth.workbench.commands import Command, Name, latest
-from art_unsloth.workbench.launching import gpu_for, require_free_gpu
+from art_unsloth.workbench.gpus import gpu_for, require_free_gpu
 from art_unsloth.workbench.run_list import run_path
 
 FINAL = "final"

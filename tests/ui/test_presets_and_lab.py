@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,29 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
     assert not [url for url in requested if "seen" in url]
     assert dashboard.key not in page.content()
     assert "libtorch" not in Path(f"/proc/{dashboard.process.pid}/maps").read_text()
+
+
+def test_the_lab_takes_the_tasks_of_a_preset_that_was_mended_or_changed(page, dashboard):
+    preset = dashboard.presets / "own-tasks.yaml"
+    preset.write_text("extends: smol-demo\ndata: {train: late.csv}")
+    page.goto(dashboard.url)
+    expect(page.get_by_label("lora.r")).to_have_value("16")
+    page.get_by_label("Preset", exact=True).first.click()
+    page.get_by_role("option", name="own-tasks").click()
+    expect(page.get_by_text("--config presets/own-tasks.yaml")).to_be_visible()
+    page.get_by_role("tab", name="Reward lab").click()
+    expect(page.locator("#lab-message")).to_contain_text("late.csv")
+
+    def come_back():
+        page.get_by_role("tab", name="Presets").click()
+        page.get_by_role("tab", name="Reward lab").click()
+
+    (dashboard.presets / "late.csv").write_text("prompt,answer\n2 + 2?,4\n")
+    come_back()
+    expect(page.get_by_label("Right answer")).to_have_value("4")
+    preset.write_text("extends: smol-frozenlake")
+    come_back()
+    expect(page.get_by_label("Sample task")).to_have_value(re.compile(r"1\. Seed \d+"))
 
 
 def test_the_memory_bar_moves_as_settings_change(page, dashboard):

@@ -102,11 +102,11 @@ def test_help_and_bounds_come_from_the_schema():
     assert field("model.backend").choices == ["auto", "unsloth", "torch"]
 
 
-def test_a_tasks_own_rewards_stay_when_one_is_added(tmp_path):
-    draft = Draft(tmp_path, "qwen-7b")
-    own = [entry["use"] for entry in draft.rewards()]
+@pytest.mark.parametrize(("name", "own"), [("qwen-7b", "correctness"), ("smol-frozenlake", "env")])
+def test_a_tasks_own_rewards_stay_when_one_is_added(tmp_path, name, own):
+    draft = Draft(tmp_path, name)
     draft.add_reward("length")
-    assert [reward.use for reward in draft.config.rewards] == [*own, "length"]
+    assert [reward.use for reward in draft.config.rewards] == [own, "length"]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_run_is_followed_from_before_its_folder_exists(follow, tmp_path):
 def test_a_resume_replaces_the_repeated_steps(follow, folder):
     for step in (1, 2, 3):
         folder.log_metrics(step, {"reward": 1.0})
-    follower = follow(str(folder.path))
+    follower = follow(folder.path)
     wait_for_rewards(follower, [1, 2, 3], [1, 1, 1])
     folder.rewind(1)
     for step in (2, 3, 4):
@@ -175,7 +175,7 @@ def test_an_address_is_three_names(text):
     "text", ["", "k" * 400, "a/b", "a/b/c/d", "../../c", "a/b/\0", "https://wandb.ai/team/project"]
 )
 def test_other_text_is_refused_and_not_quoted(text):
-    with pytest.raises(InputError, match="neither") as caught:
+    with pytest.raises(InputError, match="not a W&B run") as caught:
         following.follow(text)
     assert "kkk" not in str(caught.value)
 

@@ -120,3 +120,22 @@ def test_a_group_is_sampled_from_the_model(lab, tmp_path, tiny_qwen):
     lab.sample()
     assert [0 < row["tokens"] <= 4 for row in lab.completions] == [True, True]
     assert len(totals(lab)) == 2
+
+
+def test_a_game_keeps_its_recorded_scores_and_saves_weights_that_can_run(tmp_path):
+    lab = Lab(tmp_path)
+    lab.preset = "smol-frozenlake"
+    won, lost = ({"env": env, "invalid_actions": 1 - env} for env in (1.0, 0.0))
+    lab.load_group([{"completion": "down", "scores": each} for each in (lost, won)])
+    lab.score(30)
+    assert totals(lab) == [(2, 1), (1, -0.1)]
+    assert lab.movable_weights == {"env": 1}
+    lab.weights["env"] = 2.0
+    assert [(each.use, each.weight) for each in lab.with_weights().config.rewards] == [("env", 2)]
+
+
+def test_a_preset_for_adapt_is_not_shown_with_the_default_tasks(lab):
+    with pytest.raises(InputError, match="no tasks until it runs"):
+        lab.open_preset("testtime-smol")
+    with pytest.raises(InputError, match="no tasks until it runs"):
+        lab.score(30)

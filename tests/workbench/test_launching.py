@@ -6,8 +6,9 @@ import time
 import pytest
 
 from art_unsloth.errors import InputError
-from art_unsloth.workbench import launching
-from art_unsloth.workbench.launching import GpuInUseError, resume_run, start_run, stop_run
+from art_unsloth.workbench import gpus, launching
+from art_unsloth.workbench.gpus import GpuInUseError
+from art_unsloth.workbench.launching import resume_run, start_run, stop_run
 from art_unsloth.workbench.processes import Launch, find_process
 from art_unsloth.workbench.run_list import list_runs, read_run
 from tests.written_runs import write_run
@@ -53,7 +54,9 @@ def ended(path):
     return read_run(path)
 
 
-def test_a_run_that_fails_its_opening_check_shows_why(tmp_path, preset):
+def test_a_run_that_fails_its_opening_check_shows_why(tmp_path, preset, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "random.py").touch()  # a user's file, which must not stand in for Python's own
     path = tmp_path / "runs" / start_run(tmp_path / "runs", preset)
     assert read_run(path).status == "starting"
     assert os.getsid(find_process(path).pid) != os.getsid(0)
@@ -90,6 +93,15 @@ def test_a_bad_setting_starts_nothing(tmp_path, preset):
     assert not (tmp_path / "runs").exists()
 
 
+def test_an_extended_python_file_does_not_run_in_the_dashboard(tmp_path, preset, monkeypatch):
+    monkeypatch.setattr(launching, "_launch", lambda *_: None)
+    (tmp_path / "base.py").write_text(
+        f"import os\nassert os.getpid() != {os.getpid()}\nconfig = {{}}"
+    )
+    preset.write_text("extends: base.py")
+    start_run(tmp_path / "runs", preset)
+
+
 def test_a_finished_run_resumes_only_with_more_steps(tmp_path):
     with pytest.raises(InputError, match="more than 3 steps"):
         resume_run(write_run(tmp_path / "run", status="finished").path, max_steps=3)
@@ -112,7 +124,7 @@ def test_only_the_process_that_holds_the_run_is_signalled(tmp_path, hold):
 
 def test_a_second_run_on_the_same_card_needs_consent(tmp_path, preset, hold, monkeypatch):
     launched = []
-    monkeypatch.setattr(launching, "nvidia_cards", lambda: ["a card"])
+    monkeypatch.setattr(gpus, "nvidia_cards", lambda: ["a card"])
     monkeypatch.setattr(launching, "_launch", lambda path, *_: launched.append(path))
     folder = write_run(tmp_path / "first", status="running", device="cuda:0")
     folder.record(pid=hold(folder.path / ".lock", CUDA_VISIBLE_DEVICES="1").pid)

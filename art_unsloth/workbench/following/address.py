@@ -29,6 +29,6 @@ def parse_address(text: str) -> Address:
         return Address(*match.groups())
     # The text is not quoted: it may be a key, pasted into the wrong box.
     raise InputError(
-        "That is neither a run folder nor a W&B run.",
+        "That is not a W&B run.",
         "Paste the address of the run's W&B page, or its path: entity/project/run-id.",
     )

@@ -3,7 +3,6 @@
 import logging
 import threading
 from contextlib import closing
-from os.path import isdir  # unlike Path.is_dir, it takes any text without raising
 from pathlib import Path
 
 from art_unsloth.workbench.following.address import parse_address
@@ -17,9 +16,9 @@ _AFTER_FAILURE_SECONDS = 5.0
 
 
 def follow(target: Path | str) -> "Follower":
-    """A `Path` is a run folder, which need not exist yet. Text may also be a W&B path or URL."""
-    if isinstance(target, Path) or isdir(target):  # noqa: PTH112
-        return Follower(LocalFeed(Path(target)))
+    """A `Path` is a run folder, which need not exist yet. Text is a W&B path or URL."""
+    if isinstance(target, Path):
+        return Follower(LocalFeed(target))
     return Follower(RemoteFeed(parse_address(target)))
 
 
