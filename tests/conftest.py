@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from art_unsloth.privacy import switch_off_telemetry
 from tests.tiny_models import save_tiny_model
 
 switch_off_telemetry()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers whose threads share cores slow each other tenfold
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append({**body, "at": time.monotonic(), "headers": self.headers})
-        answer = self.server.answer(json.loads(body["messages"][-1]["content"]))
+        asked = body["messages"][-1]["content"]  # plain text asks only whether the judge is there
+        answer = self.server.answer(json.loads(asked) if asked.startswith("{") else {})
         if not isinstance(answer, Raw):
             message = {"content": answer if isinstance(answer, str) else json.dumps(answer)}
             usage = {"prompt_tokens": 100, "completion_tokens": 10}

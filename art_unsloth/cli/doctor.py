@@ -9,7 +9,8 @@ import click
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr
-from art_unsloth.diagnosis.installation import Finding, examine
+from art_unsloth.diagnosis.finding import Finding
+from art_unsloth.diagnosis.installation import examine
 from art_unsloth.diagnosis.self_test import self_test
 
 

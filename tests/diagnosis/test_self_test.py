@@ -52,6 +52,6 @@ def test_the_command_prints_findings_and_fails_on_a_problem(
     monkeypatch.setattr(sys.modules["art_unsloth.cli.doctor"], "examine", lambda: [found])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(SystemExit) as exit_:
-        main(["doctor", *flags])
+        sys.exit(main(["doctor", *flags]) or 0)  # as the installed command does
     assert exit_.value.code == status
     assert words in capsys.readouterr().out

@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 
@@ -166,7 +167,20 @@ def test_a_task_without_answers_trains_and_reports_a_win_rate(tiny_qwen, tmp_pat
     assert step_rows(tmp_path)[0]["judge/calls"] == 2
 
 
-def test_repeated_failures_save_and_stop_and_the_key_is_written_nowhere(
+def judge_alarms(run):
+    return [row["name"] for row in read_rows(run / "alarms.jsonl") if "judge" in row["name"]]
+
+
+def test_a_judge_that_often_fails_sounds_an_alarm_and_the_run_goes_on(tiny_qwen, tmp_path):
+    answers = itertools.cycle([{"score": 1}, Raw(401)])
+    with JudgeServer(lambda _: next(answers)) as server:
+        config = short_run(tiny_qwen, eval__size=0, grpo__max_steps=2, **server.settings)
+        au.train(config, rewards=["helpfulness"], output_dir=tmp_path)
+    assert judge_alarms(tmp_path) == ["judge_failures"]
+    assert read_json(tmp_path / "run.json")["status"] == "finished"
+
+
+def test_repeated_failures_stop_the_run_and_the_key_is_written_nowhere(
     tiny_qwen, tmp_path, monkeypatch, capfd
 ):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -175,9 +189,7 @@ def test_repeated_failures_save_and_stop_and_the_key_is_written_nowhere(
         with pytest.raises(au.RunError, match="times in a row"):
             au.train(config, rewards=["helpfulness"], output_dir=tmp_path)
         assert server.requests[0]["headers"]["Authorization"] == f"Bearer {KEY}"
-        names = [row["name"] for row in read_rows(tmp_path / "alarms.jsonl")]
-        assert [name for name in names if "judge" in name] == ["judge_failures", "judge_down"]
-        assert (tmp_path / "checkpoints" / "checkpoint-2").is_dir()
+        assert judge_alarms(tmp_path) == ["judge_down"]
         server.answer = lambda _: {"score": 1}
         au.train(resume=tmp_path)
     assert read_json(tmp_path / "run.json")["status"] == "finished"

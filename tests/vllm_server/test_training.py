@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.portable.drawing import StepwiseSampler
 from art_unsloth.errors import RunError
 from tests.conftest import ROOT
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def no_sampling_in_the_trainer(monkeypatch):
-    monkeypatch.delattr(TreeSampler, "sample")
+    monkeypatch.delattr(StepwiseSampler, "sample")
 
 
 def letters_and(event=None, at_rollout=0):
