@@ -65,9 +65,6 @@ class RunFolder:
         if not info and (folder.path / _LOCK).exists() and not folder.config.exists():
             cause = f"The run in {path} has not got as far as storing its settings."
             raise InputError(cause, "If it has ended, start it again with the same command.")
-        if (version := info.get("format_version", 0)) > FORMAT_VERSION:
-            cause = f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}."
-            raise InputError(cause, "Upgrade art-unsloth.")
         if not (info and ("settings" in info or folder.config.is_file())):
             fix = "Name the folder that holds run.json and config.yaml."
             raise InputError(f"{path} is not a run folder.", fix)
@@ -122,6 +119,11 @@ class RunFolder:
             raise InputError(f"{self._info} is damaged: {error}.", "Restore it.") from error
         if not (isinstance(info, dict) and isinstance(info.get("format_version", 0), int)):
             raise InputError(f"{self._info} is damaged: it is not a run's record.", "Restore it.")
+        if (found := info.get("format_version", 0)) > FORMAT_VERSION:
+            cause = (
+                f"{self.path} has format {found}, and this release reads up to {FORMAT_VERSION}."
+            )
+            raise InputError(cause, "Upgrade art-unsloth.")
         return info
 
     def settings(self) -> Config:
@@ -172,6 +174,10 @@ class RunFolder:
 
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"step-{step}.json"
+
+    def is_outdated(self, step: int) -> bool:
+        """Whether the scoring changed after its evaluation. The first is then made again."""
+        return 0 < step <= self.info().get("rescored_after", 0)
 
     @contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:

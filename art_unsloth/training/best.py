@@ -19,7 +19,7 @@ def keep_if_best(place: Workplace, stage: Stage) -> None:
         return
     rows = choosing_half(read_evaluation(folder, stage.step))
     score, best = compare(rows, rows, job.metric)["after"], folder.selection()
-    if score is None or (best and score <= best["score"]):
+    if score is None or (best and score <= best["score"] and not folder.is_outdated(best["step"])):
         return
     stage.save()  # so that no resume goes back to before this step
     with files.whole_folder(folder.best) as partial:
@@ -30,7 +30,7 @@ def keep_if_best(place: Workplace, stage: Stage) -> None:
 
 
 def report_best(place: Workplace) -> dict[str, Any] | None:
-    if not (selection := place.folder.selection()):
+    if not (selection := place.folder.selection()) or place.folder.is_outdated(selection["step"]):
         return None
     seen = read_seen(place.folder.best)  # a copy of a task that chose cannot measure either
     tasks = measuring_half(list(enumerate(place.job.eval_tasks)))

@@ -161,7 +161,7 @@ class GrpoLoop:
             self._stage.sound(self._watch.judge_down())  # a resume must not find these as a result
             return rows
 
-        if self._job.eval_tasks:
+        if self._job.eval_tasks and not self._place.folder.is_outdated(self._stage.step):
             self._stage.evaluate(measure)
             self._stage.sound(self._watch.after_evaluation(self._stage.step))
             keep_if_best(self._place, self._stage)

@@ -9,6 +9,7 @@ from art_unsloth.config.schema import WandbSettings
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import ADAPTER_STEP, BEST
 from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.training.baseline import note_scorer, renew_baseline
 from art_unsloth.training.best import report_best
 from art_unsloth.training.evaluation import compare
 from art_unsloth.training.loop import GrpoLoop
@@ -19,7 +20,9 @@ from art_unsloth.training.supervised import train_supervised
 def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
     """Train to the end and save the adapter. Returns the comparisons for the summary."""
     job, folder = place.job, place.folder
+    note_scorer(place)
     reach_start(place)
+    renew_baseline(place)
     if job.kind == "sft":
         train_supervised(place)
     else:
@@ -27,13 +30,14 @@ def run_stages(place: Workplace, link: Link | None = None) -> dict[str, Any]:
     with files.whole_folder(folder.adapter) as partial:
         place.write_adapter(partial)
         files.write_json(partial / ADAPTER_STEP, {"step": job.steps})
-    if not job.is_evaluated:
+    if not job.is_evaluated or folder.is_outdated(job.steps):
         return {"eval": None}
     before, after = (read_evaluation(folder, step) for step in (0, job.steps))
     comparisons = {"eval": compare(before, after, job.metric)}
     if job.has_win_rate:
         comparisons["eval"]["win_rate"] = comparisons["eval"]["after"]
-    elif job.kind == "grpo" and job.lessons:  # kept apart, so that its gain is never GRPO's
+    elif job.kind == "grpo" and job.lessons and "rescored_after" not in folder.info():
+        # Kept apart, so that its gain is never GRPO's.
         comparisons["warm_start"] = compare(
             read_evaluation(folder.warm_start, 0), before, job.metric
         )

@@ -40,7 +40,7 @@ class Watch:
 
     def after_evaluation(self, step: int) -> Iterator[Alarm]:
         rows, metric = read_evaluation(self._folder, step), self._job.metric
-        if earlier := [each for each in self._evaluated if each < step]:
+        if earlier := [n for n in self._evaluated if n < step and not self._folder.is_outdated(n)]:
             best = max(earlier, key=self._evaluated.__getitem__)
             since_best = compare(read_evaluation(self._folder, best), rows, metric)
             yield from self._health.evaluation_alarms(since_best, best)

@@ -45,6 +45,12 @@ def test_result_and_alarms(tmp_path):
     assert read_run(folder.path).result is None
 
 
+def test_a_run_of_a_newer_format_is_not_read(tmp_path):
+    write_run(tmp_path / "run", status="finished").record(format_version=99)
+    run = read_run(tmp_path / "run")
+    assert "Upgrade art-unsloth" in run.cause and not run.can_resume
+
+
 @pytest.mark.parametrize("damage", ["{", "[1]", '{"kind": "adapt", "status": "stopped"}'])
 def test_a_damaged_run_does_not_hide_the_others(tmp_path, damage):
     write_run(tmp_path / "old")

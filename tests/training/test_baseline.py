@@ -1,0 +1,57 @@
+"""A reward that is mended in the middle of a run must not pass for a better model."""
+
+import pytest
+
+import art_unsloth as au
+from tests.runs_on_disk import read_json, read_rows, short_run
+
+REWARD = """
+import os
+import art_unsloth as au
+
+@au.reward
+def mine(rollout):
+    assert not os.path.exists({ending!r})
+    return {score}
+"""
+
+
+@pytest.fixture
+def mended(tiny_qwen, tmp_path):
+    def run(fails_at, old, new, **changes):
+        ending = f"{tmp_path}/run/evaluations/step-{fails_at - 1}.json"
+        (file := tmp_path / "mine.py").write_text(REWARD.format(ending=ending, score=old))
+        changes |= {"eval__every": 1, "grpo__max_steps": 3, "health__audit": False}
+        config = short_run(tiny_qwen, rewards=[f"{file}:mine"], **changes)
+        with pytest.raises(au.InputError, match="AssertionError"):
+            au.train(config, output_dir=tmp_path / "run")
+        file.write_text(REWARD.format(ending="", score=new))
+        return au.train(resume=tmp_path / "run")
+
+    return run
+
+
+@pytest.mark.parametrize("fails_at", [1, 3], ids=["before a checkpoint", "after one"])
+@pytest.mark.parametrize(("old", "new"), [(0, 1), (1, 0)])
+def test_before_and_after_are_scored_by_the_same_reward(mended, fails_at, old, new):
+    run = mended(fails_at, old, new)
+    for gain in (run.summary["eval"], run.summary["best"]["eval"]):
+        assert (gain["before"], gain["after"]) == (new, new)
+    assert run.summary["best"]["step"] == fails_at
+    evaluations = [row for row in read_rows(run.folder / "metrics.jsonl") if "eval/mine" in row]
+    assert [row["step"] for row in evaluations] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_earlier_evaluations_count_as_long_as_the_scores_stay(mended, tmp_path, new):
+    (lessons := tmp_path / "lessons.csv").write_text("prompt,completion\nSay it.,abc\n")
+    summary = mended(3, 0, new, sft__data=lessons, sft__max_steps=1).summary
+    assert (summary["best"]["step"], "warm_start" in summary) == ((3, False) if new else (1, True))
+
+
+def test_the_start_is_played_again_and_not_the_checkpoint(mended, tmp_path):
+    run = mended(3, "len(set(rollout.text))", "len(set(rollout.text)) + 1")
+    first, last = (read_json(run.folder / "evaluations" / f"step-{n}.json") for n in (0, 2))
+    logged = read_rows(run.folder / "metrics.jsonl")[0]["eval/mine"]
+    assert run.summary["eval"]["before"] == pytest.approx(logged + 1)
+    assert [row["completion"] for row in first] != [row["completion"] for row in last]
