@@ -24,10 +24,15 @@ def relative_paths(settings: Mapping[str, Any], run: Path) -> dict[str, str]:
 
 
 def moved_files(ways: Mapping[str, str], run: Path) -> dict[str, str]:
-    """The new path of each file that is gone from its old one, and is found by its way."""
-    places = {old: Path(os.path.normpath(run / way)) for old, way in ways.items()}
-    exists = os.path.exists  # Path's own raises in a folder that may not be read
-    return {old: str(new) for old, new in places.items() if not exists(old) and exists(new)}
+    """The new path of each file that is found by its way: a copied project edits its own.
+
+    A folder is only followed once the old one is gone, as one of that name may be another model.
+    """
+    places = {old: os.path.normpath(run / way) for old, way in ways.items()}
+    exists, is_folder = os.path.exists, os.path.isdir  # Path's own raise where they may not read
+    return {
+        old: new for old, new in places.items() if new != old and exists(new) and not is_folder(old)
+    }
 
 
 def with_new_paths(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str, Any]:
