@@ -3,8 +3,10 @@
 import atexit
 import ctypes
 import http.client
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -34,6 +36,17 @@ def end_strays_at_exit() -> None:
                         stray.terminate()
 
     atexit.register(end_strays)  # the first to be registered runs last
+
+    def end_by(number: int, _frame: object) -> None:
+        if os.getpid() == process.pid:  # a forked worker inherits the handler
+            end_strays()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    if os.name == "posix" and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):  # which would skip atexit
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, end_by)
 
 
 def is_healthy(host: str, port: int) -> bool:

@@ -20,7 +20,7 @@ class StopRequests:
     def listening(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
         numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
-        if is_main and os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        if is_main and os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)  # unless under nohup
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:

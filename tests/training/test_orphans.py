@@ -1,7 +1,7 @@
 """Each helper process is caught in the middle of its work when the command is killed."""
 
-import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -73,19 +73,22 @@ def test_no_helper_outlives_a_command_that_is_killed(tmp_path, monkeypatch):
     assert [names[helper] for helper in left] == []
 
 
-def test_what_a_reward_starts_ends_with_the_command(tmp_path):
+@pytest.mark.parametrize("ending", [0, signal.SIGTERM])
+def test_what_a_reward_starts_ends_with_the_command(tmp_path, ending):
     (tmp_path / "rows.csv").write_text("prompt,completion\nHello?,Hi.\n")
     (tmp_path / "mine.py").write_text(
-        "import subprocess, sys\n"
-        "from subprocess import DEVNULL\n"
-        "def pid(completions):\n"
-        "    sleeper = [sys.executable, '-c', 'import time; time.sleep(600)']\n"
-        "    return [subprocess.Popen(sleeper, stdout=DEVNULL, stderr=DEVNULL).pid]\n"
+        "import os, pathlib, subprocess, sys\n"
+        "def start(completions):\n"
+        "    sleeper = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+        "    pathlib.Path('pid').write_text(str(sleeper.pid))\n"
+        f"    os.kill(os.getpid(), {ending})\n"
+        "    return [1]\n"
     )
-    score = ["score", "--input", "rows.csv", "--set", "rewards=mine.py:pid"]
-    said = subprocess.check_output([sys.executable, ROOT / "train_agent.py", *score], cwd=tmp_path)
+    score = ["score", "--input", "rows.csv", "--set", "rewards=mine.py:start"]
+    status = subprocess.call([sys.executable, ROOT / "train_agent.py", *score], cwd=tmp_path)
+    assert status == -ending
     with suppress(psutil.NoSuchProcess):
-        stray, deadline = psutil.Process(int(json.loads(said)["total"])), time.monotonic() + 10
+        stray, deadline = psutil.Process(int((tmp_path / "pid").read_text())), time.monotonic() + 10
         while (is_left := is_alive(stray)) and time.monotonic() < deadline:
             time.sleep(0.05)
         if is_left:
