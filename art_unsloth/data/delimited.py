@@ -1,6 +1,7 @@
 """Rows from CSV and TSV text, whichever separator it really has. Every cell stays text."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,9 +12,12 @@ from art_unsloth.data.grid import HEADER_SEARCH_ROWS, Record, find_header, grid_
 from art_unsloth.data.rows import MAX_ROW_CHARACTERS, Row, too_long
 from art_unsloth.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which no text file holds
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?[,;\t ]*(?=\n|$)', re.IGNORECASE)
+_QUOTED_HEADER = re.compile(r'\A\s*+"[^"\n]*"(?: *+[,;\t|] *+"[^"\n]*")+ *+$', re.MULTILINE)
 _LINE = re.compile(r".*\n|.+")
 
 
@@ -30,10 +34,16 @@ def delimited_rows(text: str, name: str, expected: set[str], usual_delimiter: st
     if hint := _EXCEL_HINT.match(text):
         delimiters = hint[1]
         text = text[hint.end() :]  # its line break stays, so line numbers hold
+    text = _QUOTED_HEADER.sub(_without_stray_spaces, text)
     dialect = _detect_dialect(text, delimiters, expected)
-    if dialect.delimiter == "\t" and _has_literal_quotes(text, dialect):
+    if dialect.delimiter == "\t" and _has_literal_quotes(text, name, dialect):
         dialect = replace(dialect, quoted=False)
     return grid_rows(_records(text, name, dialect), expected, ragged=False)
+
+
+def _without_stray_spaces(header: re.Match[str]) -> str:
+    """`csv` takes none outside quotes, except after a separator."""
+    return re.sub(r'(?m)(?:^ +)?("[^"]*") *', r"\1", header[0])
 
 
 def _detect_dialect(text: str, delimiters: str, expected: set[str]) -> _Dialect:
@@ -56,20 +66,34 @@ def _header(text: str, dialect: _Dialect, expected: set[str]) -> Record:
     return top[find_header(top, expected)] if top else Record([], "")
 
 
-def _has_literal_quotes(text: str, dialect: _Dialect) -> bool:
+def _has_literal_quotes(text: str, name: str, dialect: _Dialect) -> bool:
     """Many programs write TSV with no quoting: it fails as quoted text, yet its lines all fit."""
-    if '"' not in text:
+    lines = (line[0] for line in _LINE.finditer(text) if line[0].strip())
+    if '"' not in text or len({line.count("\t") for line in lines}) > 1:
         return False
-    with suppress(InputError):
-        for _ in _records(text, "", dialect):
-            pass
-        return False
-    return len({line[0].count("\t") for line in _LINE.finditer(text) if line[0].strip()}) == 1
+    try:
+        joined = [where for cells, where in _records(text, name, dialect) if "\n" in "".join(cells)]
+    except InputError:
+        return True
+    if joined:
+        logger.warning(
+            "%s: quotes join this line and the next into one row, though each could be a row. "
+            "If they are, put quotes around the whole cell and double those inside it.",
+            joined[0],
+        )
+    return False
 
 
 def _records(text: str, name: str, dialect: _Dialect) -> Iterator[Record]:
+    taken: list[str] = []  # the lines of the record that is being read
+
+    def lines() -> Iterator[str]:
+        for line in _LINE.finditer(text):
+            taken.append(line[0])
+            yield line[0]
+
     reader = csv.reader(
-        (line[0] for line in _LINE.finditer(text)),
+        lines(),
         delimiter=dialect.delimiter,
         skipinitialspace=dialect.spaced,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
@@ -78,6 +102,9 @@ def _records(text: str, name: str, dialect: _Dialect) -> Iterator[Record]:
     where = f"{name}, line 1"
     try:
         for cells in reader:
+            if dialect.spaced and cells and not (rest := taken[0].lstrip(" ")).startswith('"'):
+                cells[0] = taken[0].removesuffix(rest) + cells[0]  # no separator explains these
+            taken.clear()
             yield Record(cells, where)
             where = f"{name}, line {reader.line_num + 1}"
     except csv.Error as error:

@@ -51,6 +51,10 @@ def find_header(top: list[Record], expected: set[str]) -> int:
     """The index of the header, below any title."""
     named = [record.count_named(expected) for record in top]
     best = named.index(max(named))
+    table = top[best + 1 :]
+    is_title = top[best].filled == 1 and len(table) > 1 and all(row.filled > 1 for row in table)
+    if is_title and named[best] and named[best + 1]:  # as `Question` above `question,level`
+        return best + 1
     if named[best] > 1 or (named[best] and _heads_a_table(top, best, expected)):
         return best
     wide = [index for index, record in enumerate(top) if record.filled > 1]

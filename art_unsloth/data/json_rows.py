@@ -25,8 +25,10 @@ _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "ans
 
 
 def json_rows(text: str, name: str, expected: set[str]) -> Iterator[Row]:
-    for value, start, end, line in _values(text, name):
-        where = f"{name}, line {line}"
+    last_line = 0
+    for place, (value, start, end, line) in enumerate(_values(text, name), 1):
+        where = f"{name}, line {line}, row {place}" if line == last_line else f"{name}, line {line}"
+        last_line = line
         wrapped = _wrapped_rows(value, name, expected) if _is_all(text, start, end) else None
         if wrapped is None:
             yield _as_row(value, text[start:end], where)
@@ -88,6 +90,8 @@ def _is_all(text: str, start: int, end: int) -> bool:
 
 def _wrapped_rows(value: Any, name: str, expected: set[str]) -> list[Any] | None:
     """The rows of a file such as {"version": 1, "data": [...]}, or None if it is itself a row."""
+    if isinstance(value, list) and _is_chat(value):  # unless `role` and `content` are only columns
+        return value if expected.intersection(map(name_key, value[0])) else None
     if not isinstance(value, dict):
         return None
     tables = [

@@ -29,6 +29,8 @@ SAME_TASKS = {
     "wide-title.csv": "Tasks, March, final\n" + CSV,
     "header.csv": CSV.replace("question,answer", " Question ,ANSWER ,,"),
     "spaced.csv": 'question, answer\n"One, two;\nthree?", "007"\nSodium?, NA\n',
+    "quoted.csv": CSV.replace("question,answer", ' "question" ,"answer" '),
+    "quoted-spaced.csv": '"question" , "answer"\n"One, two;\nthree?", "007"\nSodium?, NA\n',
     "gaps.csv": CSV.replace("Sodium", "\n,\n , \nSodium"),
     "joined.csv": CSV.replace("Sodium", "\ufeffquestion,answer\nSodium"),
     "joined-case.csv": CSV.replace("Sodium", " Question,ANSWER,\nSodium"),
@@ -42,6 +44,7 @@ SAME_TASKS = {
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": f"{ONE}\n\n{{}}\n{TWO}",
     "array.jsonl": f"[\n{ONE},\n{TWO},\n]",
+    "role.json": f"[{ONE}, {TWO}]".replace('{"q', '{"role": "user", "content": "?", "q'),
     "lines.json": f"{ONE}\n{TWO}\n",
     "wrapped.json": f'{{"version": 1, "data": [{ONE}, {TWO}]}}',
     "comments.jsonl": f"// mine\n{ONE}\n# {ONE}\n{TWO}\n",
@@ -70,6 +73,10 @@ BROKEN = {
     "empty.jsonl": ("", "has no rows"),
     "brace.jsonl": (f"{ONE}\n{TWO[:-1]}\n{ONE}", "line 2: the row is not valid JSON"),
     "cut.json": (f"[{ONE},\n{TWO}", "line 1: the array .* never closed"),
+    "one-line.json": (
+        f'[{ONE}, {TWO}, {{"question": "", "answer": 1}}]',
+        "line 1, row 3: the prompt is empty",
+    ),
     "number.jsonl": (f"{ONE}\n\n7", "line 3: 7 is not a row"),
     "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' appears twice"),
     "half.jsonl": ('{"prompt": "a\\ud83d"}', "line 1: .* half of a character"),
@@ -115,6 +122,23 @@ def test_one_column_needs_no_quotes_around_commas(load):
 
 def test_unquoted_tsv_keeps_its_quotes(load):
     assert load("a.tsv", 'prompt\tanswer\n"Hi" means?\thello\n')[0].question == '"Hi" means?'
+
+
+def test_quotes_that_may_have_swallowed_rows_of_a_tsv_are_warned_of(load, caplog):
+    assert len(load("a.tsv", 'prompt\tanswer\n"Hi,\nyou"\t1\n')) == 1
+    assert not caplog.text
+    assert len(load("a.tsv", 'prompt\tanswer\nHi\t1\n"To be\t2\nor not"\t3\n')) == 2
+    assert "a.tsv, line 3: quotes join this line and the next" in caplog.text
+
+
+def test_a_space_in_the_header_does_not_unindent_a_prompt(load):
+    [task] = load("a.csv", "question, answer\n    indented(), 007")
+    assert (task.question, task.answer) == ("    indented()", "007")
+
+
+def test_a_title_may_be_a_usual_name(load):
+    [task] = load("a.csv", "Question\n\nquestion,level\nWhy?,1")
+    assert task.info == {"question": "Why?", "level": "1"}
 
 
 @pytest.mark.parametrize(
