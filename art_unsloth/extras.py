@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from importlib import metadata
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).parent.parent
@@ -13,4 +14,19 @@ def install_command(extra: str) -> str:
     wanted = (
         ["-r", str(_CHECKOUT / "requirements.txt")] if is_checkout else [f"art-unsloth[{extra}]"]
     )
-    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    return pip_install(wanted, has_pip=any(metadata.distributions(name="pip")))
+
+
+def pip_install(arguments: list[str], has_pip: bool) -> str:
+    """The command that installs into this very environment."""
+    python, wanted = shlex.quote(sys.executable), shlex.join(arguments)
+    if has_pip:
+        return f"{python} -m pip install {wanted}"
+    if is_made_by_uv():
+        return f"uv pip install --python {python} {wanted}"
+    return f"{python} -m ensurepip && {python} -m pip install {wanted}"
+
+
+def is_made_by_uv() -> bool:
+    settings = Path(sys.prefix, "pyvenv.cfg")
+    return settings.exists() and "\nuv =" in settings.read_text(encoding="utf-8")

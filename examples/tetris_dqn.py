@@ -11,11 +11,16 @@ import statistics
 
 import gymnasium
 import numpy as np
-from matplotlib.figure import Figure
-from stable_baselines3 import DQN
 
+from art_unsloth.extras import install_command
 from art_unsloth.games.tetris.experts import AIMS
 from art_unsloth.teacher import LLMRewardConfig, LLMRewardWrapper
+
+try:
+    from matplotlib.figure import Figure
+    from stable_baselines3 import DQN
+except ModuleNotFoundError as missing:
+    raise SystemExit(f"{missing}. Run `{install_command('examples')}`.") from None
 
 EXPERTS = list(AIMS)
 HELD_OUT = range(10**6, 10**6 + 20)  # the seeds of the games that are scored

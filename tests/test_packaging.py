@@ -1,3 +1,5 @@
+import runpy
+import sys
 import tomllib
 from importlib import metadata
 
@@ -43,3 +45,16 @@ def test_a_card_without_the_gpu_extra_gets_its_install_command(monkeypatch, tmp_
     monkeypatch.setattr(extras, "_CHECKOUT", tmp_path)
     with pytest.raises(au.InputError, match=r"pip install 'art-unsloth\[gpu\]'"):
         choice.choose_backend(model)
+
+
+def test_an_environment_without_pip_gets_a_command_that_works_there(monkeypatch, tmp_path):
+    (tmp_path / "pyvenv.cfg").write_text("home = /usr/bin\nuv = 0.9.0\n")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(metadata, "distributions", lambda name: [])
+    assert extras.install_command("gpu").startswith("uv pip install --python ")
+
+
+def test_the_example_names_the_command_for_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
+    with pytest.raises(SystemExit, match=r"stable_baselines3.*pip install"):
+        runpy.run_path(ROOT / "examples" / "tetris_dqn.py")

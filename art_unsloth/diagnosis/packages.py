@@ -1,6 +1,5 @@
 """The installed packages against requirements.txt and each other, with the mending commands."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -11,6 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from art_unsloth.diagnosis.finding import Finding
+from art_unsloth.extras import is_made_by_uv, pip_install
 
 GPU_PACKAGES = {"unsloth", "unsloth-zoo", "vllm", "vllm-bnb-plugin", "torchvision"}
 FOR_EXAMPLES_AND_TESTS = {
@@ -80,17 +80,11 @@ class Packages:
     def install(self, *names: str, options: tuple[str, ...] = ()) -> str:
         """The command that installs these as required, in this very environment."""
         wanted = [_spelled(self.required[n]) if n in self.required else n for n in names]
-        python = shlex.quote(sys.executable)
-        arguments = shlex.join([*options, *wanted])
-        if "pip" in self.installed:
-            return f"{python} -m pip install {arguments}"
-        if _made_by_uv():
-            return f"uv pip install --python {python} {arguments}"
-        return f"{python} -m ensurepip && {python} -m pip install {arguments}"
+        return pip_install([*options, *wanted], has_pip="pip" in self.installed)
 
     def reinstall(self, *names: str) -> str:
         """For when the version is right, and the build or the files are not."""
-        if "pip" not in self.installed and _made_by_uv():
+        if "pip" not in self.installed and is_made_by_uv():
             return self.install(*names, options=tuple(f"--reinstall-package={n}" for n in names))
         return self.install(*names, options=("--force-reinstall",))
 
@@ -124,8 +118,3 @@ def _allows(requirement: Requirement, version: str) -> bool:
 
 def _spelled(requirement: Requirement) -> str:
     return f"{requirement.name}{requirement.specifier}"
-
-
-def _made_by_uv() -> bool:
-    settings = Path(sys.prefix, "pyvenv.cfg")
-    return settings.exists() and "\nuv =" in settings.read_text(encoding="utf-8")
