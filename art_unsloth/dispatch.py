@@ -26,6 +26,14 @@ def kind_of(config: Config, asked: Kind = "grpo", given: Given = NOTHING_GIVEN) 
     return "adapt" if asked == "grpo" and config.names_problems and not has_own_tasks else asked
 
 
+def with_tasks(config: Config) -> Config:
+    """For what reads tasks or rewards, and would take the default ones for those of `adapt`."""
+    if kind_of(config) == "adapt":
+        cause = "These settings are for `adapt`, which has no tasks until it runs."
+        raise InputError(cause, "Run it, and read them among its rollouts.")
+    return config
+
+
 def run(
     asked: Kind,
     config: Config,

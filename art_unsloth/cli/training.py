@@ -118,7 +118,7 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
             written = read_conversations(shared.load(kind="sft"), workload.NOTHING_GIVEN)
             rows = ({"messages": each.messages, "tools": each.tools} for each in written)
         else:
-            read = workload.read_training_tasks(shared.load())
+            read = workload.read_training_tasks(dispatch.with_tasks(shared.load()))
             rows = (
                 {"prompt": t.prompt, "answer": t.answer, "info": t.info}
                 | ({} if t.prompt else {"seed": t.seed})  # all that tells such tasks apart
@@ -134,7 +134,7 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
 def score(shared: SharedOptions, file: Path) -> None:
     """Score rows of prompt, completion and answer with the rewards."""
     with chatter_to_stderr():
-        config = shared.load()
+        config = dispatch.with_tasks(shared.load())
         rollouts = load_completions(file, config.data)
         workload.score_completions(config, rollouts)
     for rollout in rollouts:

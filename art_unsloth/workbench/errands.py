@@ -27,7 +27,7 @@ def check(settings: Settings) -> dict[str, Any]:
 
 
 def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
-    config, problems = _with_tasks(settings), list[Problem]()
+    config, problems = dispatch.with_tasks(Config(**settings)), list[Problem]()
     with collecting(problems, "data.train"):
         tasks = workload.read_training_tasks(config)
     if problems:
@@ -41,7 +41,7 @@ def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
 
 def score(settings: Settings, task: Row, completions: list[Row]) -> dict[str, Any]:
     """Nothing is played, so the environment's scores are those that a run recorded, or none."""
-    config, asked = _with_tasks(settings), Task(**task)
+    config, asked = dispatch.with_tasks(Config(**settings)), Task(**task)
     rollouts, env = [_replayed(asked, row) for row in completions], workload.choose_env(config)
     rewards = workload.choose_rewards(config, [asked], env=env)
     of_env = {ENV, *(reward.name for reward in env.rewards)}
@@ -63,7 +63,7 @@ def _replayed(task: Task, row: Row) -> Rollout:
 
 
 def sample(settings: Settings, task: Row) -> dict[str, Any]:
-    job = check_job(_with_tasks(settings), force=True).require_job()
+    job = check_job(dispatch.with_tasks(Config(**settings)), force=True).require_job()
     with closing_models(job.rules.rewards):
         [group] = sample_groups(job, [Task(**task)])
     return _for_the_lab(group, job.rules.rewards, job.rules.env)
@@ -71,13 +71,6 @@ def sample(settings: Settings, task: Row) -> dict[str, Any]:
 
 def audit(settings: Settings) -> dict[str, Any]:
     return dispatch.audit(Config(**settings)).as_dict()
-
-
-def _with_tasks(settings: Settings) -> Config:
-    if dispatch.kind_of(config := Config(**settings)) == "adapt":
-        cause = "This preset is for `adapt`, which has no tasks until it runs."
-        raise InputError(cause, "Start it in the Runs tab, and read them in the Rollouts tab.")
-    return config
 
 
 def _for_the_lab(group: list[Rollout], rewards: Sequence[Reward], env: EnvSpec) -> dict[str, Any]:

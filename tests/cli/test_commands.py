@@ -99,6 +99,7 @@ def test_a_run_that_ends_early_has_its_status(run, monkeypatch, error, status):
         ("--prest x", "--preset"),
         ("chek", "No such command"),
         ("tasks --set data.train=leters", "Did you mean letters?"),
+        ("tasks --preset testtime-smol", "no tasks until it runs"),
         ("score", "--input"),
         ("score --input gone.jsonl", "does not exist"),
     ],
