@@ -22,6 +22,7 @@ _PROBE_TOKENS = 16
 _COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
 # In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
+_CLEAR_OF_ROUNDING = 0.2
 # A stock vLLM server gives log-probs from before temperature and top-p. At 1 they are the same.
 _RAW_TEMPERATURE = 1.0
 _COLOCATED_FIX = (
@@ -62,25 +63,34 @@ def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) 
 
 
 def _guard(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
-    model, temperature = trainer.model, trainer.temperature
     strength = _calibrate(trainer, prompt)
-    with adapter.swapped(model, _probe_adapter(model, strength)):
-        with sampler.session():
-            probes = sample_probes(sampler, prompt, temperature)
-        full = _trained(trainer, probes)
-    with adapter.swapped(model, _probe_adapter(model, strength / 2)):
-        half = _trained(trainer, probes)
-    result = GuardResult(_distance(_sampled(probes), full), _distance(half, full) / 2)
+    for factor in (1, 2, 4):  # a model's own sure tokens may move far less than the prompt's did
+        result = _try_probe(sampler, trainer, prompt, factor * strength)
+        if result.tolerance >= min(4 * result.gap, _CLEAR_OF_ROUNDING):
+            break
     fix = _SERVER_FIX if trainer.grpo.uses_server else _COLOCATED_FIX
     _require_match(result.gap, result.tolerance, "with a test adapter", fix)
 
     # A sampler that keeps the first adapter it is given has passed so far.
     with sampler.session():
-        probes = sample_probes(sampler, prompt, temperature)
+        probes = sample_probes(sampler, prompt, trainer.temperature)
     _require_match(
         sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed", fix
     )
     return result
+
+
+def _try_probe(
+    sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int], strength: float
+) -> GuardResult:
+    model = trainer.model
+    with adapter.swapped(model, _probe_adapter(model, strength)):
+        with sampler.session():
+            probes = sample_probes(sampler, prompt, trainer.temperature)
+        full = _trained(trainer, probes)
+    with adapter.swapped(model, _probe_adapter(model, strength / 2)):
+        half = _trained(trainer, probes)
+    return GuardResult(_distance(_sampled(probes), full), _distance(half, full) / 2)
 
 
 def sample_probes(sampler: Sampler, prompt: list[int], temperature: float) -> list[Transcript]:

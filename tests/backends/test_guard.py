@@ -1,9 +1,12 @@
 from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from art_unsloth.backends import adapter
 from art_unsloth.errors import RunError
+from art_unsloth.training import guard
 from art_unsloth.training.guard import guard_sampler
 from tests.plain_grpo import random_adapter
 
@@ -54,3 +57,19 @@ def test_it_passes_a_healthy_sampler_and_stops_each_faulty_one(built):
         with pytest.raises(RunError, match="not using the adapter"):
             guard_sampler(Faulty(backend, distort), trainer, PROMPT)
     assert all(own[name].equal(w) for name, w in adapter.parameters(backend.model).items())
+
+
+def test_rounding_raises_no_alarm_where_the_test_adapter_came_out_weak(
+    portable, tiny_qwen, monkeypatch
+):
+    config, backend = portable(tiny_qwen)
+    trainer = backend.make_trainer(config)
+    monkeypatch.setattr(guard, "_WANTED_EFFECT", 0.05)
+    rounding = 1.2 * guard_sampler(backend.sampler, trainer, PROMPT).tolerance
+
+    def sample(*arguments):
+        exact = backend.sampler.sample(*arguments)
+        return [replace(each, logprobs=[x - rounding for x in each.logprobs]) for each in exact]
+
+    rounded = SimpleNamespace(session=backend.sampler.session, sample=sample)
+    assert guard_sampler(rounded, trainer, PROMPT).gap == pytest.approx(rounding, rel=0.01)
