@@ -5,7 +5,7 @@ from pathlib import Path
 import gradio as gr
 
 from art_unsloth.ui import lab_tab, metrics_tab, presets_tab, rollouts_tab, runs_tab, use_tab
-from art_unsloth.ui.context import Context
+from art_unsloth.ui.context import FIRST_PRESET, Context
 
 # Gradio's own themes fetch their fonts from Google.
 THEME = gr.themes.Base(
@@ -31,7 +31,8 @@ _MASTHEAD = (
 def build_page(presets: Path, runs: Path) -> gr.Blocks:
     with gr.Blocks(title="art-unsloth", analytics_enabled=False, fill_width=True) as page:
         gr.HTML(_MASTHEAD)
-        preset, run, lab_group = gr.State(), gr.State(), gr.State()
+        # Set from the start, or its late opening would replace a preset picked in another tab.
+        preset, run, lab_group = gr.State(FIRST_PRESET), gr.State(), gr.State()
         with gr.Tabs() as tabs:
             context = Context(presets, runs, page, tabs, preset, run, lab_group)
             for name, (label, module) in _TABS.items():

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import gradio as gr
 
+FIRST_PRESET = "smol-demo"  # it runs on any machine
+
 
 @dataclass(frozen=True)
 class Context:

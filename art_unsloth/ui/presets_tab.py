@@ -10,7 +10,7 @@ import gradio as gr
 from art_unsloth.errors import ExplainedError, Problem
 from art_unsloth.rewards.building import BUILT_IN
 from art_unsloth.ui import preset_views, text
-from art_unsloth.ui.context import Context
+from art_unsloth.ui.context import FIRST_PRESET, Context
 from art_unsloth.ui.memory_bar import memory_bar
 from art_unsloth.ui.preset_widgets import PresetWidgets
 from art_unsloth.ui.save_panel import review
@@ -19,8 +19,6 @@ from art_unsloth.workbench.presets import list_presets
 from art_unsloth.workbench.yaml_edits import number
 
 Updates = dict[Any, Any]
-
-FIRST_PRESET = "smol-demo"  # it runs on any machine
 
 
 def build(context: Context) -> None:

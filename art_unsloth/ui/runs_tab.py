@@ -8,7 +8,7 @@ import gradio as gr
 
 from art_unsloth.errors import InputError
 from art_unsloth.types import Kind
-from art_unsloth.ui.context import Context
+from art_unsloth.ui.context import FIRST_PRESET, Context
 from art_unsloth.ui.live import Updates, keep_fresh, picking_panel, refusal, ticks
 from art_unsloth.ui.run_views import run_details, run_log, run_table, run_title
 from art_unsloth.workbench.launching import resume_run, start_run, stop_run
@@ -21,7 +21,11 @@ _REFRESH_SECONDS = 2
 def build(context: Context) -> None:
     with gr.Row(elem_classes="controls"):
         preset = gr.Dropdown(
-            list_presets(context.presets), label="Preset to run", allow_custom_value=True, scale=3
+            list_presets(context.presets),
+            value=FIRST_PRESET,
+            label="Preset to run",
+            allow_custom_value=True,
+            scale=3,
         )
         kind = gr.Dropdown([("GRPO", "grpo"), ("Supervised only", "sft")], label="Method", scale=2)
         steps = gr.Textbox(label="Steps", placeholder="as in the preset", max_lines=1, scale=2)

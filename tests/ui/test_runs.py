@@ -53,6 +53,21 @@ def short_preset(dashboard, smol):
             process.kill()
 
 
+def test_a_preset_that_is_picked_while_the_page_loads_stays(page, dashboard):
+    held = []
+    page.route("**/queue/join*", lambda request: held.append(request), times=1)
+    page.goto(dashboard.url)
+    open_tab(page, "Runs")
+    page.get_by_label("Preset to run").click()
+    page.get_by_role("option", name="qwen-7b", exact=True).click()
+    held[0].continue_()
+    open_tab(page, "Presets")
+    expect(page.get_by_text("--preset smol-demo")).to_be_visible()
+    open_tab(page, "Runs")
+    page.wait_for_timeout(1000)  # for whatever the opening of that preset sets off
+    expect(page.get_by_label("Preset to run")).to_have_value("qwen-7b")
+
+
 def test_a_real_run_is_started_watched_stopped_resumed_and_read(page, dashboard, short_preset):
     page.goto(dashboard.url)
     open_tab(page, "Runs")
