@@ -23,7 +23,9 @@ class Watch:
         for row in read_rows(self._folder.metrics):
             if not is_evaluation(row):
                 self._health.observe(row)
-            elif (score := row.get(f"eval/{self._job.metric}")) is not None:
+                continue
+            score = row.get(f"eval/{self._job.metric}")
+            if score is not None and not self._folder.is_outdated(row["step"]):
                 self._evaluated[row["step"]] = score
 
     def judge_metrics(self) -> dict[str, float]:
@@ -40,7 +42,7 @@ class Watch:
 
     def after_evaluation(self, step: int) -> Iterator[Alarm]:
         rows, metric = read_evaluation(self._folder, step), self._job.metric
-        if earlier := [n for n in self._evaluated if n < step and not self._folder.is_outdated(n)]:
+        if earlier := [each for each in self._evaluated if each < step]:
             best = max(earlier, key=self._evaluated.__getitem__)
             since_best = compare(read_evaluation(self._folder, best), rows, metric)
             yield from self._health.evaluation_alarms(since_best, best)
