@@ -29,6 +29,15 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def open_in_the_lab(page, dashboard, preset):
+    page.goto(dashboard.url)
+    expect(page.get_by_label("lora.r")).to_have_value("16")
+    page.get_by_label("Preset", exact=True).first.click()
+    page.get_by_role("option", name=preset).click()
+    expect(page.get_by_text(f"--config presets/{preset}.yaml")).to_be_visible()
+    page.get_by_role("tab", name="Reward lab").click()
+
+
 def test_a_preset_is_edited_as_a_form_and_as_yaml_and_saved(page, dashboard):
     page.goto(dashboard.url)
     rank, editor = page.get_by_label("lora.r"), page.locator("#presets-tab .cm-content")
@@ -72,12 +81,7 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
     rows = [{**task, "completion": [{"role": "assistant", "content": c}]} for c in ("4", MARKUP)]
     (run / "rollouts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    page.goto(dashboard.url)
-    expect(page.get_by_label("lora.r")).to_have_value("16")
-    page.get_by_label("Preset", exact=True).first.click()
-    page.get_by_role("option", name="wordy").click()
-    expect(page.get_by_text("--config presets/wordy.yaml")).to_be_visible()
-    page.get_by_role("tab", name="Reward lab").click()
+    open_in_the_lab(page, dashboard, "wordy")
     expect(page.get_by_label("Right answer")).not_to_have_value("")
     page.get_by_role("button", name="Load from a past run").click()
     expect(page.get_by_label("Past run")).to_have_value("past")
@@ -116,12 +120,7 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
 def test_the_lab_takes_the_tasks_of_a_preset_that_was_mended_or_changed(page, dashboard):
     preset = dashboard.presets / "own-tasks.yaml"
     preset.write_text("extends: smol-demo\ndata: {train: late.csv}")
-    page.goto(dashboard.url)
-    expect(page.get_by_label("lora.r")).to_have_value("16")
-    page.get_by_label("Preset", exact=True).first.click()
-    page.get_by_role("option", name="own-tasks").click()
-    expect(page.get_by_text("--config presets/own-tasks.yaml")).to_be_visible()
-    page.get_by_role("tab", name="Reward lab").click()
+    open_in_the_lab(page, dashboard, "own-tasks")
     expect(page.locator("#lab-message")).to_contain_text("late.csv")
 
     def come_back():
