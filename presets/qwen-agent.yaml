@@ -3,13 +3,16 @@
 format_version: 1
 extends: qwen-test
 
+model:
+  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
+
 grpo:
-  per_device_train_batch_size: 2  # episodes are long
-  gradient_accumulation_steps: 16 # a step plays four questions
+  per_device_train_batch_size: 4
+  gradient_accumulation_steps: 16 # so a step plays 64 rollouts, of eight questions
   max_completion_length: 768      # every turn and every result
-  learning_rate: 2.0e-5
+  learning_rate: 3.0e-5
   warmup_steps: 5
-  max_steps: 150
+  max_steps: 100
   save_steps: 25
 
 data:
@@ -17,4 +20,4 @@ data:
 
 eval:
   size: 128
-  every: 50
+  every: 25

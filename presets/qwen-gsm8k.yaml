@@ -2,14 +2,17 @@
 format_version: 1
 extends: qwen-test
 
+model:
+  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
+
 grpo:
-  per_device_train_batch_size: 4
-  gradient_accumulation_steps: 8  # a step plays four problems
+  per_device_train_batch_size: 16
+  gradient_accumulation_steps: 8  # so a step plays 128 rollouts, of 16 problems
   max_completion_length: 384
-  learning_rate: 1.0e-5
-  warmup_steps: 10
-  max_steps: 250
-  save_steps: 25
+  learning_rate: 2.0e-5
+  warmup_steps: 5
+  max_steps: 100
+  save_steps: 10
 
 data:
   train: openai/gsm8k  # evaluation tasks are held out of its train split
@@ -18,4 +21,4 @@ data:
 
 eval:
   size: 256
-  every: 50
+  every: 20

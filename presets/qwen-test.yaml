@@ -10,13 +10,13 @@ lora:
   lora_alpha: 32
 
 grpo:
-  num_generations: 8              # rollouts of each task
-  per_device_train_batch_size: 8  # rollouts in one backward pass
-  gradient_accumulation_steps: 2  # so a step plays two tasks
+  num_generations: 8               # rollouts of each task
+  per_device_train_batch_size: 32
+  gradient_accumulation_steps: 2   # so a step plays 64 rollouts, of eight tasks
   max_completion_length: 160
-  learning_rate: 5.0e-5           # high, because the run is short
+  learning_rate: 5.0e-5            # high, because the run is short
   warmup_steps: 2
-  max_steps: 30
+  max_steps: 20
   save_steps: 10
 
 data:

@@ -3,7 +3,7 @@ format_version: 1
 
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
-  load_in_4bit: true
+  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
 
 lora:
   r: 16
@@ -11,13 +11,13 @@ lora:
 
 grpo:
   num_generations: 8              # games with the same pieces
-  per_device_train_batch_size: 2  # games in one backward pass
-  gradient_accumulation_steps: 8  # so a step plays two sequences of pieces
+  per_device_train_batch_size: 4
+  gradient_accumulation_steps: 8  # so a step plays 32 games, on four sequences of pieces
   max_completion_length: 2560     # a whole game, with the boards that it is shown
-  learning_rate: 2.0e-5
+  learning_rate: 3.0e-5
   warmup_steps: 5
-  max_steps: 100
-  save_steps: 25
+  max_steps: 60
+  save_steps: 10
 
 data:
   train: tetris  # built in: 14 pieces, for as many lines as they will give

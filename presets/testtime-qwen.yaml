@@ -12,7 +12,7 @@ lora:
 
 grpo:
   num_generations: 4              # rollouts of each task
-  per_device_train_batch_size: 4  # rollouts in one backward pass; lower it if memory runs out
+  per_device_train_batch_size: 4
   max_completion_length: 768
 
 adapt:

@@ -43,6 +43,26 @@ def smol():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture
+def gpus_listed(tmp_path_factory, monkeypatch):
+    """Makes nvidia-smi list these (name, GiB, compute capability), in the order of their slots."""
+    program = tmp_path_factory.mktemp("driver") / "nvidia-smi"
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.setenv(name, "")  # so that what a run sets is undone too
+        monkeypatch.delenv(name)
+
+    def install(*cards):
+        rows = (
+            f"echo '{slot}, GPU-{slot}, {name}, {gib * 1024}, {capability}, 580.1'"
+            for slot, (name, gib, capability) in enumerate(cards)
+        )
+        program.write_text("\n".join(["#!/bin/sh", *rows]))
+        program.chmod(0o755)
+
+    return install
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI has everything but a card, so any other skip there is a test that silently went away."""

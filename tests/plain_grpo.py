@@ -66,7 +66,9 @@ def plain_gradient(model, weights, reference, config, rollouts):
     for rollout in rollouts:
         logprobs = plain_logprobs(model, weights, scale, rollout, grpo.temperature)
         with torch.no_grad():
-            start = plain_logprobs(model, reference, scale, rollout, grpo.temperature)
+            start = logprobs.detach()
+            if grpo.beta:
+                start = plain_logprobs(model, reference, scale, rollout, grpo.temperature)
         divergence = (start - logprobs).exp() - (start - logprobs) - 1
         divisor = {
             "dapo": sum(sum(each.loss_mask) for each in rollouts),

@@ -13,7 +13,9 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
     pytest.mark.skipif(not nvidia_cards(), reason="needs an NVIDIA card"),
-    pytest.mark.parametrize("backend", ["unsloth", "torch"]),
+    pytest.mark.parametrize(
+        ("backend", "sampler"), [("unsloth", "vllm"), ("unsloth", "torch"), ("torch", "torch")]
+    ),
 ]
 
 
@@ -24,12 +26,14 @@ def run(*arguments):
     return done.stdout
 
 
-def test_the_self_test_passes(backend):
-    assert "GiB of VRAM" in run("doctor", "--gpu", "--set", f"model.backend={backend}")
+def test_the_self_test_passes(backend, sampler):
+    chosen = [f"--set=model.backend={backend}", f"--set=model.sampler={sampler}"]
+    assert "GiB of VRAM" in run("doctor", "--gpu", *chosen)
 
 
-def test_qwen_test_trains_and_resumes(backend, tmp_path):
+def test_qwen_test_trains_and_resumes(backend, sampler, tmp_path):
     short = ["--max-steps", 2, "--set", "eval.size=8", "--set", f"model.backend={backend}"]
+    short.append(f"--set=model.sampler={sampler}")
     run("--preset", "qwen-test", "--output-dir", tmp_path, "--no-wandb", *short)
     run("--resume", tmp_path, "--max-steps", 4)
     rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())

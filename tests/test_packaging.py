@@ -39,12 +39,12 @@ def test_a_card_without_the_gpu_extra_gets_its_install_command(monkeypatch, tmp_
     monkeypatch.setattr(choice, "nvidia_cards", lambda: [Card("a card", 8, 8.6, "580")])
     monkeypatch.setattr(choice, "missing_build_tools", list)
     monkeypatch.setattr(choice.metadata, "version", missing)
-    model = au.load_config("qwen-test").model
+    config = au.load_config("qwen-test")
     with pytest.raises(au.InputError, match=r"pip install -r \S+requirements.txt"):
-        choice.choose_backend(model)
+        choice.choose_backend(config)
     monkeypatch.setattr(extras, "_CHECKOUT", tmp_path)
     with pytest.raises(au.InputError, match=r"pip install 'art-unsloth\[gpu\]'"):
-        choice.choose_backend(model)
+        choice.choose_backend(config)
 
 
 def test_an_environment_without_pip_gets_a_command_that_works_there(monkeypatch, tmp_path):

@@ -40,13 +40,18 @@ def real_template(file):
     return (Path(find_spec("trl").origin).parent / "chat_templates" / file).read_text()
 
 
-def tiny_tokenizer(family):
-    """A token for each byte. Like the real one, Llama's adds a BOS token unless told not to."""
+def tiny_tokenizer(family, size=0):
+    """A token for each byte. Like the real one, Llama's adds a BOS token unless told not to.
+
+    Made-up words, which no text is split into, bring it up to `size` tokens.
+    """
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     spec = FAMILIES[family]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    added = len(spec["named"]) + len(spec["special"]) + len(spec["plain"])
+    alphabet += [f"w{number}" for number in range(size - len(alphabet) - added)]
     bytewise = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = decoders.ByteLevel()

@@ -13,12 +13,14 @@ from art_unsloth.backends.hardware import (
     driver_failure,
     missing_build_tools,
     nvidia_cards,
+    pin_cards,
 )
-from art_unsloth.config.schema import ModelSettings
+from art_unsloth.config import Config
 from art_unsloth.errors import InputError
 from art_unsloth.extras import install_command
 
 USE_PORTABLE = "--set model.backend=torch takes the slower portable backend instead."
+USE_TORCH_SAMPLER = "--set model.sampler=torch trains without vLLM, and samples more slowly."
 _USE_CPU = "--set model.device=cpu trains without the card."
 
 
@@ -28,7 +30,23 @@ class Choice:
     reason: str
 
 
-def choose_backend(model: ModelSettings) -> Choice:
+def choose_backend(config: Config) -> Choice:
+    model = config.model
+    if model.sampler == "torch" and config.grpo.uses_server:
+        cause = "It is torch, and grpo.vllm_mode asks for a vLLM server."
+        raise InputError(cause, "Set it to auto, or grpo.vllm_mode to colocate.", "model.sampler")
+    choice = _choose(config)
+    if model.sampler == "vllm" and choice.backend == "torch" and not config.grpo.uses_server:
+        raise InputError(
+            f"vLLM runs in the unsloth backend only, and this run takes torch: {choice.reason}.",
+            "Set it to auto, or set grpo.vllm_mode to server.",
+            "model.sampler",
+        )
+    return choice
+
+
+def _choose(config: Config) -> Choice:
+    model = config.model
     if model.attn_implementation == "flash_attention_2" and not _is_installed("flash-attn"):
         fix = "Install it, or set this to auto."
         raise InputError("flash-attn is not installed.", fix, "model.attn_implementation")
@@ -37,6 +55,7 @@ def choose_backend(model: ModelSettings) -> Choice:
             return Choice("torch", f"model.device is {model.device}")
         cause = f"The unsloth backend runs on CUDA, not on {model.device}."
         raise InputError(cause, f"Set it to auto. {USE_PORTABLE}", "model.device")
+    pin_cards()  # now, as the check goes on to run the user's code, which may start CUDA
     card = _usable_card()
     is_amd = Path("/dev/kfd").exists()  # ROCm's torch calls its cards cuda too
     if not card and (model.backend == "unsloth" or (model.device == "cuda" and not is_amd)):
@@ -49,8 +68,18 @@ def choose_backend(model: ModelSettings) -> Choice:
         return Choice("torch", "model.backend asks for it")
     if not card:
         return Choice("torch", "no NVIDIA card was found")
-    _require_unsloth(model, card)
+    _require_unsloth(config, card)
     return Choice("unsloth", f"{card.name} was found")
+
+
+def wider_type_advice() -> str:
+    """What to set when float16 overflows, in a form that this machine accepts."""
+    if any(not card.has_bfloat16 for card in nvidia_cards()[:1]):
+        return (
+            "If float16 overflows, set model.backend to torch and model.dtype to float32, "
+            "as this GPU has no bfloat16."
+        )
+    return "If model.dtype is float16, set it to bfloat16, which does not overflow."
 
 
 def _usable_card() -> Card | None:
@@ -60,7 +89,7 @@ def _usable_card() -> Card | None:
         if failure := driver_failure():
             fix = f"Restart the machine, or reinstall the driver. {_USE_CPU}"
             raise InputError(f"nvidia-smi fails: {failure}", fix, "model.device")
-    elif card.compute_capability < MIN_COMPUTE_CAPABILITY:
+    elif not card.is_supported:
         cause = f"{card.name} is below compute capability {MIN_COMPUTE_CAPABILITY}."
         raise InputError(cause, f"Use a newer card. {_USE_CPU}", "model.device")
     elif card.has_old_driver:
@@ -69,24 +98,22 @@ def _usable_card() -> Card | None:
     return card
 
 
-def _require_unsloth(model: ModelSettings, card: Card) -> None:
+def _require_unsloth(config: Config, card: Card) -> None:
+    model = config.model
     if tools := missing_build_tools():
         cause = f"Unsloth's kernels need {' and '.join(tools)}."
         raise InputError(cause, f"{INSTALL_BUILD_TOOLS}. {USE_PORTABLE}", "model.backend")
     if model.dtype == "float32":
-        cause = "Unsloth starts vLLM in float16 or bfloat16 only."
+        cause = "The unsloth backend runs in float16 or bfloat16 only."
         raise InputError(cause, f"Set it to auto. {USE_PORTABLE}", "model.dtype")
-    needed = [
-        "unsloth",
-        "unsloth_zoo",
-        "vllm",
-        *(["vllm-bnb-plugin"] if model.load_in_4bit else []),
-    ]
-    if missing := [name for name in needed if not _is_installed(name)]:
+    own = [name for name in ("unsloth", "unsloth_zoo") if not _is_installed(name)]
+    for_vllm = ["vllm", *(["vllm-bnb-plugin"] if model.load_in_4bit else [])]
+    if missing := own + [n for n in for_vllm if config.colocates_vllm and not _is_installed(n)]:
+        otherwise = USE_PORTABLE if own else USE_TORCH_SAMPLER
         raise InputError(
             f"{card.name} was found, but these are not installed: {', '.join(missing)}.",
-            f"Run `{install_command('gpu')}`, on Linux or WSL2. {USE_PORTABLE}",
-            "model.backend",
+            f"Run `{install_command('gpu')}`, on Linux or WSL2. {otherwise}",
+            "model.backend" if own else "model.sampler",
         )
     if model.attn_implementation != "auto":
         cause = "Unsloth brings its own attention, and would ignore this."

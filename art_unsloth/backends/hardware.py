@@ -6,8 +6,9 @@ import platform
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,6 @@ from typing import Any
 import psutil
 
 GIB = 2**30
-# Unsloth would allow 8 to 32 on a small card, though it measured no cost in memory up to 64.
-VLLM_MOST_SEQUENCES = 64
 VLLM_MIN_CONTEXT = 32  # for the guard's probes, however short the run's own episodes are
 # The pinned torch is built for CUDA 13, and has no kernels for older cards.
 MIN_COMPUTE_CAPABILITY = 7.5
@@ -31,6 +30,16 @@ class Card:
     memory_gib: float
     compute_capability: float
     driver: str
+    id: str = "0"  # its name in CUDA_VISIBLE_DEVICES, where a number is nvidia-smi's
+    uuid: str = ""
+
+    @property
+    def is_supported(self) -> bool:
+        return self.compute_capability >= MIN_COMPUTE_CAPABILITY
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.compute_capability >= 8.0
 
     @property
     def has_old_driver(self) -> bool:
@@ -41,15 +50,42 @@ class _DriverError(Exception):
     pass
 
 
-def nvidia_cards() -> list[Card]:
-    """The cards that this process may use."""
+def nvidia_cards(environment: Mapping[str, str] = os.environ) -> list[Card]:
+    """The cards that a process may use. A run takes the first.
+
+    Cards that are too old come last. The others are in the order of CUDA_VISIBLE_DEVICES, or else
+    the largest comes first.
+    """
+    cards = _all_cards()
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        cards.sort(key=lambda card: (-round(card.memory_gib), -card.compute_capability))
+    else:
+        names = [name.strip() for name in visible.split(",") if name.strip()]
+        cards = [replace(card, id=n) for n in names for card in cards if _is_named(card, n)]
+    return sorted(cards, key=lambda card: not card.is_supported)
+
+
+def showing(cards: Sequence[Card]) -> dict[str, str]:
+    """The variables with which CUDA sees these cards, in this order."""
+    # Left to itself, CUDA numbers the cards from the fastest down, and nvidia-smi by their slots.
+    ids = ",".join(dict.fromkeys(card.id for card in cards))
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ids}
+
+
+def pin_cards() -> None:
+    """Makes CUDA number the cards as `nvidia_cards` does. CUDA reads this once, as it starts."""
+    if len(_all_cards()) > 1 and (cards := nvidia_cards()):
+        os.environ.update(showing(cards))
+
+
+def _all_cards() -> list[Card]:
     try:
-        rows = _visible(_list_cards(shutil.which("nvidia-smi")), 4)
+        rows = _rows(_list_cards(shutil.which("nvidia-smi")), 6)
     except _DriverError:
         return []
     return [
-        Card(name, _number(mebibytes) / 1024, _number(capability), driver)
-        for name, mebibytes, capability, driver in rows
+        Card(name, _number(mebibytes) / 1024, _number(capability), driver, index, uuid)
+        for index, uuid, name, mebibytes, capability, driver in rows
     ]
 
 
@@ -63,11 +99,12 @@ def driver_failure() -> str | None:
     return None
 
 
-def free_memory_gib() -> float:
-    """Of the first card, just now. 0 if the driver does not say."""
+def free_memory_gib(card: Card) -> float:
+    """Just now. 0 if the driver does not say."""
     with suppress(_DriverError):
-        for (mebibytes,) in _visible(_ask_driver(shutil.which("nvidia-smi"), "memory.free"), 1):
-            return _number(mebibytes) / 1024
+        for _, uuid, mebibytes in _rows(_ask_driver(shutil.which("nvidia-smi"), "memory.free"), 3):
+            if uuid == card.uuid:
+                return _number(mebibytes) / 1024
     return 0.0
 
 
@@ -93,14 +130,9 @@ def _ask_driver(program: str | None, fields: str) -> str:
     return done.stdout
 
 
-def _visible(listing: str, fields: int) -> list[list[str]]:
-    """The fields of each card that CUDA_VISIBLE_DEVICES leaves, in its order."""
+def _rows(listing: str, cells: int) -> list[list[str]]:
     rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
-    rows = [row for row in rows if len(row) == 2 + fields]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        wanted = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [row for name in wanted for row in rows if _is_named(row[0], row[1], name)]
-    return [row[2:] for row in rows]
+    return [row for row in rows if len(row) == cells]
 
 
 def missing_build_tools() -> list[str]:
@@ -110,8 +142,8 @@ def missing_build_tools() -> list[str]:
     return ["a C compiler"] * (not has_compiler) + ["Python's headers"] * (not has_headers)
 
 
-def _is_named(index: str, uuid: str, name: str) -> bool:
-    return name == index or uuid.startswith(name) or name.startswith("MIG-")
+def _is_named(card: Card, name: str) -> bool:
+    return name == card.id or card.uuid.startswith(name) or name.startswith("MIG-")
 
 
 def _number(text: str) -> float:
@@ -130,6 +162,16 @@ def cpu_has_fast_bfloat16() -> bool:
     return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
+def share_cores() -> None:
+    """torch's threads spin for milliseconds as they wait for each other.
+
+    Beside busy programs, that takes the time of the very thread that they wait for. A thirtieth of
+    the usual spin still bridges the gap between two operations. OpenMP reads it as torch loads.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 def has_other_gpu() -> bool:
     """Whether torch is built for Apple's, AMD's or Intel's, and so may take one."""
     if platform.system() == "Darwin":
@@ -137,6 +179,11 @@ def has_other_gpu() -> bool:
     with suppress(metadata.PackageNotFoundError):
         return any(build in metadata.version("torch") for build in ("rocm", "xpu"))
     return False
+
+
+def runs_on_cpu(device: str) -> bool:
+    """For a value of model.device."""
+    return device == "cpu" or (device == "auto" and not (nvidia_cards() or has_other_gpu()))
 
 
 def cache_folder() -> Path:
@@ -154,9 +201,10 @@ def ram_gib() -> float:
 
 
 def describe_hardware() -> dict[str, Any]:
+    shown = ("name", "memory_gib", "compute_capability", "driver")  # a UUID is not for sharing
     return {
         "system": platform.platform(),
         "cpu_cores": os.cpu_count(),
         "ram_gib": round(ram_gib(), 1),
-        "gpus": [asdict(card) for card in nvidia_cards()],
+        "gpus": [{name: getattr(card, name) for name in shown} for card in nvidia_cards()],
     }

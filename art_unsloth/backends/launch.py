@@ -9,7 +9,7 @@ import re
 import sys
 from dataclasses import dataclass
 
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_cards, showing
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 
@@ -60,7 +60,8 @@ class Launch:
         """Hide the other cards, so that everything below sees a machine with one."""
         if self.local_processes == 1 or model.device == "cpu" or "card" in _taken:
             return
-        if not (count := len(nvidia_cards())):
+        cards = [card for card in nvidia_cards() if card.is_supported]
+        if not (count := len(cards)):
             return
         if count < self.local_processes:
             cause = f"{self.local_processes} processes need a card each, and there are {count}."
@@ -68,8 +69,5 @@ class Launch:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             cause = "CUDA was started before this process could pick its card."
             raise InputError(cause, "Do not use CUDA or import unsloth before au.train.")
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            card = visible.split(",")[self.local_rank]
-        else:
-            os.environ["CUDA_DEVICE_ORDER"], card = "PCI_BUS_ID", str(self.local_rank)
-        os.environ["CUDA_VISIBLE_DEVICES"] = _taken["card"] = card
+        os.environ.update(showing([cards[self.local_rank]]))
+        _taken["card"] = cards[self.local_rank].id

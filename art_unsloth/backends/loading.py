@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from safetensors import SafetensorError
 
+from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.choice import Choice
+from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, describe
 from art_unsloth.rollout.chat import ChatFormat
@@ -42,12 +44,15 @@ def load_backend(
     context_length: int,
     scratch: Path,
     cleanup: ExitStack | None = None,
+    budget: Budget | None = None,
 ) -> Backend:
     """`scratch` takes the files that the libraries insist on writing.
 
     A vLLM server that it starts ends with `cleanup`, or else with the process.
     """
     hush_libraries()
+    _require_the_checked_card(config)
+    budget = budget or Budget.unplanned(config, context_length)
     server_sampler = None
     if config.grpo.uses_server:
         server_sampler = _connect(config, chat, context_length, scratch, cleanup)
@@ -55,14 +60,14 @@ def load_backend(
         if choice.backend == "unsloth":
             from art_unsloth.backends.unsloth.importing import import_unsloth
 
-            import_unsloth(config.model, with_engine=server_sampler is None)
+            import_unsloth(config.model, with_engine=config.colocates_vllm)
             from art_unsloth.backends.unsloth.backend import UnslothBackend
 
-            return UnslothBackend(config, chat, context_length, scratch, server_sampler)
+            return UnslothBackend(config, chat, context_length, scratch, budget, server_sampler)
         with _hidden("vllm", "wandb"):
             from art_unsloth.backends.portable.backend import PortableBackend
 
-        backend = PortableBackend(config, chat, scratch)
+        backend = PortableBackend(config, chat, scratch, budget)
         if server_sampler:
             backend.sampler = server_sampler(backend.model, None)
         return backend
@@ -75,6 +80,23 @@ def load_backend(
             "Check the connection, the free disk space and your access (`hf auth login --force`).",
             "model.name",
         ) from error
+
+
+def _require_the_checked_card(config: Config) -> None:
+    """A program that used CUDA before the run has fixed the cards' numbers for good."""
+    torch, cards, every = sys.modules.get("torch"), nvidia_cards(), nvidia_cards({})
+    if len(every) < 2 or config.model.device not in ("auto", "cuda"):
+        return
+    if not (cards and torch and torch.cuda.is_available()):
+        return
+    taken = torch.cuda.get_device_properties(0)
+    if any(card.uuid.endswith(str(taken.uuid)) and card.uuid != cards[0].uuid for card in every):
+        raise InputError(
+            f"The run was checked for {cards[0].name}, but this program had already started "
+            f"CUDA on {taken.name}.",
+            f"Start the program with CUDA_VISIBLE_DEVICES={cards[0].uuid} in its environment.",
+            "model.device",
+        )
 
 
 def _connect(

@@ -1,6 +1,7 @@
 """An existing adapter to start from, examined without torch."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ class StartAdapter:
     lora: LoraSettings
     gain: float  # for its B matrices, so that `lora`'s scale gives the adapter's own
     base_model: str | None
+    is_4bit: bool | None = None  # of the weights that it was trained on, if its run tells
 
     @classmethod
     def load(cls, source: str, lora: LoraSettings) -> "StartAdapter":
@@ -58,4 +60,13 @@ class StartAdapter:
         if targets != set(lora.target_modules):
             changes["target_modules"] = sorted(targets)
         adopted = lora.model_copy(update=changes)
-        return cls(weights, adopted, scale * rank / alpha, config.get("base_model_name_or_path"))
+        base_model = config.get("base_model_name_or_path")
+        return cls(weights, adopted, scale * rank / alpha, base_model, _was_4bit(Path(source)))
+
+
+def _was_4bit(adapter: Path) -> bool | None:
+    for folder in adapter.resolve().parents[:3]:  # a checkpoint lies deeper than the last adapter
+        if (folder / "run.json").is_file():
+            with suppress(InputError):
+                return bool(RunFolder(folder).settings().model.load_in_4bit)
+    return None

@@ -136,8 +136,15 @@ class Checkpointing:
 class EpisodeTrainer(GRPOTrainer, Checkpointing):
     """The backends differ in how they compute log-probs, and in how they batch for it."""
 
-    def __init__(self, model: Any, tokenizer: Any, grpo: GrpoSettings, arguments: GRPOConfig):
-        self.grpo = grpo
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        grpo: GrpoSettings,
+        arguments: GRPOConfig,
+        pass_tokens: int,
+    ) -> None:
+        self.grpo, self.pass_tokens = grpo, pass_tokens
         # The rows only make TRL's loop turn, and its reward function is never reached.
         placeholders = Dataset.from_dict({"prompt": [""] * grpo.groups_per_step})
         with adapter.kept_in_float32(model):
@@ -190,8 +197,13 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
 
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
         """The transcripts of each backward pass, in their order."""
-        size = self.grpo.per_device_train_batch_size
-        return [list(transcripts[i : i + size]) for i in range(0, len(transcripts), size)]
+        parts: list[list[Any]] = []
+        for transcript in transcripts:
+            if parts and _padded_tokens([*parts[-1], transcript]) <= self.pass_tokens:
+                parts[-1].append(transcript)
+            else:
+                parts.append([transcript])
+        return parts
 
     def will_measure_gap(self, rollouts: list[Rollout]) -> bool:
         """Whether the update on these will log `sampler_gap`."""
@@ -297,6 +309,12 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
     def _frozen_logprobs(self, inputs: Inputs) -> torch.Tensor:
         with torch.no_grad(), adapter.without_dropout(self.model):
             return self.forward_logprobs(inputs)
+
+
+def _padded_tokens(transcripts: Sequence[Transcript]) -> int:
+    prompt = max(len(transcript.prompt_ids) for transcript in transcripts)
+    completion = max(len(transcript.completion_ids) for transcript in transcripts)
+    return len(transcripts) * (prompt + completion)
 
 
 def _scored_elsewhere(**_: Any) -> list[float]:

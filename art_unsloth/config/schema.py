@@ -20,18 +20,20 @@ class ModelSettings(Section):
     """A hub id or a folder. Exactly this model is loaded."""
     adapter: str | None = None
     """Start from this adapter: a run, a folder or a hub id. Its rank and layers replace lora's."""
-    load_in_4bit: bool = True
-    """Hold the frozen weights as NF4."""
+    load_in_4bit: bool | Literal["auto"] = True
+    """Hold the frozen weights in 4 bits (NF4). auto takes the faster 16 bits when they fit."""
     backend: Literal["auto", "unsloth", "torch"] = "auto"
     """auto takes unsloth on an NVIDIA card and torch elsewhere."""
+    sampler: Literal["auto", "vllm", "torch"] = "auto"
+    """What writes the replies. auto takes vllm on the unsloth backend; torch needs no vLLM."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
-    """auto takes a GPU if there is one. CUDA_VISIBLE_DEVICES picks among several."""
+    """auto takes the largest usable GPU. CUDA_VISIBLE_DEVICES names another."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """auto takes bfloat16 where it is fast, else float16 on a GPU and float32 on a CPU."""
     attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
     """For the torch backend; naming one takes Transformers' own forward pass."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """Recompute activations to save memory. auto is on for a GPU and off for a CPU."""
+    """Recompute activations to save memory. auto does so only when the memory plan needs it."""
     gpu_memory_utilization: Float | None = Field(default=None, gt=0, le=1)
     """The share of the card that vLLM may take. Unset, Unsloth picks it for the card."""
     max_seq_length: Int | None = Field(default=None, ge=2)
@@ -53,7 +55,7 @@ class GrpoSettings(Section):
     num_generations: Int = Field(default=8, ge=2)
     """Rollouts of each task. GRPO learns from the differences within such a group."""
     per_device_train_batch_size: Int = Field(default=8, ge=1)
-    """The most rollouts in one backward pass."""
+    """A backward pass holds at most as many tokens as this many rollouts of full length."""
     gradient_accumulation_steps: Int = Field(default=1, ge=1)
     """A step plays per_device_train_batch_size times this many rollouts."""
     max_completion_length: Int = Field(default=256, ge=1)
@@ -298,6 +300,11 @@ class Config(Section):
     health: HealthSettings = Field(default_factory=HealthSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
+
+    @property
+    def colocates_vllm(self) -> bool:
+        """Whether the unsloth backend starts vLLM inside the trainer's process."""
+        return self.model.sampler != "torch" and not self.grpo.uses_server
 
     @property
     def names_problems(self) -> bool:

@@ -17,6 +17,7 @@ from art_unsloth.backends.hardware import (
     driver_failure,
     missing_build_tools,
     nvidia_cards,
+    pin_cards,
 )
 from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.diagnosis.packages import Packages
@@ -38,6 +39,7 @@ print("\\nprobe", json.dumps({"error": error}), flush=True)
 
 
 def examine() -> list[Finding]:
+    pin_cards()  # so that the kernels are tried on the card that a run would take
     cards = nvidia_cards()
     packages = Packages()
     return [
@@ -66,11 +68,11 @@ def examine_cards(cards: list[Card]) -> Iterator[Finding]:
     for position, card in enumerate(cards):
         capability = card.compute_capability
         detail = f"{card.name}, {card.memory_gib:.1f} GiB, compute capability {capability}"
-        if capability >= MIN_COMPUTE_CAPABILITY:
+        if card.is_supported:
             yield Finding("card", "ok", detail)
         else:  # a run uses the first card only
             detail += f"; torch needs {MIN_COMPUTE_CAPABILITY} or more."
-            fix = "Choose a newer card with CUDA_VISIBLE_DEVICES, or set model.device=cpu."
+            fix = "Use a newer card, or set model.device=cpu."
             yield Finding("card", "note" if position else "problem", detail, fix)
     driver = cards[0].driver
     if not cards[0].has_old_driver:

@@ -3,86 +3,104 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
 from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.errors import ExplainedError, RunError, describe
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.failures import explaining_failures
-from art_unsloth.training.job import Job
-from art_unsloth.types import Request, Sampling
+from art_unsloth.training.loading import load_model
+from art_unsloth.types import Request, Rollout, Sampling
 
-_MOST_STEPS = 8  # in float16 the first ones may overflow, until the loss scale has come down
-_REPORT = "Paste this report into a bug."
+_MOST_STEPS = 16  # in float16 the first ones may overflow, until the loss scale has come down
+_RESUME_TOLERANCE = 0.1  # of a step's length. A GPU adds in no fixed order; lost momentum gives 1
+REPORT = "Paste this report into a bug."
 
 
 def self_test(config: Config) -> Iterator[Finding]:
     """A finding for each stage as it ends. The first failure ends the test."""
-    config = config.model_copy(deep=True)
-    config.grpo.max_steps, config.grpo.warmup_steps = _MOST_STEPS, 0
-    config.grpo.mask_truncated_completions = False
-    job = check_job(config, force=True).require_job()
     with ExitStack() as cleanup:
-        trial = _Trial(job, cleanup)
-        stages = {
-            "load": trial.load,
-            "sampling": trial.sample,
-            "sampler guard": trial.guard,
-            "update": trial.update,
-            "sleep and wake": trial.sleep_and_wake,
-            "save and reload": trial.save_and_reload,
-            "peak memory": trial.peak_memory,
+        for finding in Trials(config, cleanup).findings():
+            yield finding
+            if finding.status == "problem":
+                return
+
+
+class Trials:
+    """Each stage says what it found, or raises, and leaves its numbers in `figures`.
+
+    Whatever needs torch is imported once the backend is, as Unsloth has to come first.
+    """
+
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        config = config.model_copy(deep=True)
+        config.grpo.max_steps, config.grpo.warmup_steps = _MOST_STEPS, 0
+        config.grpo.mask_truncated_completions, config.grpo.num_iterations = False, 1
+        self.job = check_job(config, force=True).require_job()
+        self.figures: dict[str, float] = {}
+        self.checkpoint = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._cleanup, self._grpo = cleanup, self.job.config.grpo
+        self._prompt = self.job.probe_prompt()
+
+    def stages(self) -> dict[str, Callable[[], str]]:
+        return {
+            "load": self.load,
+            "sampling": self.sample,
+            "sampler guard": self.guard,
+            "update": self.update,
+            "sleep and wake": self.sleep_and_wake,
+            "resume": self.resume,
+            "peak memory": self.peak_memory,
         }
-        for name, stage in stages.items():
+
+    def findings(self) -> Iterator[Finding]:
+        for name, stage in self.stages().items():
             began = time.perf_counter()
             try:
-                with explaining_failures(config, is_loading=name == "load"):
+                with explaining_failures(self.job.config, is_loading=name == "load"):
                     detail = stage()
             except ExplainedError as error:
                 yield Finding(name, "problem", error.problems[0].cause, error.problems[0].fix)
-                return
             except Exception as error:  # finding the unforeseen is what this is for
-                yield Finding(name, "problem", describe(error), _REPORT)
-                return
-            yield Finding(name, "ok", f"{detail} ({time.perf_counter() - began:.1f} s)")
+                self.note_unforeseen()
+                yield Finding(name, "problem", describe(error), REPORT)
+            else:
+                yield Finding(name, "ok", f"{detail} ({time.perf_counter() - began:.1f} s)")
 
-
-class _Trial:
-    """Whatever needs torch is imported once the backend is, as Unsloth has to come first."""
-
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._job, self._cleanup, self._grpo = job, cleanup, job.config.grpo
-        self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        self._prompt = job.probe_prompt()
+    def note_unforeseen(self) -> None:
+        """Called while the exception is being handled."""
 
     def load(self) -> str:
-        job = self._job
-        backend = load_backend(
-            job.choice, job.config, job.rules.chat, job.context_length, self._scratch, self._cleanup
-        )
+        job = self.job
+        self.backend = load_model(job, self._cleanup)
         from art_unsloth.backends.memory import PeakMemory
 
-        self._model, self._sampler = backend.model, backend.sampler
-        self._trainer = backend.make_trainer(job.config)
-        self._memory = PeakMemory(self._model.device)
+        self.model, self._sampler = self.backend.model, self.backend.sampler
+        self.trainer = self.backend.make_trainer(job.config)
+        self._memory = PeakMemory(self.model.device)
         self._cleanup.enter_context(self._memory.watching())
-        quantised = sum(type(p).__name__ == "Params4bit" for p in self._model.parameters())
+        quantised = sum(type(p).__name__ == "Params4bit" for p in self.model.parameters())
         return f"{job.config.model.name} on {job.choice.backend}, {quantised} matrices in 4-bit"
 
     def sample(self) -> str:
         grpo, sampling = self._grpo, Sampling(self._grpo.temperature)
-        tasks, size = self._job.tasks[: grpo.groups_per_step], grpo.num_generations
+        tasks, size = self.job.tasks[: grpo.groups_per_step], grpo.num_generations
         with self._sampler.session():  # the first batch also compiles kernels, so it is not timed
-            groups = play(tasks, size, self._job.rules, self._sampler, sampling, 0)
-            self._rollouts = [rollout for group in groups for rollout in group]
+            groups = play(tasks, size, self.job.rules, self._sampler, sampling, 0)
+            self.rollouts = [  # with made-up advantages, as the real rewards might all agree
+                replace(rollout, advantage=(-1.0) ** index)
+                for group in groups
+                for index, rollout in enumerate(group)
+            ]
             requests = [
                 Request(rollout.prompt_ids, grpo.max_completion_length, seed=i, episode=i)
-                for i, rollout in enumerate(self._rollouts)
+                for i, rollout in enumerate(self.rollouts)
             ]
             began = time.perf_counter()
             tokens = sum(len(each.token_ids) for each in self._sampler.sample(requests, sampling))
@@ -92,54 +110,78 @@ class _Trial:
     def guard(self) -> str:
         from art_unsloth.training.guard import guard_sampler
 
-        self._guard = guard_sampler(self._sampler, self._trainer, self._prompt)
-        return f"gap {self._guard.gap:.3f}, limit {self._guard.tolerance:.3f}"
+        guard = guard_sampler(self._sampler, self.trainer, self._prompt)
+        self.figures |= {"guard_gap": guard.gap, "guard_limit": guard.tolerance}
+        return f"gap {guard.gap:.3f}, limit {guard.tolerance:.3f}"
 
     def update(self) -> str:
-        from art_unsloth.backends import adapter
-
-        for index, rollout in enumerate(self._rollouts):
-            rollout.advantage = (-1.0) ** index  # the real rewards might all agree
-        before, logged = adapter.snapshot(self._model), {}
+        """Two steps that do not overflow, with a checkpoint between them."""
+        self.adapters = [self._adapter()]  # before, between and after
+        norms: list[float] = []
 
         def after_step(_step: int, metrics: dict[str, float]) -> None:
-            logged.update(metrics)
-            self._trainer.control.should_training_stop = math.isfinite(metrics["grad_norm"])
+            if math.isfinite(metrics["grad_norm"]):
+                norms.append(metrics["grad_norm"])
+                self.adapters.append(self._adapter())
+                if len(norms) == 1:
+                    self.trainer.save_checkpoint(self.checkpoint)
+            self.trainer.control.should_training_stop = len(norms) == 2
 
-        self._trainer.run(lambda _: self._rollouts, after_step)
-        after, norm = adapter.parameters(self._model), logged["grad_norm"]
-        if not math.isfinite(norm) or all(before[name].equal(after[name]) for name in before):
-            raise RunError(f"The adapter did not learn; the gradient's norm is {norm}.", _REPORT)
-        return f"the adapter changed, gradient norm {norm:.3g}"
+        self.trainer.run(lambda _: self._opposite() if norms else self.rollouts, after_step)
+        if len(norms) < 2:
+            raise RunError(f"The gradient overflowed for {_MOST_STEPS} steps.", REPORT)
+        if self.adapters[0].equal(self.adapters[1]):
+            raise RunError(f"The adapter did not learn; the gradient's norm is {norms[0]}.", REPORT)
+        return f"the adapter changed, gradient norm {norms[0]:.3g}"
 
     def sleep_and_wake(self) -> str:
         from art_unsloth.backends.memory import used_gib
         from art_unsloth.training.guard import sample_probes, sampler_gap, witness_temperature
 
-        temperature = witness_temperature(self._job.config)
+        temperature = witness_temperature(self.job.config)
         with self._sampler.session():
             probes = sample_probes(self._sampler, self._prompt, temperature)
-            awake = used_gib(self._model.device)
-        with self._trainer.at_temperature(temperature):
-            asleep, gap = used_gib(self._model.device), sampler_gap(self._trainer, probes)
-        if not gap <= self._guard.tolerance:
+            awake = used_gib(self.model.device)
+        with self.trainer.at_temperature(temperature):
+            asleep, gap = used_gib(self.model.device), sampler_gap(self.trainer, probes)
+        if not gap <= self.figures["guard_limit"]:
             cause = f"After the update, the sampler is {gap:.3f} a token away from the trainer."
-            raise RunError(cause, _REPORT)
+            raise RunError(cause, REPORT)
         return f"gap {gap:.3f} after waking; {awake:.1f} GiB awake, {asleep:.1f} GiB asleep"
 
-    def save_and_reload(self) -> str:
+    def resume(self) -> str:
+        """A new trainer takes the second step again, from the checkpoint."""
         from art_unsloth.backends import adapter
 
-        folder = self._scratch / "checkpoint"
-        folder.mkdir()
-        self._trainer.save_checkpoint(folder)
-        saved = adapter.snapshot(self._model)
-        adapter.assign(self._model, {name: 0 * weight for name, weight in saved.items()})
-        adapter.load(self._model, folder)
-        if not all(saved[name].equal(w) for name, w in adapter.parameters(self._model).items()):
-            raise RunError("The adapter came back changed.", _REPORT)
-        return f"{len(saved)} tensors came back unchanged"
+        adapter.load_any(self.model, None)
+        self.trainer = self.backend.make_trainer(self.job.config)
+
+        def after_step(_step: int, metrics: dict[str, float]) -> None:
+            self.trainer.control.should_training_stop = math.isfinite(metrics["grad_norm"])
+
+        self.trainer.run(lambda _: self._opposite(), after_step, self.checkpoint)
+        _, between, after = self.adapters
+        error = float((self._adapter() - after).norm() / (after - between).norm())
+        self.figures["resume_error"] = error
+        if not error < _RESUME_TOLERANCE:
+            raise RunError(
+                f"A resumed step ends {error:.0%} of a step away from the first.", REPORT
+            )
+        return f"a resumed step ends within {error:.1%} of a step from the first"
 
     def peak_memory(self) -> str:
-        planned = f", and {self._job.plan.peak_gib:.2f} was planned" if self._job.plan else ""
+        planned = f", and {self.job.plan.peak_gib:.2f} was planned" if self.job.plan else ""
         return f"{self._memory.gib:.2f} GiB of {self._memory.kind}{planned}"
+
+    def _opposite(self) -> list[Rollout]:
+        """A step against the first one shows whether AdamW's momentum was kept."""
+        return [replace(rollout, advantage=-rollout.advantage) for rollout in self.rollouts]
+
+    def _adapter(self) -> Any:
+        """All its weights in one row, off the card."""
+        import torch
+
+        from art_unsloth.backends import adapter
+
+        weights = adapter.parameters(self.model).values()
+        return torch.cat([weight.detach().flatten().cpu() for weight in weights])

@@ -71,27 +71,20 @@ def _combinations(ladders: list[list[Change]]) -> Iterator[Change]:
 
 
 def _free_steps(config: Config, load: Load) -> list[list[Change]]:
-    def smaller_batches(section: str) -> list[Change]:
-        settings = getattr(config, section)
-        batch = settings.per_device_train_batch_size
-        total = batch * settings.gradient_accumulation_steps
-        return [
-            {
-                f"{section}.per_device_train_batch_size": n,
-                f"{section}.gradient_accumulation_steps": total // n,
-            }
-            for n in range(min(batch - 1, 16), 0, -1)
-            if batch % n == 0
-        ]
-
+    """The plan itself sizes GRPO's backward passes, and checkpoints when it has to."""
+    batch = config.sft.per_device_train_batch_size
+    total = batch * config.sft.gradient_accumulation_steps
+    smaller_batches = [
+        {"sft.per_device_train_batch_size": n, "sft.gradient_accumulation_steps": total // n}
+        for n in range(min(batch - 1, 16), 0, -1)
+        if batch % n == 0
+    ]
     needed = max(load.prompt_tokens + config.grpo.max_completion_length, load.transcript_tokens)
-    shares_the_card = load.target.backend == "unsloth" and not config.grpo.uses_server
+    shares_the_card = load.target.backend == "unsloth" and config.colocates_vllm
     shares = (0.7, 0.8, 0.6, 0.85, 0.5, 0.9) if shares_the_card else ()
     return [
-        smaller_batches("grpo") if load.has_grpo else [],
-        smaller_batches("sft") if load.transcript_tokens else [],
-        [{"model.gradient_checkpointing": True}]
-        * (config.model.gradient_checkpointing is not True),
+        smaller_batches if load.transcript_tokens else [],
+        [{"model.gradient_checkpointing": True}] * (not config.model.gradient_checkpointing),
         [{"model.gpu_memory_utilization": share} for share in shares],
         [{"model.max_seq_length": None}] * (needed < (config.model.max_seq_length or 0)),
     ]

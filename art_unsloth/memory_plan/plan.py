@@ -1,12 +1,13 @@
 """A plan: what a run holds while it samples and while it updates, beside what there is."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.hardware import GIB
 from art_unsloth.memory_plan.shapes import Shape
 
-_TIGHT_FROM = 0.85  # the plan may be 15% short
+TIGHT_FROM = 0.85  # the plan may be 15% short
 
 Verdict = Literal["fits", "tight", "does not fit"]
 
@@ -24,10 +25,11 @@ class Load:
 
     shape: Shape
     target: Target
-    prompt_tokens: int
+    prompt_tokens: int  # of the longest
     transcript_tokens: int = 0  # of the longest, if there is supervised training
     has_grpo: bool = True
     evaluated: int = 0  # held-out tasks
+    mean_prompt_tokens: int = 0  # if it is known
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Plan:
     target: Target
     items: list[Item]
     trainable_parameters: int
-    vllm_sequences: int | None = None  # of full length, in the memory that it reserves
+    budget: Budget | None = None  # a vLLM server has none
+    is_4bit: bool = True
+    sequences: int | None = None  # of full length, that vLLM or Unsloth's own sampler holds
     vllm_reserved_gib: float | None = None
     is_share_too_large: bool = False  # for what has to stay on the card beside vLLM
 
@@ -60,9 +64,9 @@ class Plan:
     @property
     def verdict(self) -> Verdict:
         share = self.peak_gib / self.target.capacity_gib
-        if share > 1 or self.vllm_sequences == 0 or self.is_share_too_large:
+        if share > 1 or self.sequences == 0 or self.is_share_too_large:
             return "does not fit"
-        return "tight" if share > _TIGHT_FROM else "fits"
+        return "tight" if share > TIGHT_FROM else "fits"
 
     @property
     def headline(self) -> str:
@@ -70,12 +74,12 @@ class Plan:
         estimated = "an estimated " if target.memory == "VRAM" else "about "
         amount = f"{self.peak_gib:.1f} of {target.capacity_gib:.1f} GiB"
         line = f"it needs {estimated}{amount} of {target.memory}"
-        if self.vllm_sequences is None:
+        if self.vllm_reserved_gib is None:
             return line
         share = f"vLLM's share of {self.vllm_reserved_gib:.1f} GiB"
         if self.is_share_too_large:
             return f"{line}, and {share} leaves too little for the trainer"
-        return f"{line}, and {share} holds {self.vllm_sequences} full-length sequences at once"
+        return f"{line}, and {share} holds {self.sequences} full-length sequences at once"
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -96,6 +100,8 @@ class Plan:
                 for i in self.items
             ],
             "trainable_parameters": self.trainable_parameters,
-            "vllm_sequences": self.vllm_sequences,
+            "load_in_4bit": self.is_4bit,
+            "budget": self.budget and asdict(self.budget),
+            "vllm_sequences": None if self.vllm_reserved_gib is None else self.sequences,
             "vllm_reserved_gib": self.vllm_reserved_gib and round(self.vllm_reserved_gib, 2),
         }

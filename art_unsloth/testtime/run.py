@@ -47,6 +47,7 @@ def run_adaptation(
     with _logging_at(config.adapt.log_level):
         report, problems = check_adaptation(with_own_start(stored, resume), found, force=force)
         job = report.require_job()
+        stored.model.load_in_4bit = job.config.model.load_in_4bit  # what auto came to
         for note in report.notes:
             logger.warning(note)
         require_same = (

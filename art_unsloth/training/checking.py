@@ -53,7 +53,9 @@ def check_job(
     check.run(kind)
     check.leave_room(prompt_room)
     check.check_memory(kind, fit)
-    if config.grpo.uses_server or (check.plan and check.plan.target.backend == "unsloth"):
+    check.settle_precision()
+    is_unsloth = check.plan and check.plan.target.backend == "unsloth"
+    if config.grpo.uses_server or (is_unsloth and config.colocates_vllm):
         check.problems += _too_hot_for_vllm(config)
     if config.grpo.uses_server:
         check.check_server()
@@ -84,7 +86,7 @@ class _Check:
         self.chat: ChatFormat | None = None
         self.start: StartAdapter | None = None
         self.work = WorkloadCheck(config, given, self.report, self.part, self.at_fault)
-        self.prompt_tokens = 0
+        self.prompt_tokens = self.mean_prompt_tokens = 0
 
     def run(self, kind: Kind) -> None:
         self.check_model()
@@ -143,7 +145,7 @@ class _Check:
                 )
         else:
             with self.part():
-                self.choice = choose_backend(config.model)
+                self.choice = choose_backend(config)
                 self.facts |= {"backend": self.choice.backend, "backend_reason": self.choice.reason}
         if config.model.adapter:
             with self.part():
@@ -185,6 +187,7 @@ class _Check:
         config, work = self.config, self.work
         self.prompt_tokens = work.prompt_tokens or estimated_prompt_tokens(work.tasks, work.env)
         self.prompt_tokens += tokens
+        self.mean_prompt_tokens = work.mean_prompt_tokens and work.mean_prompt_tokens + tokens
         if limit := config.model.max_seq_length or (
             self.architecture and self.architecture.context_length
         ):
@@ -204,11 +207,19 @@ class _Check:
             self.work.lessons.context_length if self.work.lessons else self.work.transcript_tokens
         )
         evaluated = len(self.work.evaluation or ())
-        load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated)
+        mean = min(self.mean_prompt_tokens, self.prompt_tokens)
+        load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated, mean)
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
         if config.grpo.uses_server and not (config.grpo.vllm_server_base_url or self.vram):
             report_server_plan(config, load, self.report, self.force)
+
+    def settle_precision(self) -> None:
+        """The run stores the answer, because its adapter only suits those weights."""
+        model = self.config.model
+        if model.load_in_4bit == "auto":
+            model.load_in_4bit = self.plan.is_4bit if self.plan else True
+            self.facts["load_in_4bit"] = model.load_in_4bit
 
     def check_server(self) -> None:
         from art_unsloth.backends.vllm_server.inspecting import require_usable_server
@@ -227,6 +238,8 @@ class _Check:
         if start.base_model not in (None, self.config.model.name):
             self.notes.append(f"model.adapter was trained on {start.base_model}.")
         self.config.lora = start.lora
+        if self.config.model.load_in_4bit == "auto" and start.is_4bit is not None:
+            self.config.model.load_in_4bit = start.is_4bit
 
 
 def _too_hot_for_vllm(config: Config) -> list[Problem]:

@@ -23,17 +23,18 @@ def fit_context(
     config: Config,
     architecture: Architecture,
     notes: list[str],
-) -> tuple[list[Task], list[Task], int]:
-    """The tasks of each kind that fit, and the most tokens that an opening may have."""
+) -> tuple[list[Task], list[Task], int, int]:
+    """The tasks of each kind that fit, the most tokens that an opening may have, and the mean."""
     completion = config.grpo.max_completion_length
     limit = context_limit(config, architecture)
     fitting: list[list[Task]] = []
-    longest, measure = 0, _Openings(chat, env)
+    kept: list[int] = []
+    measure = _Openings(chat, env)
     for kind, candidates in (("training", tasks), ("evaluation", eval_tasks)):
         lengths = measure.lengths(candidates)
         room = max(lengths, default=0) if limit is None else limit - completion
         fitting.append([task for task, n in zip(candidates, lengths, strict=True) if n <= room])
-        longest = max([longest, *(length for length in lengths if length <= room)])
+        kept += [length for length in lengths if length <= room]
         if dropped := len(candidates) - len(fitting[-1]):
             cause = (
                 f"{dropped} of {len(candidates)} {kind} prompts are too long: the context of "
@@ -43,9 +44,10 @@ def fit_context(
             if not fitting[0]:
                 raise InputError(cause, fix, "model.max_seq_length")
             notes.append(f"{cause} They are left out. {fix}")
+    longest, mean = max(kept, default=0), sum(kept) // max(1, len(kept))
     if env.is_users:  # the openings that were not tried may be longer
-        longest += longest // 2 + _HEADROOM
-    return fitting[0], fitting[1], min(longest, limit - completion) if limit else longest
+        longest, mean = longest + longest // 2 + _HEADROOM, longest
+    return fitting[0], fitting[1], min(longest, limit - completion) if limit else longest, mean
 
 
 def context_limit(config: Config, architecture: Architecture) -> int | None:

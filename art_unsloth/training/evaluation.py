@@ -32,7 +32,9 @@ def evaluate(
     grpo, sampling = job.config.grpo, job.sampling(job.config.eval.temperature)
     rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
     rollouts: list[Rollout] = []
-    size = evaluated_at_once(rules.context_length)
+    # vLLM and Unsloth's own sampler queue what they have no room for.
+    queues = job.choice.backend == "unsloth" or grpo.uses_server
+    size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(rules.context_length)
     for start in range(0, len(job.eval_tasks), size):
         tasks, seed = (
             job.eval_tasks[start : start + size],

@@ -46,7 +46,7 @@ def explaining_failures(
             fixes = (
                 _loading_fixes(config, text)
                 if is_loading
-                else _training_fixes(config, text, is_supervised)
+                else _training_fixes(config, is_supervised)
             )
             cause = f"Out of memory {when}: {describe(shortage).splitlines()[0]}"
             raise RunError(cause, _either(fixes)) from error
@@ -91,31 +91,33 @@ def _loading_fixes(config: Config, text: str) -> list[str]:
             fixes.append(f"raise model.gpu_memory_utilization to {larger:.2f}")
     else:
         fixes += _smaller_share(config)
+    if _smaller_share(config):
+        fixes.append("set model.sampler to torch, which needs no vLLM")
     return [*fixes, "close other programs", "choose a smaller model.name"]
 
 
-def _training_fixes(config: Config, text: str, is_supervised: bool) -> list[str]:
+def _training_fixes(config: Config, is_supervised: bool) -> list[str]:
     section, fixes = "sft" if is_supervised else "grpo", []
+    if config.model.gradient_checkpointing is not True:
+        fixes.append("set model.gradient_checkpointing to true")
     batch = getattr(config, section).per_device_train_batch_size
-    if smaller := max((n for n in range(1, batch) if batch % n == 0), default=0):
+    # The plan may already keep GRPO's passes far below the batch, so only 1 is sure to help.
+    divisors = (n for n in range(1, batch) if batch % n == 0 and (is_supervised or n == 1))
+    if smaller := max(divisors, default=0):
         accumulation = getattr(config, section).gradient_accumulation_steps * batch // smaller
         fixes.append(
             f"lower {section}.per_device_train_batch_size to {smaller} and raise "
             f"{section}.gradient_accumulation_steps to {accumulation}, "
             + ("in a new run" if is_supervised else "which learns the same")
         )
-    recompute = config.model.gradient_checkpointing
-    is_on_a_gpu = any(name in text for name in ("cuda", "cublas", "mps", "xpu"))
-    if recompute is False or (recompute == "auto" and not is_on_a_gpu):
-        fixes.append("set model.gradient_checkpointing to true")
     shorter = [f"{fix}, in a new run" for fix in _shorter_completions(config) if not is_supervised]
     return [*fixes, *_smaller_share(config), *shorter, "close other programs"]
 
 
 def _smaller_share(config: Config) -> list[str]:
     model = config.model
-    if config.grpo.uses_server:
-        return []  # the share is of the server's card
+    if not config.colocates_vllm:
+        return []  # the share is of a server's card, if of any
     is_automatic = model.backend == "auto" and model.device in ("auto", "cuda")
     if not (model.backend == "unsloth" or (is_automatic and nvidia_cards())):
         return []  # only vLLM reads the setting

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.choice import wider_type_advice
+from art_unsloth.backends.drawing import OverflowedError
 from art_unsloth.backends.trainer import EpisodeTrainer
 from art_unsloth.config import Config
 from art_unsloth.errors import RunError
@@ -22,12 +24,13 @@ _PROBE_TOKENS = 16
 _COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
 # In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
-_CLEAR_OF_ROUNDING = 0.2
+_CLEAR_OF_ROUNDING = 0.15
+_MOST_TRIES = 6
 # A stock vLLM server gives log-probs from before temperature and top-p. At 1 they are the same.
 _RAW_TEMPERATURE = 1.0
 _COLOCATED_FIX = (
     "Run `doctor` to check the versions, and report the output of `doctor --gpu` if they "
-    "are right. --set model.backend=torch samples from the trainer's own weights."
+    "are right. --set model.sampler=torch samples from the trainer's own weights."
 )
 _SERVER_FIX = (
     "Check that the server holds the same weights as model.name, with --quantization "
@@ -63,11 +66,7 @@ def guard_sampler(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) 
 
 
 def _guard(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
-    strength = _calibrate(trainer, prompt)
-    for factor in (1, 2, 4):  # a model's own sure tokens may move far less than the prompt's did
-        result = _try_probe(sampler, trainer, prompt, factor * strength)
-        if result.tolerance >= min(4 * result.gap, _CLEAR_OF_ROUNDING):
-            break
+    result = _clearest_probe(sampler, trainer, prompt)
     fix = _SERVER_FIX if trainer.grpo.uses_server else _COLOCATED_FIX
     _require_match(result.gap, result.tolerance, "with a test adapter", fix)
 
@@ -80,17 +79,52 @@ def _guard(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> Guar
     return result
 
 
+def _clearest_probe(sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int]) -> GuardResult:
+    """Strengthens the adapter until its effect is clear of rounding, or until it overflows.
+
+    A model's own sure tokens may move far less than the prompt's did.
+    """
+    strength, result, has_overflowed = _calibrate(trainer, prompt), None, False
+    for _ in range(_MOST_TRIES):
+        if tried := _try_probe(sampler, trainer, prompt, strength):
+            result = tried
+        else:
+            has_overflowed = True
+        if result is None:
+            strength /= 2
+        elif has_overflowed or result.tolerance >= _CLEAR_OF_ROUNDING:
+            break
+        else:  # the effect grows about as the square of the strength
+            strength *= min(3.0, (2 * _CLEAR_OF_ROUNDING / max(result.tolerance, 1e-6)) ** 0.5)
+    # A weak adapter that passes has proved the sampler. One that fails may only show rounding.
+    if result is None or (
+        has_overflowed and result.tolerance < result.gap < _CLEAR_OF_ROUNDING / 2
+    ):
+        raise _overflow("even with a weak test adapter")
+    return result
+
+
 def _try_probe(
     sampler: Sampler, trainer: EpisodeTrainer, prompt: list[int], strength: float
-) -> GuardResult:
+) -> GuardResult | None:
+    """None if the model overflows."""
     model = trainer.model
     with adapter.swapped(model, _probe_adapter(model, strength)):
-        with sampler.session():
-            probes = sample_probes(sampler, prompt, trainer.temperature)
+        try:
+            with sampler.session():
+                probes = sample_probes(sampler, prompt, trainer.temperature)
+        except OverflowedError:
+            return None
         full = _trained(trainer, probes)
     with adapter.swapped(model, _probe_adapter(model, strength / 2)):
         half = _trained(trainer, probes)
-    return GuardResult(_distance(_sampled(probes), full), _distance(half, full) / 2)
+    gap, tolerance = _distance(_sampled(probes), full), _distance(half, full) / 2
+    return GuardResult(gap, tolerance) if math.isfinite(gap + tolerance) else None
+
+
+def _overflow(when: str) -> RunError:
+    cause = f"The model's numbers overflow {when}, so the sampler cannot be checked."
+    return RunError(cause, wider_type_advice(), "model.dtype")
 
 
 def sample_probes(sampler: Sampler, prompt: list[int], temperature: float) -> list[Transcript]:
@@ -110,7 +144,9 @@ def sampler_gap(trainer: EpisodeTrainer, transcripts: Sequence[Transcript]) -> f
 
 
 def _require_match(gap: float, tolerance: float, when: str, fix: str) -> None:
-    if not gap <= tolerance:
+    if not math.isfinite(gap):
+        raise _overflow(when)
+    if gap > tolerance:
         raise RunError(
             f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
             f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is rounding. "

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from art_unsloth.backends.choice import wider_type_advice
 from art_unsloth.config import Config
 from art_unsloth.types import Reward
 
@@ -155,7 +156,7 @@ class Health:
 
 
 def not_finite(cause: str, more: str = "") -> Alarm:
-    fix = "Start a new run with a lower learning_rate, or with model.dtype: bfloat16."
+    fix = f"Start a new run with a lower learning_rate. {wider_type_advice()}"
     return Alarm("not_finite", cause, f"{fix} {more}".strip(), stops=True)
 
 

@@ -17,6 +17,7 @@ def load_model(job: Job, cleanup: ExitStack) -> Backend:
     scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="art-unsloth-")))
     logger.info("Loading %s.", job.config.model.name)
     with explaining_failures(job.config, is_loading=True):
+        chat, budget = job.rules.chat, job.plan.budget if job.plan else None
         return load_backend(
-            job.choice, job.config, job.rules.chat, job.context_length, scratch, cleanup
+            job.choice, job.config, chat, job.context_length, scratch, cleanup, budget
         )

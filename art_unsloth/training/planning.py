@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.hardware import has_other_gpu, nvidia_cards, ram_gib
+from art_unsloth.backends.hardware import nvidia_cards, ram_gib, runs_on_cpu
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import Problem
@@ -29,8 +29,7 @@ def plan_target(config: Config, choice: Choice | None, vram: float | None) -> Ta
     cards = nvidia_cards() if config.model.device != "cpu" else []
     if cards:
         return Target(choice.backend, "VRAM", cards[0].memory_gib or ram_gib())
-    is_cpu = config.model.device == "cpu" or (config.model.device == "auto" and not has_other_gpu())
-    return Target("torch", "RAM", ram_gib()) if is_cpu else None
+    return Target("torch", "RAM", ram_gib()) if runs_on_cpu(config.model.device) else None
 
 
 def estimated_prompt_tokens(tasks: Sequence[Task], env: EnvSpec | None) -> int:

@@ -29,6 +29,7 @@ MAY_CHANGE = (
     "grpo.gradient_accumulation_steps",
     "model.gpu_memory_utilization",
     "model.gradient_checkpointing",
+    "model.sampler",
     # Files may move; what they hold is compared instead.
     "data.train",
     "data.eval",
@@ -37,10 +38,12 @@ MAY_CHANGE = (
 
 
 def with_own_start(config: Config, resume: RunFolder | None) -> Config:
-    """A resume takes the run's copy of model.adapter, as the original may be gone."""
+    """A resume starts from the run's own weights, whatever has changed on the machine since."""
+    config = config.model_copy(deep=True)
     if resume and config.model.adapter and resume.start_adapter.exists():
-        config = config.model_copy(deep=True)
-        config.model.adapter = str(resume.start_adapter)
+        config.model.adapter = str(resume.start_adapter)  # the original may be gone
+    if resume and config.model.load_in_4bit == "auto":
+        config.model.load_in_4bit = resume.settings().model.load_in_4bit
     return config
 
 

@@ -34,7 +34,8 @@ class WorkloadCheck:
         self.tasks: list[Task] = []
         self.evaluation: list[Task] | None = None
         self.rewards: list[Reward] = []
-        self.metric, self.prompt_tokens, self.transcript_tokens = "logprob", 0, 0
+        self.metric = "logprob"
+        self.prompt_tokens = self.mean_prompt_tokens = self.transcript_tokens = 0
 
     def check_env(self) -> None:
         with self._part():
@@ -91,7 +92,7 @@ class WorkloadCheck:
                 self._check_side("training", tasks)
                 self._check_side("evaluation", held)
             if self._architecture and self._chat:
-                tasks, held, self.prompt_tokens = fit_context(
+                tasks, held, self.prompt_tokens, self.mean_prompt_tokens = fit_context(
                     tasks, held, self._chat, self.env, config, self._architecture, notes
                 )
             self.tasks, self.evaluation = tasks, held

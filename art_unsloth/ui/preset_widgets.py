@@ -52,7 +52,7 @@ class PresetWidgets:
     def _lay_out_form(self, draw_rewards: Callable[[Draft | None], None]) -> None:
         form = self.form
         with _section("Model", "The model to improve. Its own weights stay frozen."):
-            form.add("model", "name adapter backend load_in_4bit")
+            form.add("model", "name adapter backend sampler load_in_4bit")
         with _section("Data", "The tasks that it practises on."):
             form.add("data", "train eval prompt_column answer_column subset max_samples")
             form.add("data", "system_prompt")

@@ -34,6 +34,8 @@ class Field:
     def shown(self, value: Any) -> str | bool:
         if self.kind == "switch":
             return value is True
+        if isinstance(value, bool):
+            return str(value).lower()
         if isinstance(value, list):
             return ", ".join(map(str, value))
         return "" if value is None else str(value)
@@ -45,6 +47,8 @@ class Field:
             return [item.strip() for item in typed.split(",") if item.strip()]
         if not typed.strip():
             return None
+        if self.kind == "choice" and typed in ("true", "false"):
+            return typed == "true"
         return number(typed.strip()) if self.kind == "number" else typed.strip()
 
 
@@ -53,6 +57,8 @@ def field(key: str) -> Field:
     schema = SECTIONS[section].model_json_schema()["properties"][name]
     options = schema.get("anyOf", [schema])
     shape = {**schema, **options[0]}
+    if shape["type"] == "boolean" and (word := options[-1].get("const")):  # such as auto
+        shape["enum"] = [word, "true", "false"]
     declared = SECTIONS[section].model_fields[name]
     bounds = ", ".join(
         f"{words} {shape[bound]:g}" for bound, words in _BOUNDS.items() if bound in shape

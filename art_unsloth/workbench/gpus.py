@@ -52,9 +52,8 @@ def _gpu_of_run(path: Path) -> str | None:
 
 def gpu_for(device: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """A name that two runs share if they take the same card."""
+    if device in ("auto", "cuda") and (cards := nvidia_cards(environment)):
+        return cards[0].uuid
     if device == "auto":
-        device = "cuda" if nvidia_cards() else "mps" if sys.platform == "darwin" else "cpu"
-    if device == "cuda":
-        first = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-        return None if first in ("", "-1") else f"cuda:{first}"
+        device = "mps" if sys.platform == "darwin" else "cpu"
     return None if device == "cpu" else device

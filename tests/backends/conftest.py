@@ -1,6 +1,7 @@
 import pytest
 
 import art_unsloth as au
+from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.portable.backend import PortableBackend
 from art_unsloth.rollout.chat import ChatFormat
 
@@ -26,6 +27,7 @@ def portable(tmp_path):
         }
         settings |= {key.replace("__", "."): value for key, value in changes.items()}
         config = au.load_config({}, settings)
-        return config, PortableBackend(config, ChatFormat.load(str(model)), tmp_path)
+        chat, budget = ChatFormat.load(str(model)), Budget.unplanned(config, 64)
+        return config, PortableBackend(config, chat, tmp_path, budget)
 
     return build

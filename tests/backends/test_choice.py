@@ -6,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
 from art_unsloth.backends import choice, hardware
-from art_unsloth.config.schema import ModelSettings
 
 CARD = "echo '0, GPU-1, RTX, 8192, {}, {}'"
 
@@ -19,7 +18,7 @@ def choose(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         hardware._list_cards.cache_clear()
-        return choice.choose_backend(ModelSettings(**settings)).backend
+        return choice.choose_backend(au.Config(model=settings)).backend
 
     return choose
 
@@ -58,7 +57,11 @@ def test_an_unusable_card_never_slides_into_a_slow_path(choose, nvidia_smi, sett
 @pytest.mark.parametrize(
     ("name", "stand_in", "words"),
     [
-        ("_is_installed", lambda package: package != "vllm", "not installed: vllm"),
+        (
+            "_is_installed",
+            lambda package: package != "vllm",
+            "not installed: vllm.*\n?.*model.sampler=torch",
+        ),
         ("missing_build_tools", lambda: ["a C compiler"], "build-essential"),
     ],
 )
@@ -66,6 +69,23 @@ def test_a_card_with_a_broken_install_gets_the_fix(choose, monkeypatch, name, st
     monkeypatch.setattr(choice, name, stand_in)
     with pytest.raises(au.InputError, match=words):
         choose(CARD.format(8.6, 580.1))
+
+
+def test_the_torch_sampler_needs_no_vllm(choose, monkeypatch):
+    monkeypatch.setattr(choice, "_is_installed", lambda package: "vllm" not in package)
+    assert choose(CARD.format(8.6, 580.1), sampler="torch") == "unsloth"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.sampler": "vllm", "model.device": "cpu"},
+        {"model.sampler": "torch", "grpo.vllm_mode": "server"},
+    ],
+)
+def test_a_sampler_that_cannot_be_had_is_refused(changes):
+    with pytest.raises(au.InputError, match=r"model\.sampler: "):
+        choice.choose_backend(au.load_config("qwen-test", changes))
 
 
 @pytest.mark.parametrize("fault", ["lack 1 weights", "damaged"])

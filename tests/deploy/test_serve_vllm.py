@@ -91,3 +91,15 @@ def test_vllm_is_started_guarded_asked_and_missed_when_it_ends(served, record, t
         os.kill(args["pid"], signal.SIGKILL)
         with listen("127.0.0.1", 0) as listener, pytest.raises(RunError, match="vLLM has ended"):
             Server(build_app(served, engine, None), engine).answer(listener)
+
+
+def test_4_bit_weights_are_served_in_float16_on_a_t4(served, gpus_listed):
+    gpus_listed(("Tesla T4", 15, 7.5))
+    options = dict(itertools.pairwise(vllm_options(served)))
+    assert options["--worker-extension-cls"].endswith("float16_worker.Extension")
+
+
+def test_a_run_that_did_without_vllm_is_served_without_it(tmp_path, tiny_qwen, gpus_listed):
+    gpus_listed(("RTX", 8, 8.6))
+    run = save_run(tmp_path / "run", tiny_qwen, model={"sampler": "torch"})
+    assert Served.load(Trained.find(run), "auto", None).backend == "torch"

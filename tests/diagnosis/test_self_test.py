@@ -1,19 +1,20 @@
 import sys
 
 import pytest
+from transformers import Trainer
 
 import art_unsloth as au
-from art_unsloth.backends import adapter
 from art_unsloth.cli import main
 from art_unsloth.diagnosis.finding import Finding
 from art_unsloth.diagnosis.self_test import self_test
 
-STAGES = ["load", "sampling", "sampler guard", "update", "sleep and wake", "save and reload"]
+STAGES = ["load", "sampling", "sampler guard", "update", "sleep and wake", "resume"]
 
 
 @pytest.fixture
 def config(tiny_qwen):
     changes = {"grpo.max_completion_length": 8, "model.device": "cpu"}
+    changes["grpo.per_device_train_batch_size"] = 4
     return au.load_config("qwen-test", changes, model=str(tiny_qwen))
 
 
@@ -32,10 +33,11 @@ def test_an_update_that_changes_nothing_ends_the_test(config):
     assert (last.subject, last.status) == ("update", "problem")
 
 
-def test_a_reload_that_loses_the_adapter_is_found(config, monkeypatch):
-    monkeypatch.setattr(adapter, "load", lambda *_: None)
+@pytest.mark.parametrize("loading", ["_load_from_checkpoint", "_load_optimizer_and_scheduler"])
+def test_a_resume_that_loses_the_adapter_or_its_momentum_is_found(config, monkeypatch, loading):
+    monkeypatch.setattr(Trainer, loading, lambda *_: None)
     *_, last = self_test(config)
-    assert (last.subject, last.status) == ("save and reload", "problem")
+    assert (last.subject, last.status) == ("resume", "problem")
 
 
 @pytest.mark.parametrize(

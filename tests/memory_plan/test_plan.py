@@ -65,12 +65,13 @@ def test_items_are_near_those_in_unsloths_notebooks(shape, in_4bit, name, publis
 @pytest.mark.parametrize(("shape", "published"), [(QWEN_7B, 9.2), (LLAMA_8B, 9.5)])
 def test_the_portable_peak_is_near_that_of_trls_qlora_notebook(shape, published):
     batch = {"grpo__per_device_train_batch_size": 8, "grpo__gradient_accumulation_steps": 1}
+    batch["model__gradient_checkpointing"] = True
     plan = planned(shape, "torch", 128, grpo__max_completion_length=256, eval__size=0, **batch)
     assert plan.peak_gib == pytest.approx(published, rel=0.15)
 
 
 def test_qwen_test_is_near_unsloths_minimum(check):
-    peak = check("--preset qwen-test --vram 8")["memory"]["peak_gib"]
+    peak = check("--preset qwen-test --vram 5.5")["memory"]["peak_gib"]
     assert peak == pytest.approx(5e9 / GIB, rel=0.15)
 
 
@@ -100,13 +101,69 @@ def test_shipped_presets_fit_their_cards_with_no_network(check, preset):
 
 
 @pytest.mark.parametrize(
+    ("preset", "vram"),
+    [("qwen-7b", 16), ("llama-8b", 16), ("qwen-agent", 8), ("qwen-tetris", 8), ("qwen-test", 8)],
+)
+def test_a_presets_step_takes_at_least_half_of_what_vllm_holds(check, preset, vram):
+    memory, config = check(f"--preset {preset} --vram {vram}")["memory"], au.load_config(preset)
+    assert config.grpo.rollouts_per_step >= memory["vllm_sequences"] / 2
+    assert memory["budget"]["sequences"] >= config.grpo.rollouts_per_step
+
+
+def test_passes_grow_with_the_card_and_recompute_only_when_they_must(check):
+    small, large = (check(f"--preset qwen-agent --vram {n}")["memory"] for n in (6, 12))
+    assert small["budget"]["recompute"] and not large["budget"]["recompute"]
+    assert small["verdict"] == large["verdict"] == "fits"
+    on_8, on_24 = (check(f"--preset qwen-test --vram {n}")["memory"]["budget"] for n in (8, 24))
+    assert 1024 <= on_8["pass_tokens"] < on_24["pass_tokens"]
+    asked = check("--preset qwen-agent --vram 12 --set model.gradient_checkpointing=true")
+    assert asked["memory"]["budget"]["recompute"]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_4bit"),
+    [
+        ("--preset qwen-agent --vram 12", False),
+        ("--preset qwen-agent --vram 8", True),  # 16 bits fit, but crowd out the step's sequences
+        ("--preset qwen-7b --vram 16 --set model.load_in_4bit=auto", True),
+        ("--preset qwen-7b --vram 32 --set model.load_in_4bit=auto", False),
+        *((f"--preset {name} --vram 80", True) for name in ("qwen-test", "qwen-7b", "llama-8b")),
+    ],
+)
+def test_auto_takes_16_bits_where_they_fit(check, line, is_4bit):
+    report = check(line)
+    assert (report["ok"], report["memory"]["load_in_4bit"]) == (True, is_4bit)
+
+
+def test_a_run_keeps_the_precision_that_auto_chose(tiny_qwen, tmp_path, monkeypatch):
+    config = short_run(tiny_qwen, grpo__max_steps=1, model__load_in_4bit="auto", eval__size=0)
+    with monkeypatch.context() as small_machine:
+        small_machine.setattr(planning, "ram_gib", lambda: 0.5)
+        au.train(config, output_dir=tmp_path, force=True)
+    assert au.load_config(tmp_path / "config.yaml").model.load_in_4bit is True
+    assert au.check(config).job.config.model.load_in_4bit is False
+
+    config.grpo.max_steps = 2
+    au.train(config, resume=tmp_path)
+    assert au.load_config(tmp_path / "config.yaml").model.load_in_4bit is True
+    config.model.adapter = str(tmp_path)
+    assert au.check(config).job.config.model.load_in_4bit is True
+
+
+def test_without_vllm_the_plan_holds_none_of_it(check):
+    memory = check("--preset qwen-7b --vram 10.5 --set model.sampler=torch")["memory"]
+    assert memory["verdict"] != "does not fit" and memory["budget"]["sequences"] > 1
+    assert not any("vLLM" in item["name"] for item in memory["items"])
+
+
+@pytest.mark.parametrize(
     ("line", "learning"),
     [
         ("--preset qwen-test --vram 8 --set model.gpu_memory_utilization=0.2", []),
         ("--preset qwen-test --vram 8 --set model.gpu_memory_utilization=1", []),
         ("--preset qwen-7b --vram 16 --set model.max_seq_length=400000", []),
         ("--preset smol-agent --vram 4 --set sft.per_device_train_batch_size=512", []),
-        ("--preset qwen-7b --vram 12 --set grpo.per_device_train_batch_size=64", []),
+        ("--preset qwen-tetris --vram 8 --set model.gradient_checkpointing=false", []),
         ("--preset llama-8b --vram 16 --set model.load_in_4bit=false", ["model.load_in_4bit"]),
         ("--preset llama-8b --vram 6", ["model.name"]),
     ],

@@ -51,13 +51,14 @@ def test_vllms_share_is_named_only_where_vllm_runs(monkeypatch, backend, runs_vl
     monkeypatch.setattr(failures, "nvidia_cards", lambda: [Card("RTX", 8, 8.6, "580")])
     said = explained(CUDA, True, backend=backend, load_in_4bit=False)
     assert "Set model.load_in_4bit to true" in said
-    assert ("gpu_memory_utilization" in said) == runs_vllm
+    assert ("gpu_memory_utilization" in said) == ("model.sampler" in said) == runs_vllm
 
 
 def test_in_training_the_batch_shrinks_and_the_step_stays_as_large():
     said = explained(CUDA)
-    assert "batch_size to 2 and raise grpo.gradient_accumulation_steps to 16" in said
-    assert "gradient_checkpointing" not in said  # a GPU has it on already
+    assert "batch_size to 1 and raise grpo.gradient_accumulation_steps to 128" in said
+    assert "Set model.gradient_checkpointing to true" in said
+    assert "gradient_checkpointing" not in explained(CUDA, gradient_checkpointing=True)
 
 
 @pytest.mark.parametrize("error", [CPU, MemoryError(), OSError(12, "Cannot allocate memory")])

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 import art_unsloth as au
 from art_unsloth.backends import launch, link
-from art_unsloth.backends.hardware import Card
 from art_unsloth.cli import main
 from art_unsloth.config.files import to_yaml
 from art_unsloth.config.schema import ModelSettings
@@ -117,13 +116,12 @@ def test_what_cannot_work_is_refused_with_what_can(
     assert words in capfd.readouterr().err
 
 
-def test_each_process_takes_a_card_of_its_own(second_of_two, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+def test_each_process_takes_a_card_of_its_own(second_of_two, gpus_listed, monkeypatch):
+    gpus_listed(*[("RTX", 8, 8.6)] * 4, ("GTX 1060", 6, 6.1))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    monkeypatch.setattr(launch, "nvidia_cards", lambda: cards)
-    cards = [Card("a card", 8, 8.6, "580")]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,4")
     with pytest.raises(au.InputError, match="--nproc-per-node 1"):
         launch.Launch.current().claim_card(ModelSettings())
-    cards *= 2
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,4,3")
     launch.Launch.current().claim_card(ModelSettings())
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "3" and "WORLD_SIZE" not in os.environ

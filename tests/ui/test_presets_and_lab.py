@@ -52,7 +52,8 @@ def test_a_preset_is_edited_as_a_form_and_as_yaml_and_saved(page, dashboard):
     editor.press("Control+End")
     page.keyboard.insert_text("\nwandb: {project: typed}")
     expect(page.get_by_label("wandb.project")).to_have_value("typed")
-    page.get_by_label("model.load_in_4bit").check()
+    page.get_by_label("model.load_in_4bit").click()
+    page.get_by_role("option", name="auto").click()
     page.get_by_label("Reward 1").fill("format")
     page.get_by_label("Weight 1").fill("0.5")
 
@@ -64,7 +65,8 @@ def test_a_preset_is_edited_as_a_form_and_as_yaml_and_saved(page, dashboard):
     expect(page.get_by_text("--config presets/my-smol-demo.yaml")).to_be_visible()
     saved = dashboard.presets / "my-smol-demo.yaml"
     config = load_config(saved)
-    assert (config.lora.r, config.wandb.project, config.model.load_in_4bit) == (128, "typed", True)
+    assert (config.lora.r, config.wandb.project) == (128, "typed")
+    assert config.model.load_in_4bit == "auto"
     assert "# high, because the run is short" in saved.read_text()
 
 

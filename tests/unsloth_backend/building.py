@@ -27,7 +27,6 @@ def settings(model, **changes):
     return au.load_config("qwen-test", values)
 
 
-def load(config, context_length=64):
-    chat = ChatFormat.load(config.model.name)
-    scratch = Path(tempfile.mkdtemp())
-    return load_backend(choose_backend(config.model), config, chat, context_length, scratch)
+def load(config, context_length=64, budget=None):
+    chat, scratch = ChatFormat.load(config.model.name), Path(tempfile.mkdtemp())
+    return load_backend(choose_backend(config), config, chat, context_length, scratch, None, budget)

@@ -10,25 +10,19 @@ import pickle
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from unittest import mock
 
-from art_unsloth.backends.unsloth.importing import import_unsloth
-from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import ExplainedError
 from tests.unsloth_backend import pretend_card
 
 
 def start_unsloth(folder):
     pretend_card.install(folder)
-    with mock.patch("os.geteuid", lambda: 1000):  # as root, Unsloth would run ldconfig
-        import_unsloth(ModelSettings())
+    pretend_card.start_unsloth(with_engine=True)
     import vllm
-    from unsloth.models import loader
 
     from tests.unsloth_backend.stand_in_engine import StandInEngine
 
     vllm.LLM = StandInEngine
-    loader.ALLOW_BITSANDBYTES = True  # Unsloth looked for its CUDA library; the CPU one will do
     gc.freeze()  # Unsloth collects garbage a dozen times as it loads a model
 
 

@@ -10,7 +10,10 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
+
+from art_unsloth.backends.unsloth.importing import import_unsloth
+from art_unsloth.config.schema import ModelSettings
 
 GIB = 2**30
 # These link to the driver. vLLM does without the first ones, and insists on importing the others.
@@ -43,6 +46,7 @@ def install(folder):
         TRITON_INTERPRET="1",
         TORCHDYNAMO_DISABLE="1",
         UNSLOTH_COMPILE_DISABLE="1",
+        UNSLOTH_GEMV_MAX_ROWS="1",  # that kernel has a tile for every few rows of a matrix
         TRITON_LIBCUDA_PATH=str(folder),
         ACCELERATE_USE_CPU="true",
         VLLM_HOST_IP="127.0.0.1",
@@ -56,17 +60,35 @@ def install(folder):
 
     import bitsandbytes  # noqa: F401 - first, so that it loads its CPU library
     import torch
+    from triton.backends import backends
 
     _answer_like_a_card(torch)
     _keep_tensors_on_the_cpu(torch)
     _hurry_the_interpreter()
-    _show_vllm_the_card(torch)
+    backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+    if find_spec("vllm"):
+        _show_vllm_the_card(torch)
+
+
+def start_unsloth(with_engine):
+    """Call `install` first."""
+    with patch("os.geteuid", lambda: 1000):  # as root, Unsloth would run ldconfig
+        import_unsloth(ModelSettings(), with_engine)
+    from unsloth.kernels import nf4
+    from unsloth.models import loader
+
+    loader.ALLOW_BITSANDBYTES = True  # Unsloth looked for its CUDA library; the CPU one will do
+    tiling = nf4._config_for
+
+    def in_large_tiles(size, block, device):
+        """The interpreter takes its time by the tile, and the result is the same."""
+        return min(1 << (size // block - 1).bit_length(), 2**12), *tiling(size, block, device)[1:]
+
+    nf4._config_for = in_large_tiles
 
 
 def _show_vllm_the_card(torch):
     """So that it takes its CUDA platform. vLLM is not imported, as Unsloth has to be first."""
-    from triton.backends import backends
-
     nvml = MagicMock(NVMLError=OSError)
     nvml.nvmlDeviceGetCount.return_value = 1
     nvml.nvmlDeviceGetIndex.return_value = 0
@@ -80,7 +102,6 @@ def _show_vllm_the_card(torch):
     sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _EMPTY_EXTENSIONS})
     for name in _CUTLASS_QUESTIONS:
         setattr(torch.ops._C, name, lambda _: False)
-    backends["nvidia"].driver.is_active = staticmethod(lambda: True)
     register = torch.library.Library.impl
 
     def register_for_the_cpu(library, name, function, dispatch_key="", **options):
@@ -111,6 +132,7 @@ def _answer_like_a_card(torch):
         major, minor = card.capability
         return SimpleNamespace(
             name=card.name,
+            uuid="pretend",
             major=major,
             minor=minor,
             total_memory=card.total,
@@ -175,4 +197,7 @@ def _keep_tensors_on_the_cpu(torch):
         setattr(torch, name, redirected(getattr(torch, name)))
     move = redirected(torch.Tensor.to)
     torch.Tensor.to = lambda self, *where, **options: move(self, *map(place, where), **options)
+    # PEFT's 4-bit layer leaves its cast to CUDA's autocast, which does not reach a CPU's tensors.
+    is_autocast_enabled = torch.is_autocast_enabled
+    torch.is_autocast_enabled = lambda device="cpu": is_autocast_enabled(device)
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda self, *_, **__: self

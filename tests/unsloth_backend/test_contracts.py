@@ -26,6 +26,7 @@ CALLS = {
         *("r", "lora_alpha", "lora_dropout", "target_modules"),
         *("use_gradient_checkpointing", "random_state", "temporary_location"),
     ],
+    "unsloth.models._decode_graphs:rl_generation": [],
     "unsloth_zoo.vllm_utils:load_lora": ["save_directory", "load_tensors"],
     "trl:GRPOTrainer._get_per_token_logps_and_entropies": [
         *("model", "input_ids", "attention_mask", "logits_to_keep"),

@@ -1,5 +1,6 @@
 """What the stand-in cannot show: Unsloth starting vLLM's own engine, and the run sampling it."""
 
+import itertools
 import os
 from shutil import which
 from unittest import mock
@@ -7,10 +8,12 @@ from unittest import mock
 import pytest
 import torch
 
+from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.vllm_server.launching import engine_options
 from art_unsloth.errors import InputError
 from tests.unsloth_backend import real_engine
 from tests.unsloth_backend.building import load, settings
-from tests.unsloth_backend.test_sampling import sample_around_an_update
+from tests.unsloth_backend.test_sampling import PROMPT, sample_around_an_update
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +45,36 @@ def test_the_engine_starts_sleeps_wakes_and_follows_an_update(on_a_t4):
 def test_a_card_without_bfloat16_does_not_multiply_in_it(on_a_t4):
     _, dtypes = on_a_t4
     assert dtypes == {torch.float16}
+
+
+def serve_4_bits(config):
+    """Stock vLLM, with the options that `serve` and server mode give it on this card."""
+    import bitsandbytes
+    import vllm
+
+    real_engine.install()
+    (card,) = nvidia_cards()
+    options = dict(itertools.pairwise(engine_options(config, 32, card)))
+    engine = vllm.LLM(
+        model=config.model.name,
+        quantization=options["--quantization"],
+        worker_extension_cls=options["--worker-extension-cls"],
+        dtype=options["--dtype"],
+        max_model_len=32,
+    )
+    greedy = vllm.SamplingParams(max_tokens=1, temperature=0, logprobs=0)
+    with mock.patch("bitsandbytes.matmul_4bit", wraps=bitsandbytes.matmul_4bit) as multiply:
+        (reply,) = engine.generate([{"prompt_token_ids": PROMPT}], greedy)[0].outputs
+    dtypes = {call.args[0].dtype for call in multiply.call_args_list}
+    return dtypes, reply.token_ids[0], reply.cumulative_logprob
+
+
+def test_a_server_on_such_a_card_multiplies_in_float16_too(on_card, small_qwen):
+    dtypes, token, logprob = on_card(serve_4_bits, settings(small_qwen))
+    assert dtypes == {torch.float16}
+    backend = load(settings(small_qwen, model__device="cpu", model__dtype="float32"))
+    logits = backend.model(torch.tensor([PROMPT])).logits[0, -1].detach()
+    assert logprob == pytest.approx(float(logits.log_softmax(-1)[token]), abs=0.01)
 
 
 def flashinfer_as_vllm_first_sees_it():

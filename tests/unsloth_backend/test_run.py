@@ -176,3 +176,17 @@ def test_a_warm_start_and_grpo_share_one_model(on_card, inputs, tmp_path):
     torch.testing.assert_close(run.sampled_with[-1], start)
     (row,) = step_rows(tmp_path / "run")
     assert row["kl"] < 1e-4 < row["grad_norm"]
+
+
+def test_vllm_gets_a_whole_evaluation_at_once_and_short_rollouts_share_a_pass(
+    on_card, inputs, tmp_path
+):
+    """The long task sets the size of a pass, and then is only evaluated."""
+    (tmp_path / "short.csv").write_text("prompt\na\nb\n")
+    (tmp_path / "held.csv").write_text("\n".join(["prompt", "x" * 150, *map(str, range(69))]))
+    changes = [f"data.eval={tmp_path}/held.csv", "eval.size=70", "grpo.max_completion_length=1"]
+    options = ["--train-file", tmp_path / "short.csv", "--output-dir", tmp_path / "run"]
+    options += ["--max-steps", 1, *(f"--set={change}" for change in changes)]
+    run = on_card(command_line, *inputs, *options)
+    assert read_json(tmp_path / "run" / "summary.json")["eval"]["n"] == 70
+    assert run.events.endswith("generate sleep update wake generate sleep")

@@ -1,7 +1,6 @@
 """Unsloth's trainer with a dedicated server for its sampler."""
 
 import pytest
-import torch
 
 from art_unsloth.rollout.chat import ChatFormat
 from tests.unsloth_backend.building import load, settings
@@ -19,9 +18,6 @@ def guard_and_update(config):
     from art_unsloth.training.guard import guard_sampler
     from art_unsloth.types import Request, Rollout, Sampling, Task
 
-    # PEFT's 4-bit layer leaves its cast to CUDA's autocast, which does not reach a CPU's tensors.
-    is_autocast_enabled = torch.is_autocast_enabled
-    torch.is_autocast_enabled = lambda device="cpu": is_autocast_enabled(device)
     backend = load(config)
     trainer, pad = backend.make_trainer(config), backend.tokenizer.pad_token_id
     guard_sampler(backend.sampler, trainer, PROMPT)

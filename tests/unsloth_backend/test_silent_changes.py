@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.budget import Budget
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from tests.unsloth_backend.building import load, settings
@@ -16,8 +17,8 @@ from tests.unsloth_backend.pretend_card import card
 pytestmark = pytest.mark.slow
 
 
-def inspect_backend(config):
-    backend = load(config)
+def inspect_backend(config, budget=None):
+    backend = load(config, budget=budget)
     trainer, model = backend.make_trainer(config), backend.model
     engine = model.vllm_engine
     shared = model.model.model.layers[0].self_attn.q_proj.weight
@@ -65,7 +66,7 @@ def unusual(on_card, small_qwen):
         lora__r=12,
         lora__lora_dropout=0.1,
     )
-    return on_card(inspect_backend, config)
+    return on_card(inspect_backend, config, Budget(64, True, 255))
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_the_rank_is_rounded_for_vllm_only(unusual):
 
 
 def test_vllm_takes_as_many_sequences_as_the_plan_counts_on(unusual):
-    assert unusual["engine_sequences"] == 64
+    assert unusual["engine_sequences"] == 255
 
 
 def test_dropout_reaches_the_adapter(unusual):
@@ -130,6 +131,16 @@ def test_the_adapter_is_not_merged_into_16_bit_weights_for_sampling(usual):
 def test_a_card_without_bfloat16_trains_in_float16(usual):
     assert (usual["arguments"]["fp16"], usual["arguments"]["bf16"]) == (True, False)
     assert usual["dtypes"] == (torch.float16, torch.float32)
+
+
+def shares_prompts():
+    from unsloth.utils.prefix_grouper import prefix_grouper_enabled
+
+    return prefix_grouper_enabled()
+
+
+def test_the_prefix_grouper_is_off(on_card):
+    assert not on_card(shares_prompts)
 
 
 def inspect_on_a_newer_card(config):
@@ -198,8 +209,12 @@ def load_twice(config):
     ("attempt", "changes", "message"),
     [
         (load_with_broken_bitsandbytes, {}, "model.load_in_4bit: bitsandbytes does not work"),
-        (load_without_vllm, {"model__load_in_4bit": False}, "model.backend: .* sample slowly"),
-        (load_with_broken_vllm, {}, "model.backend: Unsloth or vLLM fails to import"),
+        (
+            load_without_vllm,
+            {"model__load_in_4bit": False},
+            "(?s)model.sampler: .* slowly.*sampler=torch",
+        ),
+        (load_with_broken_vllm, {}, "(?s)model.sampler: vLLM fails to import.*sampler=torch"),
         (load_on_a_full_card, {}, "model.max_seq_length: .* 2048 tokens.* with 256"),
         (load_twice, {}, "model.backend: .* one model a process"),
         (load, {"model__dtype": "bfloat16"}, "model.dtype: This card has no bfloat16"),

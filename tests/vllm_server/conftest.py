@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 
 import pytest
@@ -21,20 +20,9 @@ def server(tiny_qwen):
 
 
 @pytest.fixture
-def cards(tmp_path_factory, monkeypatch):
+def cards(gpus_listed):
     """Makes nvidia-smi list cards of these sizes in GiB."""
-    folder = tmp_path_factory.mktemp("driver")
-    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    def install(*sizes):
-        rows = [
-            f"echo '{i}, GPU-{i}, RTX, {gib * 1024}, 8.6, 580.1'" for i, gib in enumerate(sizes)
-        ]
-        (folder / "nvidia-smi").write_text("\n".join(["#!/bin/sh", *rows]))
-        (folder / "nvidia-smi").chmod(0o755)
-
-    return install
+    return lambda *sizes: gpus_listed(*(("RTX", gib, 8.6) for gib in sizes))
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def connect(tiny_qwen, tmp_path):
 
         def load(server, **changes):
             config = short_run(tiny_qwen, **server.settings, **changes)
-            chat, choice = ChatFormat.load(config.model.name), choose_backend(config.model)
+            chat, choice = ChatFormat.load(config.model.name), choose_backend(config)
             return config, load_backend(choice, config, chat, 64, tmp_path, cleanup)
 
         yield load

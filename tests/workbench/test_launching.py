@@ -6,7 +6,7 @@ import time
 import pytest
 
 from art_unsloth.errors import InputError
-from art_unsloth.workbench import gpus, launching
+from art_unsloth.workbench import launching
 from art_unsloth.workbench.gpus import GpuInUseError
 from art_unsloth.workbench.launching import resume_run, start_run, stop_run
 from art_unsloth.workbench.processes import Launch, find_process
@@ -122,9 +122,11 @@ def test_only_the_process_that_holds_the_run_is_signalled(tmp_path, hold):
     assert bystander.poll() is None
 
 
-def test_a_second_run_on_the_same_card_needs_consent(tmp_path, preset, hold, monkeypatch):
+def test_a_second_run_on_the_same_card_needs_consent(
+    tmp_path, preset, hold, gpus_listed, monkeypatch
+):
     launched = []
-    monkeypatch.setattr(gpus, "nvidia_cards", lambda: ["a card"])
+    gpus_listed(("RTX", 8, 8.6), ("RTX", 8, 8.6))
     monkeypatch.setattr(launching, "_launch", lambda path, *_: launched.append(path))
     folder = write_run(tmp_path / "first", status="running", device="cuda:0")
     folder.record(pid=hold(folder.path / ".lock", CUDA_VISIBLE_DEVICES="1").pid)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from art_unsloth.errors import InputError
-from art_unsloth.workbench import commands, gpus, launching, using
+from art_unsloth.workbench import commands, launching, using
 from art_unsloth.workbench.gpus import GpuInUseError
 from art_unsloth.workbench.using import Pick
 from tests.deploy.serving import ROOT, eventually, save_run
@@ -32,9 +32,8 @@ def test_one_server_is_kept_until_another_adapter_is_picked(pick, tiny_qwen):
     assert (first.status, second.status, second.trained.name) == ("stopped", "running", "other")
 
 
-def test_whatever_holds_the_card_is_named_before_more_is_put_on_it(pick, monkeypatch):
-    monkeypatch.setattr(gpus, "nvidia_cards", lambda: ["a card"])
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+def test_whatever_holds_the_card_is_named_before_more_is_put_on_it(pick, gpus_listed):
+    gpus_listed(("RTX", 8, 8.6))
     using.chat_server(pick)
     with pytest.raises(GpuInUseError, match="The chat with mine"):
         using.start_eval(pick, None, "")

@@ -13,6 +13,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_cards, ram_gib
 from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.sizes import can_prepack, is_tuned
@@ -36,7 +37,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class PortableBackend:
-    def __init__(self, config: Config, chat: ChatFormat, scratch: Path) -> None:
+    def __init__(self, config: Config, chat: ChatFormat, scratch: Path, budget: Budget) -> None:
         if "unsloth" in sys.modules:
             raise InputError(
                 "Unsloth has patched this process, so the torch backend cannot run in it.",
@@ -46,7 +47,7 @@ class PortableBackend:
         transformers.logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        self._scratch = scratch
+        self._scratch, self._pass_tokens = scratch, budget.pass_tokens
         self._device = _pick_device(config.model)
         self._dtype = _pick_dtype(config.model, self._device)
         if self._device == "cpu":
@@ -58,8 +59,6 @@ class PortableBackend:
             base, LoraConfig(task_type="CAUSAL_LM", **config.lora.model_dump())
         )
 
-        recompute = config.model.gradient_checkpointing
-        recompute = self._device != "cpu" if recompute == "auto" else recompute
         plain = PlainPolicy(self.model, chat.stop_ids)
         self.sampler: Sampler = plain
         self._logprobs: LogprobSource = plain
@@ -67,13 +66,15 @@ class PortableBackend:
             decoder = Decoder(base, prepack=self._can_prepack(base))
             self.sampler = TreeSampler(decoder, chat.stop_ids)
             if not config.lora.lora_dropout:
-                self._logprobs = TreeLogprobs(decoder, recompute)
-        if recompute and self._logprobs is plain:
+                self._logprobs = TreeLogprobs(decoder, budget.recompute)
+        if budget.recompute and self._logprobs is plain:
             base.gradient_checkpointing_enable({"use_reentrant": False})
 
     def make_trainer(self, config: Config) -> PortableTrainer:
         arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
-        return PortableTrainer(self._logprobs, self.model, self.tokenizer, config.grpo, arguments)
+        return PortableTrainer(
+            self._logprobs, self.model, self.tokenizer, config.grpo, arguments, self._pass_tokens
+        )
 
     def make_supervised_trainer(
         self, config: Config, transcripts: Sequence[Transcript], steps: int

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from art_unsloth.backends.portable.drawing import Drawing, StepwiseSampler
+from art_unsloth.backends.drawing import Drawing, StepwiseSampler
 from art_unsloth.types import Request, Transcript
 
 
@@ -56,7 +56,7 @@ class PlainPolicy(StepwiseSampler):
             logits_to_keep=1,
         )
 
-    def split(self, transcripts: Sequence[Any], limit: int) -> list[list[Any]]:
+    def split(self, transcripts: Sequence[Any], most_tokens: int) -> list[list[Any]]:
         """One at a time: nothing is padded, and only one rollout's logits are ever held."""
         return [[transcript] for transcript in transcripts]
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-BRANCH_TOKENS = 1024  # of a group's completions in one backward pass, beside its first rollout
 LOGITS_PER_CHUNK = 2**22
 MOST_SPELLED_OUT_SCORES = 2**22  # of attention; they are kept for the backward pass
 EPISODES_PER_TREE = 8  # more mean fewer calls, and more attention to what is then masked

@@ -9,9 +9,11 @@ from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
 from art_unsloth.types import Rollout, Transcript
 
+_SUPERVISED_TREE_TOKENS = 2048  # bounds a tree's attention mask; the batch size bounds the rest
+
 
 class LogprobSource(Protocol):
-    def split(self, transcripts: Sequence[Any], limit: int) -> list[list[Any]]: ...
+    def split(self, transcripts: Sequence[Any], most_tokens: int) -> list[list[Any]]: ...
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float) -> torch.Tensor: ...
 
@@ -22,7 +24,7 @@ class PortableTrainer(EpisodeTrainer):
         self._source = source
 
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
-        return self._source.split(transcripts, self.grpo.per_device_train_batch_size)
+        return self._source.split(transcripts, self.pass_tokens)
 
     def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
         sampled = self._source.logprobs(inputs["transcripts"], self.temperature)
@@ -73,6 +75,6 @@ class PortableSupervisedTrainer(SupervisedTrainer):
                 ids, trained.long(), inputs["attention_mask"].sum(1), strict=True
             )
         ]
-        parts = self._source.split(transcripts, len(transcripts))
+        parts = self._source.split(transcripts, _SUPERVISED_TREE_TOKENS)
         total = torch.cat([self._source.logprobs(part, 1.0) for part in parts]).sum()
         return -total / (trained.sum() if num_items_in_batch is None else num_items_in_batch)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from unsloth import FastLanguageModel
 
+from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
 from art_unsloth.backends.unsloth.importing import MEND
 from art_unsloth.backends.unsloth.loading import load_base
-from art_unsloth.backends.unsloth.sampler import VllmSampler
+from art_unsloth.backends.unsloth.torch_sampler import TorchSampler
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
@@ -25,15 +26,14 @@ class UnslothBackend:
         chat: ChatFormat,
         context_length: int,
         scratch: Path,
+        budget: Budget,
         server_sampler: Callable[[Any, int], Sampler] | None = None,
     ) -> None:
         """With `server_sampler`, which takes the model and its pad token, no engine starts here."""
-        self._scratch = scratch
+        self._scratch, self._pass_tokens = scratch, budget.pass_tokens
         # Given to loading, the adapter and the trainer alike, as each has a default of its own.
-        self._recompute: str | bool = config.model.gradient_checkpointing is not False and "unsloth"
-        base, self.tokenizer = load_base(
-            config, context_length, self._recompute, not server_sampler
-        )
+        self._recompute: str | bool = budget.recompute and "unsloth"
+        base, self.tokenizer = load_base(config, context_length, self._recompute, budget.sequences)
         self.model = FastLanguageModel.get_peft_model(
             base,
             **config.lora.model_dump(),
@@ -43,24 +43,30 @@ class UnslothBackend:
         )
         self.tokenizer.pad_token = _pick_pad_token(chat, self.tokenizer.pad_token)
         pad_id = self.tokenizer.pad_token_id
-        self.sampler = (
-            server_sampler(self.model, pad_id)
-            if server_sampler
-            else VllmSampler(self.model, chat.stop_ids, pad_id, scratch)
-        )
+        self.sampler: Sampler
+        self._put_vllm_to_sleep: Callable[[], None] = lambda: None
+        if server_sampler:
+            self.sampler = server_sampler(self.model, pad_id)
+        elif config.colocates_vllm:
+            from art_unsloth.backends.unsloth.vllm_sampler import VllmSampler  # imports vLLM
+
+            self.sampler = VllmSampler(self.model, chat.stop_ids, pad_id, scratch)
+            self._put_vllm_to_sleep = self.sampler.sleep
+        else:
+            self.sampler = TorchSampler(self.model, chat.stop_ids, pad_id, budget.sequences)
 
     def make_trainer(self, config: Config) -> "UnslothTrainer":
         arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
-        trainer = UnslothTrainer(self.model, self.tokenizer, config.grpo, arguments)
-        # Unsloth leaves the model set up for its own generation, which vLLM does here.
-        self.model.for_training()
+        trainer = UnslothTrainer(
+            self.model, self.tokenizer, config.grpo, arguments, self._pass_tokens
+        )
+        self.model.for_training()  # Unsloth leaves it set up for TRL's own generation
         return trainer
 
     def make_supervised_trainer(
         self, config: Config, transcripts: Sequence[Transcript], steps: int
     ) -> SupervisedTrainer:
-        if isinstance(self.sampler, VllmSampler):
-            self.sampler.sleep()  # Unsloth's GRPO trainer sees to this, but not its SFT trainer
+        self._put_vllm_to_sleep()  # Unsloth's GRPO trainer sees to this, but not its SFT trainer
         arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
         trainer = SupervisedTrainer(self.model, self.tokenizer, transcripts, arguments)
         self.model.for_training()

@@ -2,14 +2,17 @@
 
 import os
 import sys
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
-from art_unsloth.backends.choice import USE_PORTABLE
+from art_unsloth.backends.choice import USE_PORTABLE, USE_TORCH_SAMPLER
 from art_unsloth.backends.hardware import cache_folder
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError, describe
 
-MEND = f"Run `doctor`, which prints the command that mends the installation. {USE_PORTABLE}"
+_DOCTOR = "Run `doctor`, which prints the command that mends the installation."
+MEND, MEND_VLLM = f"{_DOCTOR} {USE_PORTABLE}", f"{_DOCTOR} {USE_TORCH_SAMPLER}"
 
 
 def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
@@ -32,16 +35,39 @@ def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
     # With a CUDA toolkit it would force FlashInfer's sampler on vLLM, which then does not start
     # below compute capability 8.0. A request with a seed never uses that sampler.
     os.environ["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"
-    # Unsloth hides the package only after vLLM has noted it as present. From compute capability
-    # 9.0, vLLM would then import it as it warms up.
-    hidden: dict[str, Any] = {"flashinfer": None}
-    sys.modules.update(hidden)
+    # Without vLLM it would share a group's prompt through a compiled attention kernel, and accepts
+    # that kernel up to 0.7 nats off. It stays off until benchmarks.gpu_check has shown it right.
+    os.environ.setdefault("UNSLOTH_GRPO_PREFIX_GROUPER", "0")
+    _hide_unusable_packages(with_engine)
     # Standby replaces gpu_memory_utilization by a figure of its own unless it is told not to.
     is_chosen = settings.gpu_memory_utilization is not None
     os.environ["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = str(int(is_chosen))
     try:
         import unsloth  # noqa: F401
-        import vllm  # noqa: F401
     except Exception as error:  # a mismatched install fails in any number of ways
-        cause = f"Unsloth or vLLM fails to import: {describe(error)}"
-        raise InputError(cause, MEND, "model.backend") from error
+        # Unsloth imports parts of vLLM as it loads.
+        fix = f"{MEND_VLLM} {USE_PORTABLE}" if with_engine else MEND
+        raise InputError(
+            f"Unsloth fails to import: {describe(error)}", fix, "model.backend"
+        ) from error
+    try:
+        if with_engine:
+            from vllm import LLM  # noqa: F401
+    except Exception as error:
+        raise InputError(
+            f"vLLM fails to import: {describe(error)}", MEND_VLLM, "model.sampler"
+        ) from error
+
+
+def _hide_unusable_packages(with_engine: bool) -> None:
+    """To Python they are then not installed, which Unsloth accepts in silence."""
+    # Unsloth hides FlashInfer only after vLLM has noted it as present. From compute capability
+    # 9.0, vLLM would then import it as it warms up.
+    hidden: dict[str, Any] = {"flashinfer": None}
+    if not with_engine and "vllm" not in sys.modules:
+        hidden["vllm"] = None  # a broken one must not stop a run that does not use it
+    # Unsloth requires xformers, whose kernels have moved to mslk, and PyPI's mslk is empty.
+    with suppress(metadata.PackageNotFoundError):
+        if metadata.version("mslk") == "0.0.0":
+            hidden["xformers"] = None
+    sys.modules.update(hidden)

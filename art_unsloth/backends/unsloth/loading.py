@@ -9,8 +9,9 @@ from bitsandbytes import functional
 from unsloth import FastLanguageModel, is_bfloat16_supported
 from unsloth.models import loader
 
-from art_unsloth.backends.hardware import VLLM_MIN_CONTEXT, VLLM_MOST_SEQUENCES
-from art_unsloth.backends.unsloth.importing import MEND
+from art_unsloth.backends.choice import USE_TORCH_SAMPLER
+from art_unsloth.backends.hardware import VLLM_MIN_CONTEXT
+from art_unsloth.backends.unsloth.importing import MEND, MEND_VLLM
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
@@ -19,14 +20,14 @@ _NO_ENGINE = "Unsloth did not start vLLM for this model and card, and would samp
 
 
 def load_base(
-    config: Config, context_length: int, recompute: str | bool, with_engine: bool
+    config: Config, context_length: int, recompute: str | bool, sequences: int
 ) -> tuple[Any, Any]:
     """The model without an adapter, and its tokenizer."""
     context_length = max(context_length, VLLM_MIN_CONTEXT)
     _require_support(config.model)
     with _quantising_for_the_card():
-        model, tokenizer = _from_pretrained(config, context_length, recompute, with_engine)
-    if with_engine:
+        model, tokenizer = _from_pretrained(config, context_length, recompute, sequences)
+    if config.colocates_vllm:
         _require_engine(model, context_length)
     _require_4bit(model, config.model)
     return model, tokenizer
@@ -55,32 +56,32 @@ def _quantising_for_the_card() -> Iterator[None]:
 
 
 def _from_pretrained(
-    config: Config, context_length: int, recompute: str | bool, with_engine: bool
+    config: Config, context_length: int, recompute: str | bool, sequences: int
 ) -> tuple[Any, Any]:
     settings, utilization = config.model, config.model.gpu_memory_utilization
     engine = {
         "fast_inference": True,
         "max_lora_rank": config.lora.r,
-        "max_num_seqs": VLLM_MOST_SEQUENCES,
+        "max_num_seqs": sequences,
         **({} if utilization is None else {"gpu_memory_utilization": utilization}),
     }
     try:
         return FastLanguageModel.from_pretrained(
             settings.name,
             use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
-            load_in_4bit=settings.load_in_4bit,
+            load_in_4bit=bool(settings.load_in_4bit),
             # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
             dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
             max_seq_length=context_length,
             use_gradient_checkpointing=recompute,
             random_state=config.grpo.seed,
             # Left to itself, Unsloth may spread the model over the server's card too.
-            **(engine if with_engine else {"device_map": {"": 0}}),
+            **(engine if config.colocates_vllm else {"device_map": {"": 0}}),
         )
     except TypeError as error:  # with no engine, Unsloth hands vLLM's options to the model
         if "max_num_seqs" not in str(error):
             raise
-        raise InputError(_NO_ENGINE, MEND, "model.backend") from error
+        raise InputError(_NO_ENGINE, MEND_VLLM, "model.sampler") from error
     except RuntimeError as error:
         if "one instance per process" in str(error):
             cause = "vLLM still holds the model of an earlier run, and takes one model a process."
@@ -112,13 +113,13 @@ def _require_4bit(model: Any, settings: ModelSettings) -> None:
 
 def _require_engine(model: Any, context_length: int) -> None:
     if getattr(model, "vllm_engine", None) is None:
-        raise InputError(_NO_ENGINE, MEND, "model.backend")
+        raise InputError(_NO_ENGINE, MEND_VLLM, "model.sampler")
     granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
     if granted < context_length:
         raise InputError(
             f"The run needs a context of {context_length} tokens, and the card's free memory "
             f"left vLLM with {granted}.",
             "Close other programs on the card, raise model.gpu_memory_utilization, or lower "
-            "grpo.max_completion_length and model.max_seq_length.",
+            f"grpo.max_completion_length and model.max_seq_length. {USE_TORCH_SAMPLER}",
             "model.max_seq_length",
         )

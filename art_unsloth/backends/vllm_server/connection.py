@@ -1,12 +1,12 @@
 """The server of a run, its own or another's, and getting through its outages."""
 
 import logging
-import os
 import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from art_unsloth.backends.hardware import nvidia_cards, showing
 from art_unsloth.backends.vllm_server.client import Client, OutageError
 from art_unsloth.backends.vllm_server.inspecting import (
     RUNTIME_LORA_VARIABLE,
@@ -67,13 +67,14 @@ class Connection:
     def _start(self) -> None:
         self._lifetime.close()
         config, index = self._config, self.grpo.vllm_server_gpu
+        card = nvidia_cards()[index]
         logger.info("Starting vLLM on card %d. That can take some minutes.", index)
         self._own = self._lifetime.enter_context(
             vllm_serve(
                 config.model.name,
-                sampler_options(config, self._context_length),
+                sampler_options(config, self._context_length, card),
                 key=secrets.token_hex(16),
-                environment={RUNTIME_LORA_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": _card(index)},
+                environment={RUNTIME_LORA_VARIABLE: "1", **showing([card])},
             )
         )
         self.client = Client.of(self._own.url, self.grpo.vllm_server_timeout, self._own.key)
@@ -86,9 +87,3 @@ class Connection:
             cause += f" Its log ends:\n{self._own.log_end()}"
             fix = "Resume the run. If it lacked memory, lower model.gpu_memory_utilization."
         return RunError(cause, fix, "grpo.vllm_server_timeout")
-
-
-def _card(index: int) -> str:
-    """The name of the card that has this number in our own process."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[index].strip() if visible else str(index)

@@ -8,7 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any
 
-from art_unsloth.backends.hardware import MIN_COMPUTE_CAPABILITY, VLLM_MIN_CONTEXT, nvidia_cards
+from art_unsloth.backends.hardware import (
+    MIN_COMPUTE_CAPABILITY,
+    VLLM_MIN_CONTEXT,
+    Card,
+    nvidia_cards,
+)
 from art_unsloth.backends.vllm_server.client import Client, OutageError
 from art_unsloth.backends.vllm_server.launching import (
     KEY_VARIABLE,
@@ -26,8 +31,8 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _URL_KEY = "grpo.vllm_server_base_url"
 
 
-def sampler_options(config: Config, context_length: int) -> list[str]:
-    options = engine_options(config, max(context_length, VLLM_MIN_CONTEXT))
+def sampler_options(config: Config, context_length: int, card: Card | None = None) -> list[str]:
+    options = engine_options(config, max(context_length, VLLM_MIN_CONTEXT), card)
     # No request can lift the cap on new tokens that a model's generation_config.json may set.
     return [*options, "--generation-config", "vllm"]
 
@@ -135,7 +140,7 @@ def _require_card(config: Config) -> None:
         raise InputError(cause, f"{first}, {otherwise}")
     if index == 0 and config.model.device != "cpu":
         raise InputError("Card 0 is the trainer's.", f"Choose another, {otherwise}")
-    if cards[index].compute_capability < MIN_COMPUTE_CAPABILITY:
+    if not cards[index].is_supported:
         cause = f"{cards[index].name} is below compute capability {MIN_COMPUTE_CAPABILITY}."
         raise InputError(cause, f"Choose another, {otherwise}")
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from art_unsloth.backends.hardware import Card
 from art_unsloth.children import is_healthy
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, RunError
@@ -59,8 +60,11 @@ def lora_buffer_rank(rank: int) -> int:
     return next(each for each in _LORA_RANKS if each >= rank)
 
 
-def engine_options(config: Config, context_length: int) -> list[str]:
-    """What makes vLLM hold the model as the trainer does, with room for its adapter."""
+def engine_options(config: Config, context_length: int, card: Card | None = None) -> list[str]:
+    """What makes vLLM hold the model as the trainer does, with room for its adapter.
+
+    `card` is the one that it will run on, if that is in this machine.
+    """
     model = config.model
     options = ["--enable-lora", "--max-lora-rank", str(lora_buffer_rank(config.lora.r))]
     options += ["--max-model-len", str(context_length)]
@@ -68,6 +72,8 @@ def engine_options(config: Config, context_length: int) -> list[str]:
     options += ["--dtype", "auto" if model.dtype == "float32" else model.dtype]
     if model.load_in_4bit:
         options += ["--quantization", "bitsandbytes"]
+        if card and not card.has_bfloat16:
+            options += ["--worker-extension-cls", f"{__package__}.float16_worker.Extension"]
     if model.gpu_memory_utilization is not None:
         options += ["--gpu-memory-utilization", str(model.gpu_memory_utilization)]
     return options
@@ -98,6 +104,9 @@ def vllm_serve(
     # Any user of the machine can read a process's arguments, so the key stays out of them.
     variables = {SAMPLER_VARIABLE: "0", **os.environ, "PATH": _search_path(), **(environment or {})}
     variables[KEY_VARIABLE] = key or ""
+    # vLLM imports modules of ours, and a checkout is not installed.
+    search = (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3]))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
     near = _LOOPBACK_FOR.get(host, host)
     with (

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
-from art_unsloth.backends.portable.drawing import draw
+from art_unsloth.backends.drawing import draw
 from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.tuned.sampler import TreeSampler
 from art_unsloth.deploy.serve.engine import Order

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from art_unsloth.backends.architecture import Architecture
-from art_unsloth.backends.hardware import has_other_gpu, nvidia_cards
+from art_unsloth.backends.hardware import nvidia_cards, pin_cards, runs_on_cpu
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError
@@ -35,6 +35,7 @@ class Served:
         cls, trained: Trained, backend: str, context_length: int | None, dtype: Dtype | None = None
     ) -> "Served":
         config = trained.config()
+        pin_cards()
         chosen = _choose_backend(backend, config)
         adapter = StartAdapter.load(str(trained.adapter), config.lora)
         config.lora = adapter.lora
@@ -66,7 +67,8 @@ class Served:
 
 
 def _choose_backend(asked: str, config: Config) -> Backend:
-    if asked == "torch" or (asked == "auto" and config.model.device == "cpu"):
+    does_without = config.model.device == "cpu" or config.model.sampler == "torch"
+    if asked == "torch" or (asked == "auto" and does_without):
         return "torch"
     if nvidia_cards():
         return "vllm"
@@ -78,7 +80,7 @@ def _choose_backend(asked: str, config: Config) -> Backend:
 
 def _is_small_and_on_cpu(config: Config, architecture: Architecture) -> bool:
     is_small = 0 < architecture.config.get("hidden_size", 0) <= _WIDEST_IN_FLOAT32
-    return is_small and (config.model.device == "cpu" or not (nvidia_cards() or has_other_gpu()))
+    return is_small and runs_on_cpu(config.model.device)
 
 
 def _context(asked: int | None, config: Config, architecture: Architecture, usual: int) -> int:

@@ -1,11 +1,9 @@
 """Stock vLLM as an engine, on a loopback port and behind a key that only the front has."""
 
 import json
-import os
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import openai
@@ -25,20 +23,13 @@ _CUDA_CONTEXT_GIB = 0.75  # what vLLM's own process takes before it looks at the
 
 @contextmanager
 def vllm_engine(served: Served) -> Iterator["VllmEngine"]:
-    # vLLM imports the guard, and a checkout is not installed.
-    search = (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3]))
-    with vllm_serve(
-        served.base_name,
-        vllm_options(served),
-        key=secrets.token_hex(16),
-        environment={"PYTHONPATH": os.pathsep.join(filter(None, search))},
-    ) as server:
+    with vllm_serve(served.base_name, vllm_options(served), key=secrets.token_hex(16)) as server:
         yield VllmEngine(server, served.chat.stop_ids)
 
 
 def vllm_options(served: Served) -> list[str]:
     return [
-        *engine_options(served.config, served.context_length),
+        *engine_options(served.config, served.context_length, *nvidia_cards()[:1]),
         *([] if served.config.model.gpu_memory_utilization else _share_that_is_free()),
         # As JSON, since vLLM misreads name=path if the path has a comma.
         *("--lora-modules", json.dumps({"name": _TRAINED, "path": str(served.adapter_folder)})),
@@ -52,10 +43,10 @@ def vllm_options(served: Served) -> list[str]:
 
 def _share_that_is_free() -> list[str]:
     """vLLM's share is of the whole card, and it does not start if a desktop holds part of that."""
-    cards, free = nvidia_cards(), free_memory_gib() - _CUDA_CONTEXT_GIB
-    if not cards or not 0 < free < _USUAL_SHARE * cards[0].memory_gib:
-        return []
-    return ["--gpu-memory-utilization", f"{free / cards[0].memory_gib:.3f}"]
+    for card in nvidia_cards()[:1]:
+        if 0 < (free := free_memory_gib(card) - _CUDA_CONTEXT_GIB) < _USUAL_SHARE * card.memory_gib:
+            return ["--gpu-memory-utilization", f"{free / card.memory_gib:.3f}"]
+    return []
 
 
 class VllmEngine:

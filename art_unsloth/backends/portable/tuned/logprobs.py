@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from art_unsloth.backends.portable.sizes import BRANCH_TOKENS, LOGITS_PER_CHUNK
+from art_unsloth.backends.portable.sizes import LOGITS_PER_CHUNK
 from art_unsloth.backends.portable.tuned.attention import tree_attention
 from art_unsloth.backends.portable.tuned.decoder import Decoder
 from art_unsloth.backends.portable.tuned.linear import Projection
@@ -18,22 +18,17 @@ class TreeLogprobs:
     def __init__(self, decoder: Decoder, recompute: bool) -> None:
         self._decoder, self._recompute = decoder, recompute
 
-    def split(self, transcripts: Sequence[Any], limit: int) -> list[list[Any]]:
-        """Runs of transcripts with one prompt."""
+    def split(self, transcripts: Sequence[Any], most_tokens: int) -> list[list[Any]]:
+        """Runs of transcripts with one prompt, which counts once."""
         parts: list[list[Any]] = []
         tokens = 0
         for transcript in transcripts:
             tokens += len(transcript.completion_ids)
-            if (
-                parts
-                and parts[-1][0].prompt_ids == transcript.prompt_ids
-                and len(parts[-1]) < limit
-                and tokens <= BRANCH_TOKENS
-            ):
+            if parts and parts[-1][0].prompt_ids == transcript.prompt_ids and tokens <= most_tokens:
                 parts[-1].append(transcript)
             else:
                 parts.append([transcript])
-                tokens = 0
+                tokens = len(transcript.prompt_ids) + len(transcript.completion_ids)
         return parts
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from art_unsloth.backends.portable.drawing import Drawing, StepwiseSampler
+from art_unsloth.backends.drawing import Drawing, StepwiseSampler
 from art_unsloth.backends.portable.sizes import EPISODES_PER_TREE
 from art_unsloth.backends.portable.tuned.decoder import Adapter, Decoder
 from art_unsloth.backends.portable.tuned.native import NativeDecoder, can_decode_natively

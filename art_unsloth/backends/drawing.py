@@ -7,8 +7,13 @@ from typing import Protocol
 
 import torch
 
+from art_unsloth.backends.choice import wider_type_advice
 from art_unsloth.errors import RunError
 from art_unsloth.types import Request, Sample, Sampling
+
+
+class OverflowedError(RunError):
+    """No token can be drawn."""
 
 
 class Drawing(Protocol):
@@ -78,10 +83,8 @@ def draw(
     cumulative = probabilities.cumsum(-1)
     mass = cumulative[:, -1:]
     if not mass.isfinite().all():
-        raise RunError(
-            "The model's logits are not finite.",
-            "Lower grpo.learning_rate, or set model.dtype to bfloat16 or float32.",
-        )
+        fix = f"Lower grpo.learning_rate. {wider_type_advice()}"
+        raise OverflowedError("The model's logits are not finite.", fix)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
