@@ -21,6 +21,7 @@ from art_unsloth.training.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
 CPU_BASELINE = "trl==1.14.2"  # the last release that trains on a CPU
+QUIET = {"wandb.mode": "disabled", "eval.size": 0, "health.max_dead_steps": 0}
 _BASELINE_FOLDER = ROOT / ".baseline"
 # Keeping freed memory saves glibc's round trips to the kernel. The package does the like itself.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
@@ -56,7 +57,7 @@ def print_table(results):
         )
 
 
-def _reward(all_alive):
+def reward_of(all_alive):
     score = correctness()
 
     def correct(completions, prompts, answer, **_):
@@ -66,6 +67,11 @@ def _reward(all_alive):
         return [float(score(au.Rollout.of(t, c))) for t, c in zip(tasks, completions, strict=True)]
 
     return correct
+
+
+def take_steps(side, config, reward, folder):
+    """In this process, which can then take no other side's."""
+    return _ours(config, reward, folder) if side == "ours" else _stock(side, config, reward, folder)
 
 
 def _ours(config, reward, folder):
@@ -80,7 +86,8 @@ def _ours(config, reward, folder):
 def _stock_model(side, config, context_length):
     """As each one's own documentation has it. Returns the trainer's arguments and its settings."""
     if side == "unsloth":
-        os.environ["UNSLOTH_VLLM_STANDBY"] = "1"
+        engine = {"fast_inference": True, "max_lora_rank": config.lora.r}
+        os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(config.colocates_vllm))
         from unsloth import FastLanguageModel
 
         model, tokenizer = FastLanguageModel.from_pretrained(
@@ -88,8 +95,7 @@ def _stock_model(side, config, context_length):
             use_exact_model_name=True,
             max_seq_length=context_length,
             load_in_4bit=True,
-            fast_inference=True,
-            max_lora_rank=config.lora.r,
+            **(engine if config.colocates_vllm else {}),
         )
         model = FastLanguageModel.get_peft_model(
             model, **config.lora.model_dump(), use_gradient_checkpointing="unsloth"
@@ -184,10 +190,5 @@ def filler(tokens):
 
 if __name__ == "__main__":
     side, preset, changes, all_alive, folder = json.loads(sys.argv[1])
-    quiet = {"wandb.mode": "disabled", "eval.size": 0, "health.max_dead_steps": 0}
-    config, reward = au.load_config(preset, quiet | changes), _reward(all_alive)
-    if side == "ours":
-        result = _ours(config, reward, Path(folder))
-    else:
-        result = _stock(side, config, reward, Path(folder))
-    print(f"\n{json.dumps(result)}")
+    config = au.load_config(preset, QUIET | changes)
+    print(f"\n{json.dumps(take_steps(side, config, reward_of(all_alive), Path(folder)))}")
