@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from art_unsloth.backends.hardware import runs_on_cpu
 from art_unsloth.config import Config
 
+LARGEST_PASS = 4096  # tokens; a larger one gains no speed
 USUAL_SEQUENCES = 64  # Unsloth measured no cost in vLLM's memory up to here
 
 
@@ -19,7 +20,7 @@ class Budget:
         """For a model or a device that the memory plan does not know."""
         asked = config.model.gradient_checkpointing
         return cls(
-            config.grpo.per_device_train_batch_size * context_length,
+            min(config.grpo.per_device_train_batch_size * context_length, LARGEST_PASS),
             not runs_on_cpu(config.model.device) if asked == "auto" else asked,
             USUAL_SEQUENCES,
         )

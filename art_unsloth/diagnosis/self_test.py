@@ -19,7 +19,7 @@ from art_unsloth.training.loading import load_model
 from art_unsloth.types import Request, Rollout, Sampling
 
 _MOST_STEPS = 16  # in float16 the first ones may overflow, until the loss scale has come down
-_RESUME_TOLERANCE = 0.1  # of a step's length. A GPU adds in no fixed order; lost momentum gives 1
+_RESUME_TOLERANCE = 0.3  # of a step. A GPU adds in no fixed order, and lost momentum gives about 1
 REPORT = "Paste this report into a bug."
 
 
@@ -160,8 +160,8 @@ class Trials:
             self.trainer.control.should_training_stop = math.isfinite(metrics["grad_norm"])
 
         self.trainer.run(lambda _: self._opposite(), after_step, self.checkpoint)
-        _, between, after = self.adapters
-        error = float((self._adapter() - after).norm() / (after - between).norm())
+        before, between, after = self.adapters
+        error = float((self._adapter() - after).norm() / (between - before).norm())
         self.figures["resume_error"] = error
         if not error < _RESUME_TOLERANCE:
             raise RunError(

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable
 
-from art_unsloth.backends.budget import USUAL_SEQUENCES, Budget
+from art_unsloth.backends.budget import LARGEST_PASS, USUAL_SEQUENCES, Budget
 from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16
 from art_unsloth.backends.portable import sizes
 from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
@@ -27,8 +27,8 @@ _PROCESS_OVERHEAD = 1.05 * GIB  # Python, torch, Transformers and TRL
 _HEAP_SLACK = 1.25  # freed blocks that the allocator cannot use again
 _EVALUATED_TOKENS = 2**14
 # Tokens in a backward pass. Recomputing costs a third more work, so it pays only if passes would
-# otherwise be too small to keep a GPU busy. Beyond the largest sizes a pass gains no speed.
-_BUSY_PASS, _LARGEST_PASS, _LARGEST_CPU_PASS = 1024, 4096, 768
+# otherwise be too small to keep a GPU busy. A CPU is kept busy by less.
+_BUSY_PASS, _LARGEST_CPU_PASS = 1024, 768
 _SPARE_USED = 0.75  # of the memory that is left, since activations are only estimated
 
 # From a backward pass's tokens, and whether it recomputes, to what the run holds.
@@ -72,7 +72,7 @@ def _size_passes(config: Config, load: Load, holding: Holding, most: int) -> tup
         return held(_update_tokens(config, load, tokens), recompute)
 
     least, fixed = _episode_length(config, load), held(0, False)
-    most = max(least, min(most, _LARGEST_PASS))
+    most = max(least, min(most, LARGEST_PASS))
     limit = fixed + _SPARE_USED * (TIGHT_FROM * load.target.capacity_gib * GIB - fixed)
     asked = config.model.gradient_checkpointing
     busy = max(least, min(most, _BUSY_PASS))

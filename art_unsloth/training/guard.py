@@ -22,7 +22,7 @@ from art_unsloth.types import Request, Sampler, Sampling, Transcript
 _PROBES = 4
 _PROBE_TOKENS = 16
 _COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
-# In nats a token: far above rounding (0.01 to 0.05), and short of turning the model into noise.
+# In nats a token: far above rounding (up to 0.08), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
 _CLEAR_OF_ROUNDING = 0.15
 _MOST_TRIES = 6

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 import tempfile
 from pathlib import Path
 
-from art_unsloth.backends.hardware import Card, nvidia_cards, pin_cards
+from art_unsloth.backends.hardware import Card, nvidia_cards, showing
 from benchmarks.gpu_check.packing import pack
 from benchmarks.gpu_check.parts import all_parts, narrowed
 from benchmarks.gpu_check.running import run_parts
@@ -25,10 +26,11 @@ def main():
     arguments = parser.parse_args()
     if arguments.pack:
         return pack(arguments.pack)
-    pin_cards()
     card = PRETEND_CARD if arguments.pretend else next(iter(nvidia_cards()), None)
     if card is None:
         parser.error("nvidia-smi shows no GPU. --pretend rehearses the check without one.")
+    if not arguments.pretend:
+        os.environ.update(showing([card]))  # the stock trainers would take every GPU
     if not (parts := narrowed(all_parts(card, arguments.pretend), arguments.only)):
         parser.error("No part's name matches --only.")
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 # From a model to the preset whose work it is timed on, and the VRAM that is set aside for that.
-MODELS = {"qwen-1.5b": ("qwen-test", 12), "llama-8b": ("llama-8b", 22)}
+MODELS = {"qwen-1.5b": ("qwen-test", 8), "llama-8b": ("llama-8b", 16)}
 _LEAST_VRAM_FOR_8B = 11
 _NEEDS_A_GPU = "its attention kernel has no backward pass on a CPU"
+_BACKENDS = ("unsloth", "torch")
 SIDES = {
     "art-unsloth on unsloth": ("ours", "unsloth"),
     "art-unsloth on torch": ("ours", "torch"),
@@ -36,35 +37,23 @@ def all_parts(card, is_rehearsal):
         arguments = {"model": model, "is_whole": is_whole}
         parts.append(Part(_weights(model, is_whole), "weights:save", arguments, skipped=skipped))
     parts.append(Part("pretraining", "learning:pretrain"))
-    trials = [
-        _trials(card, model, backend, bits, dtype)
-        for model, dtype, bits, backend in itertools.product(
-            MODELS, ("bfloat16", "float16"), (4, 16), ("unsloth", "torch")
-        )
-    ]
-    parts += trials[: len(trials) // 2]
-    for backend in ("unsloth", "torch"):
-        parts.append(
-            Part(f"learning on {backend}", "learning:improve", {"backend": backend}, "pretraining")
-        )
-    own_dtype = "bfloat16" if card.has_bfloat16 else "float16"
-    grouped = _trials(card, "qwen-1.5b", "unsloth", 4, own_dtype, "PrefixGrouper")
+
+    def with_feature(feature):
+        dtype = "bfloat16" if card.has_bfloat16 else "float16"
+        return _trials(card, "qwen-1.5b", "unsloth", 4, dtype, feature)
+
+    grouped = with_feature("PrefixGrouper")
+    parts += [with_feature("vLLM")] * has_vllm + [with_feature("long prompts")]
     parts.append(replace(grouped, skipped=_NEEDS_A_GPU) if is_rehearsal else grouped)
-    if has_vllm:
-        parts.append(_trials(card, "qwen-1.5b", "unsloth", 4, own_dtype, "vLLM"))
-    parts += trials[len(trials) // 2 :]
-    for model, (label, (side, backend)) in itertools.product(MODELS, SIDES.items()):
-        for sampler in ["torch", *["vllm"] * (has_vllm and backend == "unsloth")]:
-            parts.append(
-                Part(
-                    f"speed of {model}, {label}{' with vLLM' * (sampler == 'vllm')}",
-                    "speed:measure",
-                    {"model": model, "side": side, "backend": backend, "sampler": sampler},
-                    _weights(model, is_whole=True),
-                    card.memory_gib if sampler == "vllm" else MODELS[model][1],
-                    ram_gib=6,
-                )
-            )
+    for backend in _BACKENDS:
+        arguments = {"backend": backend}
+        parts.append(Part(f"learning on {backend}", "learning:improve", arguments, "pretraining"))
+    for model in MODELS:
+        for dtype, bits, backend in itertools.product(("bfloat16", "float16"), (4, 16), _BACKENDS):
+            parts.append(_trials(card, model, backend, bits, dtype))
+        for label, (_, backend) in SIDES.items():
+            samplers = ["vllm"] * (has_vllm and backend == "unsloth") + ["torch"]
+            parts += [_speed(card, model, label, sampler) for sampler in samplers]
     return parts
 
 
@@ -78,6 +67,17 @@ def _weights(model, is_whole):
     return f"weights of {model}, {'all' if is_whole else 'two'} layers"
 
 
+def _speed(card, model, label, sampler):
+    side, backend = SIDES[label]
+    return Part(
+        f"speed of {model}, {label}{' with vLLM' * (sampler == 'vllm')}",
+        "speed:measure",
+        {"model": model, "side": side, "backend": backend, "sampler": sampler},
+        _weights(model, is_whole=True),
+        card.memory_gib if sampler == "vllm" else MODELS[model][1],
+    )
+
+
 def _trials(card, model, backend, bits, dtype, feature=None):
     is_large = model == "llama-8b"
     lacks_type = dtype == "bfloat16" and not card.has_bfloat16
@@ -86,7 +86,7 @@ def _trials(card, model, backend, bits, dtype, feature=None):
         "trials:run",
         {"model": model, "backend": backend, "bits": bits, "dtype": dtype, "feature": feature},
         _weights(model, is_whole=False),
-        vram_gib=card.memory_gib if feature == "vLLM" else 6 if is_large else 3.5,
-        ram_gib=13 if is_large else 6,
+        vram_gib=card.memory_gib if feature == "vLLM" else 5 if is_large or feature else 2.5,
+        ram_gib=12 if is_large else 5,
         skipped="the GPU has no bfloat16" if lacks_type else None,
     )

@@ -91,6 +91,8 @@ def run_parts(parts, card, folder, seconds, is_rehearsal):
                     ended[part.name] = {"status": before, "summary": f"it needs {part.after}"}
                 elif not running or _has_room([part, *(each.part for each in running)], card):
                     running.append(_start(part, folder, parts.index(part), is_rehearsal))
+                elif part.vram_gib >= card.memory_gib:
+                    break  # or the parts behind it would never leave it the whole card
                 else:
                     continue
                 waiting.remove(part)
@@ -107,7 +109,7 @@ def run_parts(parts, card, folder, seconds, is_rehearsal):
 
 def _has_room(parts, card):
     return (
-        len(parts) <= len(os.sched_getaffinity(0)) * 3 // 4
+        len(parts) <= len(os.sched_getaffinity(0)) - 1
         and sum(part.vram_gib for part in parts) <= 0.9 * card.memory_gib
         and sum(part.ram_gib for part in parts) <= 0.9 * ram_gib()
     )
@@ -119,10 +121,9 @@ def _start(part, folder, number, is_rehearsal):
         "OMP_NUM_THREADS": "2",
         **os.environ,
         "HF_HUB_OFFLINE": "1",
-        "TMPDIR": str(own),
-        # Each process writes Unsloth's generated modules anew, and they share the compiled kernels.
+        "TMPDIR": str(folder),  # where torch keeps compiled kernels, which the parts then share
+        # Each process writes Unsloth's generated modules anew.
         "UNSLOTH_COMPILE_LOCATION": str(own / "unsloth_compiled_cache"),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
     }
     work = json.dumps([part.function, part.arguments, str(own), is_rehearsal])
     with (own / "log").open("w") as log:

@@ -3,7 +3,6 @@
 Such a model hardly ever ends a reply, so every trainer samples the same number of tokens.
 """
 
-import itertools
 import json
 import logging
 import statistics
@@ -36,10 +35,11 @@ def measure(place, model, side, backend, sampler):
         "health.audit": False,
     }
     config = au.load_config(MODELS[model][0], sides.QUIET | settings)
-    reward, calls, guard = sides.reward_of(all_alive=True), itertools.count(1), {}
+    reward, scored, guard = sides.reward_of(all_alive=True), [], {}
 
     def correct(completions, prompts, answer, **_):
-        if next(calls) == warm_up:
+        scored.extend(completions)  # TRL scores a step at once, and art-unsloth a group
+        if len(scored) == warm_up * config.grpo.rollouts_per_step:
             place.take_the_machine()
         return reward(completions, prompts, answer)
 

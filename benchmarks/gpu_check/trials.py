@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from contextlib import ExitStack
+from dataclasses import replace
 
 import art_unsloth as au
 from art_unsloth.diagnosis.self_test import REPORT, Trials
@@ -22,6 +23,9 @@ _MERGE_TOLERANCE = 0.2  # of the adapter's effect
 def run(place, model, backend, bits, dtype, feature):
     if feature == "PrefixGrouper":  # also for prompts so short that sharing them saves little
         os.environ |= {"UNSLOTH_GRPO_PREFIX_GROUPER": "1", "UNSLOTH_GRPO_PREFIX_GROUPER_TOKR": "1"}
+    # Unsloth offloads checkpoints only of long passes, and PrefixGrouper works in blocks of tokens.
+    is_long = feature in ("long prompts", "PrefixGrouper")
+    opening = 400 if is_long and not place.is_rehearsal else 1
     settings = {
         "model.name": str(folder_of(place, model, is_whole=False)),
         "model.backend": backend,
@@ -32,10 +36,11 @@ def run(place, model, backend, bits, dtype, feature):
         "model.gradient_checkpointing": bits == 4,  # so that both ways are tried
         "lora.r": 64 if place.is_rehearsal else 16,  # small matrices keep a 32-bit optimizer state
         "data.train": place.tasks(),
-        "data.system_prompt": ".",
+        "model.max_seq_length": 1024 if is_long else None,
+        "data.system_prompt": "." * opening,
         "grpo.num_generations": _GROUP_SIZE,
-        "grpo.per_device_train_batch_size": _GROUP_SIZE,
-        "grpo.gradient_accumulation_steps": _GROUPS,
+        "grpo.per_device_train_batch_size": _GROUP_SIZE * _GROUPS,
+        "grpo.gradient_accumulation_steps": 1,
         "grpo.max_completion_length": 2 if place.is_rehearsal else 12,
         "grpo.max_grad_norm": 0,
         "grpo.optim": "adamw_8bit",
@@ -82,7 +87,11 @@ class DeeperTrials(Trials):
         from tests.plain_grpo import made_up_rollouts, random_adapter
 
         model, gradients = self.model, self._gradients
-        self.rollouts = made_up_rollouts(_GROUPS, _GROUP_SIZE)
+        opening = [7 * n % 256 for n in range(len(self.job.config.data.system_prompt))]
+        self.rollouts = [
+            replace(rollout, prompt_ids=opening + rollout.prompt_ids)
+            for rollout in made_up_rollouts(_GROUPS, _GROUP_SIZE)
+        ]
         self._start = random_adapter(model, 0, strength=model.config.hidden_size**-0.5)
         adapter.assign(model, self._start)
         adapter.save(model, self._folder)

@@ -248,3 +248,8 @@ def test_real_weights_adapt_from_the_command_line(tmp_path):
     [result] = RunFolder(tmp_path / "run").problem_results()
     [adapter] = (tmp_path / "run").glob("problems/*/*.safetensors")
     assert result["updates"] and has_learned(adapter.read_bytes())
+
+
+def test_the_run_stores_the_precision_that_auto_chose(adapt):
+    run = adapt(model__load_in_4bit="auto", max_cycles=1)
+    assert run.folder.settings().model.load_in_4bit is False

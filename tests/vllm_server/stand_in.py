@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 import uvicorn
 from fastapi import FastAPI
+from fastapi.responses import JSONResponse
 from peft import PeftModel
 from transformers import (
     AutoModelForCausalLM,
@@ -156,7 +157,8 @@ def serve(command_line, ignores_adapters=False):
             choice.token_ids = tokens
         if request.logprobs is not None:
             choice.logprobs = protocol.CompletionLogProbs(token_logprobs=logprobs)
-        return protocol.CompletionResponse(model=request.model, choices=[choice], usage={})
+        response = protocol.CompletionResponse(model=request.model, choices=[choice], usage={})
+        return JSONResponse(response.model_dump())  # as vLLM sends it, refusing a NaN
 
     torch.set_num_threads(1)
     uvicorn.run(app, host=arguments.host, port=arguments.port, log_level="error")

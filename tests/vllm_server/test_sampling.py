@@ -11,6 +11,7 @@ import torch
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.choice import choose_backend
+from art_unsloth.backends.drawing import OverflowedError
 from art_unsloth.backends.loading import load_backend
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.rollout.chat import ChatFormat
@@ -107,3 +108,11 @@ def test_a_frozen_server_is_an_outage_and_ctrl_c_does_not_wait_for_it(connect, t
                 patient.sampler.sample(REQUESTS, Sampling())
             assert time.monotonic() - began < 5
             psutil.Process(server.process.pid).resume()
+
+
+def test_log_probs_that_the_server_cannot_send_are_named_as_an_overflow(connect, server):
+    backend = connect(server)[1]
+    weights = adapter.snapshot(backend.model)
+    adapter.assign(backend.model, {name: weight * torch.nan for name, weight in weights.items()})
+    with pytest.raises(OverflowedError):
+        sampled(backend, Sampling(0))

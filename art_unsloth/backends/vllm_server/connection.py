@@ -68,7 +68,7 @@ class Connection:
         self._lifetime.close()
         config, index = self._config, self.grpo.vllm_server_gpu
         card = nvidia_cards()[index]
-        logger.info("Starting vLLM on card %d. That can take some minutes.", index)
+        logger.info("Starting vLLM on card %d, %s. That can take some minutes.", index, card.name)
         self._own = self._lifetime.enter_context(
             vllm_serve(
                 config.model.name,

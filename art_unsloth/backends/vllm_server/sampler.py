@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.choice import wider_type_advice
+from art_unsloth.backends.drawing import OverflowedError
 from art_unsloth.backends.start_adapter import WEIGHTS_FILE
 from art_unsloth.backends.vllm_server.client import Answer, Body, OutageError
 from art_unsloth.backends.vllm_server.connection import Connection
@@ -112,6 +114,8 @@ class ServerSampler:
         }
 
     def _as_sample(self, request: Request, answer: Answer) -> Sample:
+        if "not JSON compliant" in answer.complaint:  # how it fails to send a log-prob of NaN
+            raise OverflowedError("The server's log-probs are not finite.", wider_type_advice())
         _require_success(answer, "a request")
         try:
             choice = answer.body["choices"][0]
