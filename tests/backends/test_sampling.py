@@ -8,10 +8,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from art_unsloth.backends import adapter
+from art_unsloth.backends import adapter, drawing
 from art_unsloth.backends.drawing import draw
 from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
-from art_unsloth.backends.portable import drawing
 from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.tuned import native
 from art_unsloth.backends.portable.tuned import sampler as tuned
