@@ -165,11 +165,11 @@ def cpu_has_fast_bfloat16() -> bool:
 def share_cores() -> None:
     """torch's threads spin for milliseconds as they wait for each other.
 
-    Beside busy programs, that takes the time of the very thread that they wait for. A thirtieth of
+    Beside busy programs, that takes the time of the very thread that they wait for. A hundredth of
     the usual spin still bridges the gap between two operations. OpenMP reads it as torch loads.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def has_other_gpu() -> bool:
