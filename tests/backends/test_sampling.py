@@ -97,9 +97,13 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(sampling, wanted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"][: 1 + cpu_has_fast_bfloat16()])
 def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch):
-    """Merged into bfloat16 weights, under 1% of such an adapter would be left."""
+    """Merged into bfloat16 weights, under 1% of such an adapter would be left.
+
+    Only a CPU that is fast in bfloat16 takes that type by itself, and has the product that adds
+    the adapter's term before it rounds.
+    """
     changes = {
         "lora__r": 16,
         "lora__lora_alpha": 32,
