@@ -195,6 +195,8 @@ class _Check:
             self.prompt_tokens = min(self.prompt_tokens, room)
 
     def check_memory(self, kind: Kind, fit: bool) -> None:
+        if self.at_fault & {"model", "model.name"}:  # the default that stands in is not the user's
+            return
         config = self.config
         shape = self.architecture and Shape.of(self.architecture.config)
         shape = shape or KNOWN_SHAPES.get(config.model.name)
