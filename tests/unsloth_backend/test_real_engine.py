@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from art_unsloth.backends.hardware import nvidia_cards
-from art_unsloth.backends.vllm_server.launching import engine_options
+from art_unsloth.backends.vllm_server.launching import SAMPLER_VARIABLE, engine_options
 from art_unsloth.errors import InputError
 from tests.unsloth_backend import real_engine
 from tests.unsloth_backend.building import load, settings
@@ -53,6 +53,8 @@ def serve_4_bits(config):
     import vllm
 
     real_engine.install()
+    os.environ[SAMPLER_VARIABLE] = "0"
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its products can be watched
     (card,) = nvidia_cards()
     options = dict(itertools.pairwise(engine_options(config, 32, card)))
     engine = vllm.LLM(

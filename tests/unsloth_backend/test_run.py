@@ -186,6 +186,8 @@ def test_vllm_gets_a_whole_evaluation_at_once_and_short_rollouts_share_a_pass(
     (tmp_path / "held.csv").write_text("\n".join(["prompt", "x" * 150, *map(str, range(69))]))
     changes = [f"data.eval={tmp_path}/held.csv", "eval.size=70", "grpo.max_completion_length=1"]
     options = ["--train-file", tmp_path / "short.csv", "--output-dir", tmp_path / "run"]
+    changes += [f"rewards=[{tmp_path}/alive.py:by_place]"]
+    (tmp_path / "alive.py").write_text("by_place = lambda prompts: [*range(len(prompts))]")
     options += ["--max-steps", 1, *(f"--set={change}" for change in changes)]
     run = on_card(command_line, *inputs, *options)
     assert read_json(tmp_path / "run" / "summary.json")["eval"]["n"] == 70
