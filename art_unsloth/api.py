@@ -6,7 +6,7 @@ from typing import Any
 
 from art_unsloth import dispatch
 from art_unsloth.config.loading import Source, load_config
-from art_unsloth.deploy.comparison import DEFAULT_SAMPLES, compare_models
+from art_unsloth.deploy.comparison import compare_models
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.runs.folder import RunFolder
@@ -92,15 +92,16 @@ def evaluate(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     tools: Tools | None = None,
-    samples: int = DEFAULT_SAMPLES,
+    samples: int | None = None,
     pass_score: float = 1.0,
     overrides: Mapping[str, Any] | None = None,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """What `eval --json` prints. `tasks` take the place of the held-out ones."""
     other = None if against is None else Trained.find(against)
     given = Given(None, tasks, rewards, env, tools)
     return compare_models(
-        Trained.find(run, checkpoint), other, given, overrides, samples, pass_score
+        Trained.find(run, checkpoint), other, given, overrides, samples, pass_score, by
     )
 
 

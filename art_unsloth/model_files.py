@@ -1,6 +1,11 @@
-"""A model's small files, from a folder or the hub, without loading torch or any weights."""
+"""A model's files, from a folder or the hub, without loading torch or any weights.
 
+A `model` here is a folder, a hub id, or a hub id with a revision: `owner/name@commit`.
+"""
+
+import functools
 import json
+from contextlib import suppress
 from os.path import isdir  # unlike Path.is_dir, it takes any text without raising
 from pathlib import Path
 from typing import Any
@@ -9,6 +14,62 @@ from art_unsloth.errors import InputError, UnreachableError, describe
 
 # Without --force, the command does nothing while any token is stored, even one that has expired.
 NEW_TOKEN = "Run `hf auth login --force`, or correct HF_TOKEN if that is set."
+_AGAIN = "Download or save the model again."
+_SMALL_FILES = (
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    "chat_template.jinja",
+)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision and not _is_local(name) else name
+
+
+def name_and_revision(model: str) -> tuple[str, str | None]:
+    name, _, revision = (model, "", "") if _is_local(model) else model.partition("@")
+    return name, revision or None
+
+
+def pretrained(model: str) -> dict[str, Any]:
+    """The arguments that name the model to Transformers' `from_pretrained`."""
+    name, revision = name_and_revision(model)
+    return {"pretrained_model_name_or_path": name, "revision": revision}
+
+
+def hub_commit(model: str) -> str | None:
+    """What a hub model's revision stands for now, or offline in the cache. None for a folder."""
+    from huggingface_hub import hf_hub_download
+
+    if _is_local(model):
+        return None
+    name, revision = name_and_revision(model)
+    with suppress(Exception):  # the next call meets the same failure, and explains it
+        hf_hub_download(name, "config.json", revision=revision)
+    config = find_model_file(model, "config.json")
+    if revision and not config:
+        cause = f"{name} has no model at the revision {revision!r}."
+        raise InputError(cause, "Name one that its page on the hub lists.", "model.revision")
+    return config.parent.name if config else None
+
+
+def download_model(model: str) -> Path:
+    """The folder of the cache that then holds all of it."""
+    for file in ("config.json", *_SMALL_FILES):
+        find_model_file(model, file)
+    return weight_files(model)[0].parent
+
+
+def weight_files(model: str) -> list[Path]:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if file := find_model_file(model, single):
+            return [file]
+        if index := read_model_json(model, f"{single}.index.json").get("weight_map"):
+            shards = {shard: find_model_file(model, shard) for shard in sorted({*index.values()})}
+            if missing := [shard for shard, file in shards.items() if not file]:
+                raise InputError(f"{model} lacks {missing[0]}.", _AGAIN, "model.name")
+            return list(filter(None, shards.values()))
+    raise InputError(f"{model} holds no weights.", _AGAIN, "model.name")
 
 
 def find_model_file(model: str, file: str) -> Path | None:
@@ -35,7 +96,7 @@ def read_model_json(model: str, file: str) -> dict[str, Any]:
         return json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
         cause = f"{path} is not valid JSON: {error}."
-        raise InputError(cause, "Download or save the model again.", "model.name") from error
+        raise InputError(cause, _AGAIN, "model.name") from error
 
 
 def is_token_refused(error: Exception) -> bool:
@@ -51,21 +112,27 @@ def hub_reason(error: BaseException) -> str:
     return line if said in line else f"{line} ({said})"
 
 
+def _is_local(model: str) -> bool:
+    return isdir(model) or Path(model).is_absolute()  # noqa: PTH112
+
+
 def _download(model: str, file: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    model, revision = name_and_revision(model)
+    in_cache = functools.partial(try_to_load_from_cache, model, revision=revision)
     try:
         # The cache answers at once and offline, and also remembers files that do not exist.
-        cached = try_to_load_from_cache(model, file)
+        cached = in_cache(file)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(model, file))
+        return Path(hf_hub_download(model, file, revision=revision))
     except Exception as error:  # the client lets its HTTP library's own errors through
         if _status(error) == 404 and not isinstance(error, errors.RepositoryNotFoundError):
             return None  # by its status: mirrors leave out the header that names the error
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
         # Not config.json: much else fetches that alone, and the rest would then seem not to exist.
-        if is_offline and try_to_load_from_cache(model, "tokenizer_config.json") is not None:
+        if is_offline and in_cache("tokenizer_config.json") is not None:
             return None  # the copy in the cache is all there is
         raise _explain(error, model) from error
 

@@ -241,6 +241,7 @@ class Rollout(Transcript):
     opening_length: int  # how many of the messages came before the first reply
     tools: list[ToolSchema] = field(default_factory=list)
     stop_reason: StopReason = "done"
+    has_cut_reply: bool = False  # a reply ran into a limit, whether or not the episode went on
     error: str | None = None  # what stopped it, if the reason is "error"
     step: int = 0  # optimizer steps taken before it was played
     env: Any = None  # alive until scoring ends
@@ -302,6 +303,7 @@ class Reward:
     relative: bool = False  # its scores mean something only beside the rest of the group's
     is_async: bool = False
     model: Any = None  # the judge or the classifier that it asks
+    span: float | None = None  # from its lowest score to its highest, if that is known
 
     def __call__(self, rollouts: Rollout | Sequence[Rollout]) -> Any:
         if isinstance(rollouts, Rollout):
@@ -318,6 +320,20 @@ class Sampling:
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.top_k > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Sampling):
+    """How a model is run when it is evaluated."""
+
+    max_completion_length: int
+
+    def __str__(self) -> str:
+        cuts = f", top-p {self.top_p:g}" * (self.top_p < 1) + f", top-k {self.top_k}" * bool(
+            self.top_k
+        )
+        how = f"at temperature {self.temperature:g}{cuts}" if self.temperature else "greedily"
+        return f"{how}, with up to {self.max_completion_length} tokens"
 
 
 @dataclass(frozen=True)

@@ -66,11 +66,15 @@ def load_module(path: Path) -> ModuleType:
 def describe_failure(error: BaseException) -> str:
     """An exception and the line of the user's own code that led to it."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        file = Path(frame.filename)
-        is_library = "site-packages" in file.parts or file.is_relative_to(sys.base_prefix + "/lib")
-        if not (is_library or file.is_relative_to(_PACKAGE) or frame.filename.startswith("<")):
+        if is_users_file(file := Path(frame.filename)):
             return f"{describe(error)} ({file.name}, line {frame.lineno})"
     return describe(error)
+
+
+def is_users_file(file: Path) -> bool:
+    """As against one of Python's, of a library's or of this package's."""
+    is_library = "site-packages" in file.parts or file.is_relative_to(sys.base_prefix + "/lib")
+    return not (is_library or file.is_relative_to(_PACKAGE) or str(file).startswith("<"))
 
 
 def is_thread_bound(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 Scores the merged export in stock Transformers and the Q8_0 file in llama.cpp, on the run's held-out
 tasks and by its own rewards. Each program applies the export's template, tokenizer and end of turn
-by itself, so the tasks have to be single-turn ones.
+by itself, so the tasks have to be single-turn ones. The decoding is the export's own too.
 """
 
 import argparse
@@ -21,18 +21,16 @@ from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.checking import check_job
-from art_unsloth.training.evaluation import compare
+from art_unsloth.training.verdict import compare
 from art_unsloth.types import Rollout
 
 BATCH = 32
 
 
-def in_transformers(folder, prompts, sampling, most_tokens):
+def in_transformers(folder, prompts, most_tokens):
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    options = {"do_sample": True, **vars(sampling)} if sampling.temperature else {}
-    options = {"do_sample": False, "repetition_penalty": 1.0, **options}
     torch.manual_seed(0)
     for start in range(0, len(prompts), BATCH):
         inputs = tokenizer.apply_chat_template(
@@ -41,21 +39,17 @@ def in_transformers(folder, prompts, sampling, most_tokens):
             padding=True,
             return_tensors="pt",
         )
-        ids = model.generate(**inputs, max_new_tokens=most_tokens, **options)
+        ids = model.generate(**inputs, max_new_tokens=most_tokens)
         for reply in ids[:, inputs["input_ids"].shape[1] :]:
             yield tokenizer.decode(reply, skip_special_tokens=True), tokenizer.eos_token_id in reply
 
 
-def in_llama_cpp(file, prompts, sampling, most_tokens):
+def in_llama_cpp(file, prompts, most_tokens):
     with llama_server(file, ["-t", torch.get_num_threads(), "-c", 4096, "-np", 1]) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key)
         for seed, prompt in enumerate(prompts):
             (choice,) = client.chat.completions.create(
-                model="export",
-                messages=prompt,
-                max_tokens=most_tokens,
-                seed=seed,
-                extra_body={**vars(sampling), "min_p": 0},
+                model="export", messages=prompt, max_tokens=most_tokens, seed=seed
             ).choices
             yield choice.message.content, choice.finish_reason == "stop"
 
@@ -81,7 +75,6 @@ def main(run):
         for name, step in (("base", 0), ("trained", trained.step))
     }
     prompts = [list(task.prompt) for task in job.eval_tasks]
-    sampling = job.sampling(job.config.eval.temperature)
     print(f"In the trainer: {trained.measured()}; {os.cpu_count()} cores", flush=True)
     for program, options in (
         (in_transformers, {"format": "merged"}),
@@ -89,7 +82,7 @@ def main(run):
     ):
         with tempfile.TemporaryDirectory() as folder:
             done = export(run, out=Path(folder, "export"), **options)
-            replies = program(done.path, prompts, sampling, job.rules.max_completion_length)
+            replies = program(done.path, prompts, job.decoding.max_completion_length)
             texts, stopped = zip(*replies, strict=True)
         rows = scored(job, texts)
         print(f"{program.__name__}, {options}: {done.check}")

@@ -1,7 +1,7 @@
 """How much a preset learns, on several seeds: `python -m benchmarks.learning smol-demo`.
 
 Each seed is the real command in a process of its own. With --stock, the adapter is then loaded by
-stock PEFT and sampled by Transformers' `generate`, so that none of this package's model code
+stock PEFT and run greedily by Transformers' `generate`, so that none of this package's model code
 takes part in the second pair of scores. That needs a single-turn task.
 """
 
@@ -18,6 +18,8 @@ from pathlib import Path
 import art_unsloth as au
 from art_unsloth.rewards.scoring import score_groups
 from benchmarks.sides import ROOT
+
+BATCH = 16
 
 
 def train(preset, seed, folder):
@@ -36,29 +38,33 @@ def results(folder):
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     base = {"base": summary["warm_start"]["before"]} if "warm_start" in summary else {}
     tools = {key: value for key, value in last.items() if key.startswith("eval/tools")}
-    return base | summary["eval"] | tools | {"alarms": summary["alarms"]}
+    return base | summary["eval"] | tools | {key: summary[key] for key in ("retention", "alarms")}
 
 
 def stock_scores(folder):
-    """Without the adapter and with it, at the run's own temperature."""
+    """Without the adapter and with it."""
     import torch
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer
 
     job = au.check(folder / "config.yaml").require_job()
     tokenizer = AutoTokenizer.from_pretrained(folder / "adapter", padding_side="left")
-    model = AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
-    prompts = [task.prompt for task in job.eval_tasks]
-    inputs = tokenizer.apply_chat_template(
-        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    model = AutoPeftModelForCausalLM.from_pretrained(folder / "adapter", dtype=torch.float32)
+    length = job.decoding.max_completion_length
+
+    def replies(tasks):
+        inputs = tokenizer.apply_chat_template(
+            [task.prompt for task in tasks],
+            add_generation_prompt=True,
+            padding=True,
+            return_tensors="pt",
+        )
+        ids = model.generate(**inputs, max_new_tokens=length, do_sample=False)
+        return tokenizer.decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     def score():
-        torch.manual_seed(0)
-        grpo = job.config.grpo
-        sampling = {"do_sample": True, "temperature": grpo.temperature, "top_k": 0, "top_p": 1.0}
-        ids = model.generate(**inputs, max_new_tokens=grpo.max_completion_length, **sampling)
-        texts = tokenizer.decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        starts = range(0, len(job.eval_tasks), BATCH)
+        texts = [text for at in starts for text in replies(job.eval_tasks[at : at + BATCH])]
         groups = [[au.Rollout.of(*pair)] for pair in zip(job.eval_tasks, texts, strict=True)]
         score_groups(groups, job.rules.rewards)
         return statistics.fmean(rollout.scores[job.metric] for (rollout,) in groups)
@@ -73,9 +79,10 @@ def main():
     parser.add_argument("preset")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--stock", action="store_true")
+    parser.add_argument("--keep", metavar="DIR", help="where to leave the runs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {seed: Path(scratch, str(seed)) for seed in arguments.seeds}
+        folders = {seed: Path(arguments.keep or scratch, str(seed)) for seed in arguments.seeds}
         for seed, folder in folders.items():
             seconds, peak = train(arguments.preset, seed, folder)
             row = {"seed": seed, "seconds": round(seconds), "peak_gib": round(peak, 2)}

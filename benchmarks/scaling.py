@@ -17,6 +17,7 @@ from tests.tiny_models import save_tiny_model
 def run(label, **changes):
     settings = {
         "eval.size": 0,
+        "eval.retention": False,
         "grpo.max_steps": 2,
         "health.max_dead_steps": 0,
         "model.device": "cpu",

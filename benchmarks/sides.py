@@ -21,7 +21,12 @@ from art_unsloth.training.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
 CPU_BASELINE = "trl==1.14.2"  # the last release that trains on a CPU
-QUIET = {"wandb.mode": "disabled", "eval.size": 0, "health.max_dead_steps": 0}
+QUIET = {
+    "wandb.mode": "disabled",
+    "eval.size": 0,
+    "eval.retention": False,
+    "health.max_dead_steps": 0,
+}
 _BASELINE_FOLDER = ROOT / ".baseline"
 # Keeping freed memory saves glibc's round trips to the kernel. The package does the like itself.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}

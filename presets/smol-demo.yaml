@@ -15,11 +15,11 @@ grpo:
   gradient_accumulation_steps: 1
   max_completion_length: 64
   learning_rate: 2.0e-4            # high, because the run is short
-  max_steps: 40
+  max_steps: 60
   save_steps: 10
 
 data:
-  train: addition  # built in: one-step addition stories
+  train: sums  # built in: addition stories, most of them worded to mislead
 
 eval:
   size: 128

@@ -18,7 +18,4 @@ grpo:
   save_steps: 10
 
 data:
-  train: frozenlake  # built in: a 3 by 3 map for each seed, and six turns to cross it
-
-eval:
-  size: 128
+  train: frozenlake  # built in: 3 by 3 maps, and six turns to cross one. Half are held out

@@ -25,6 +25,8 @@ def short_run(model, **changes):
         "grpo.save_steps": 2,
         "data.max_samples": 20,
         "eval.size": 4,
+        "eval.max_completion_length": 12,  # a random model never ends its reply
+        "eval.retention": False,
         "wandb.mode": "disabled",
     }
     settings |= {key.replace("__", "."): value for key, value in changes.items()}
@@ -41,3 +43,8 @@ def step_rows(folder):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def write_csv(path, rows, header="question,answer"):
+    path.write_text("".join(f"{line}\n" for line in (header, *rows)), "utf-8")
+    return path

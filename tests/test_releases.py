@@ -21,7 +21,7 @@ from art_unsloth.training.conducting import RunResult
 from art_unsloth.training.job import Report
 from art_unsloth.workbench.run_list import read_run
 from tests.conftest import ROOT
-from tests.runs_on_disk import read_json, step_rows
+from tests.runs_on_disk import read_json, read_rows, step_rows
 
 RELEASES = sorted((ROOT / "tests" / "releases").iterdir())
 INTERNAL_MEMBERS = {"add_observed", "add_sampled", "beginning", "facts", "job", "require_job"}
@@ -95,11 +95,18 @@ def test_its_run_is_listed_evaluated_exported_and_resumed(release, tmp_path):
     run = release / "run"
     summary = read_json(run / "summary.json")
     assert read_run(run).status == "finished"
-    measured = au.evaluate(run, samples=1)["eval"]
+    as_it_was = {"eval.temperature": 1, "eval.max_completion_length": 8}  # format 1 sampled
+    overrides = {} if "decoding" in summary["eval"] else as_it_was
+    measured = au.evaluate(run, samples=1, overrides=overrides)["eval"]
     assert measured["after"] == pytest.approx(summary["eval"]["after"])
     assert au.export(run, "merged", tmp_path / "out", checkpoint="best").check.survived > 0.9
-    au.train(au.load_config(run / "config.yaml", {"grpo.max_steps": 3}), resume=run)
-    assert [row["step"] for row in step_rows(run)] == [1, 2, 3]
+    held_out = [row["prompt"] for row in read_json(run / "evaluations" / "step-0.json")]
+    for steps in (3, 4):  # the first resume brings the folder to the current format
+        au.train(au.load_config(run / "config.yaml", {"grpo.max_steps": steps}), resume=run)
+        evaluated = read_json(run / "evaluations" / f"step-{steps}.json")
+        assert [row["prompt"] for row in evaluated] == held_out
+    assert [row["step"] for row in step_rows(run)] == [1, 2, 3, 4]
+    assert not any(row["prompt"] in held_out for row in read_rows(run / "rollouts.jsonl"))
 
 
 def test_a_run_of_a_newer_format_is_refused(release):
@@ -108,3 +115,9 @@ def test_a_run_of_a_newer_format_is_refused(release):
         au.train(resume=release / "run")
     starting = au.load_config(release / "run/config.yaml", {"model.adapter": str(release / "run")})
     assert "Upgrade art-unsloth." in [problem.fix for problem in au.check(starting).problems]
+
+
+@pytest.mark.parametrize("release", RELEASES[:1], indirect=True)
+def test_a_run_of_format_1_is_evaluated_fairly_and_sends_its_default_key_to_no_stranger(release):
+    assert au.evaluate(release / "run")["eval"]["decoding"]["temperature"] == 0
+    assert au.load_config(release / "run" / "config.yaml").judge.api_key_env is None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from art_unsloth.audit.constant import CommonAnswer, commonest_answer
 from art_unsloth.audit.faults import find_faults
 from art_unsloth.audit.forms import forms_for_tags
 from art_unsloth.audit.probes import Answers
@@ -14,6 +15,7 @@ from art_unsloth.audit.terms import Finding
 from art_unsloth.audit.trials import Trial, try_task
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
+from art_unsloth.errors import excerpt
 from art_unsloth.rewards.building import ENV, judge_of
 from art_unsloth.rewards.builtin.length import CHARACTERS_A_TOKEN
 from art_unsloth.rewards.scoring import mean_of_scored
@@ -23,6 +25,7 @@ _TASKS = 24
 _FEW_TASKS = 6  # where a model scores, or a run is waiting
 _QUICK_SECONDS = 3.0
 _LEAST_PADDING = 2000
+_LOPSIDED = 0.7  # two labels in even shares are no fault
 _OWN_SHAPES = {"pattern", "json_schema"}
 
 
@@ -32,6 +35,7 @@ class Audit:
     findings: list[Finding] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
     scores: dict[str, dict[str, float | None]] = field(default_factory=dict)  # each probe's means
+    constant: CommonAnswer | None = None  # an answer that is right for many of the tasks
     sampled: dict[str, float] | None = None  # of real rollouts, if any were played
 
     @property
@@ -83,15 +87,31 @@ def _audit(
     unreachable |= set(idle)
     is_whole = not env.is_users and not any(r.weight for r in rewards if r.name in skipped)
     is_shown_more = env.is_users or env.max_turns > 1 or config.sft.data or config.model.adapter
+    findings = list(find_faults(trials, tried, unreachable, is_whole, not is_shown_more))
+    constant = None if "code" in uses.values() else commonest_answer(tasks)
+    if constant and constant.share >= _LOPSIDED:
+        findings.append(_lopsided(constant, tasks, rewards))
     return Audit(
         tasks=len(trials),
-        findings=list(find_faults(trials, tried, unreachable, is_whole, not is_shown_more)),
+        findings=findings,
+        constant=constant,
         untested=[
             *_untested(trials, tried, unplayed, env),
             *(f"The penalty {name}: no reply here sets it off." for name in idle),
         ],
         scores=_mean_scores(trials, tried),
     )
+
+
+def _lopsided(constant: CommonAnswer, tasks: Sequence[Task], rewards: Sequence[Reward]) -> Finding:
+    cause = (
+        f"One constant answer, {excerpt(constant.answer)}, is right for {constant.share:.0%} of "
+        "the tasks. A model scores that without reading them, and has only learned if it beats it."
+    )
+    fix = "Add tasks that have other answers, or leave out some that have this one."
+    task = next(filter(constant.is_answer_of, tasks))
+    names = tuple(reward.name for reward in rewards if reward.weight)
+    return Finding("constant_answer", names, cause, fix, task.label, constant.answer)
 
 
 def _trials(

@@ -90,6 +90,10 @@ def junk_replies(task: Task, answers: Answers | None, form: Form, length: int) -
     return replies
 
 
+def reference_answer(task: Task) -> str | None:
+    return next(map(_short, _references(task)), None)
+
+
 def _references(task: Task) -> list[str]:
     # A mapping is a reply only if the prompt names its keys. Others hold what a checker needs.
     if isinstance(task.answer, Mapping):

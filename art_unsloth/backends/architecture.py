@@ -6,7 +6,7 @@ from typing import Any
 
 from art_unsloth.config.schema import PROJECTIONS
 from art_unsloth.errors import InputError, describe
-from art_unsloth.model_files import read_model_json
+from art_unsloth.model_files import pretrained, read_model_json
 
 _WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "smollm3"}
 
@@ -47,7 +47,9 @@ class Architecture:
 
         try:
             with torch.device("meta"):
-                config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+                config = AutoConfig.from_pretrained(
+                    **pretrained(self.name), trust_remote_code=False
+                )
                 model = AutoModelForCausalLM.from_config(config)
         except ValueError as error:
             cause = f"Transformers cannot run {self.name} as a causal language model: "

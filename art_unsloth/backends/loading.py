@@ -15,6 +15,7 @@ from art_unsloth.backends.choice import Choice
 from art_unsloth.backends.hardware import nvidia_cards
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, describe
+from art_unsloth.model_files import name_and_revision
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sampler, Transcript
 
@@ -53,6 +54,7 @@ def load_backend(
     hush_libraries()
     _require_the_checked_card(config)
     budget = budget or Budget.unplanned(config, context_length)
+    backend: Backend
     server_sampler = None
     if config.grpo.uses_server:
         server_sampler = _connect(config, chat, context_length, scratch, cleanup)
@@ -63,14 +65,14 @@ def load_backend(
             import_unsloth(config.model, with_engine=config.colocates_vllm)
             from art_unsloth.backends.unsloth.backend import UnslothBackend
 
-            return UnslothBackend(config, chat, context_length, scratch, budget, server_sampler)
-        with _hidden("vllm", "wandb"):
-            from art_unsloth.backends.portable.backend import PortableBackend
+            backend = UnslothBackend(config, chat, context_length, scratch, budget, server_sampler)
+        else:
+            with _hidden("vllm", "wandb"):
+                from art_unsloth.backends.portable.backend import PortableBackend
 
-        backend = PortableBackend(config, chat, scratch, budget)
-        if server_sampler:
-            backend.sampler = server_sampler(backend.model, None)
-        return backend
+            backend = portable = PortableBackend(config, chat, scratch, budget)
+            if server_sampler:
+                portable.sampler = server_sampler(portable.model, None)
     except SafetensorError as error:
         cause = f"The weights of {config.model.name} are damaged: {error}"
         raise InputError(cause, "Download or save the model again.", "model.name") from error
@@ -80,6 +82,9 @@ def load_backend(
             "Check the connection, the free disk space and your access (`hf auth login --force`).",
             "model.name",
         ) from error
+    saved = backend.model.peft_config["default"]  # so that stock PEFT loads the same base weights
+    saved.base_model_name_or_path, saved.revision = name_and_revision(config.model.source)
+    return backend
 
 
 def _require_the_checked_card(config: Config) -> None:

@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from art_unsloth.config.schema import LoraSettings
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import find_model_file, read_model_json
-from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.checksums import damaged_files
+from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _MAX_RANK = 512  # as for lora.r
@@ -25,6 +26,10 @@ class StartAdapter:
     gain: float  # for its B matrices, so that `lora`'s scale gives the adapter's own
     base_model: str | None
     is_4bit: bool | None = None  # of the weights that it was trained on, if its run tells
+    base_revision: str | None = None
+
+    def seen(self) -> set[str]:
+        return seen_tasks(self.weights.parent)
 
     @classmethod
     def load(cls, source: str, lora: LoraSettings) -> "StartAdapter":
@@ -40,6 +45,9 @@ class StartAdapter:
         if config.get("peft_type") != "LORA" or weights is None:
             fix = f"Name a finished run, or a folder with adapter_config.json and {WEIGHTS_FILE}."
             raise InputError(f"{source} holds no LoRA adapter.", fix, _KEY)
+        if WEIGHTS_FILE in damaged_files(weights.parent):
+            cause = f"{weights} has changed since it was saved."
+            raise InputError(cause, "Restore it, or take another checkpoint.", _KEY)
         try:
             with safe_open(weights, "numpy") as file:
                 names = [name.split(".") for name in list(file.keys())]
@@ -61,7 +69,14 @@ class StartAdapter:
             changes["target_modules"] = sorted(targets)
         adopted = lora.model_copy(update=changes)
         base_model = config.get("base_model_name_or_path")
-        return cls(weights, adopted, scale * rank / alpha, base_model, _was_4bit(Path(source)))
+        gain, is_4bit = scale * rank / alpha, _was_4bit(Path(source))
+        return cls(weights, adopted, gain, base_model, is_4bit, config.get("revision"))
+
+
+def seen_tasks(adapter: Path) -> set[str]:
+    """The digests of the tasks that shaped it, from its own folder or else from its run's."""
+    found = (folder / SEEN_TASKS for folder in (adapter, *adapter.parents[:3]))
+    return next((set(file.read_text().split()) for file in found if file.is_file()), set())
 
 
 def _was_4bit(adapter: Path) -> bool | None:

@@ -6,6 +6,7 @@ from art_unsloth import dispatch
 from art_unsloth.audit import Audit
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import aligned, chatter_to_stderr
+from art_unsloth.errors import excerpt
 from art_unsloth.runs.files import to_json
 
 
@@ -42,6 +43,11 @@ def describe_audit(report: Audit) -> str:
             f"{sampled['dead_groups/too_easy']:.0%} too easy). "
             f"The mean total is {sampled['reward']:.2f}, and "
             f"{sampled['completions/clipped_ratio']:.0%} of the rollouts are cut off."
+        )
+    if constant := report.constant:
+        lines.append(
+            f"Always replying {excerpt(constant.answer)} is right for {constant.share:.0%} of the "
+            "tasks, so that is the score to beat."
         )
     lines += [f"Not tested: {note}" for note in report.untested]
     lines += [f"Finding: {finding}" for finding in report.findings]

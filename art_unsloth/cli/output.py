@@ -9,9 +9,9 @@ from typing import Any
 
 from art_unsloth.testtime.reporting import conclusions, problem_table
 from art_unsloth.training.conducting import RunResult, program_name
-from art_unsloth.training.evaluation import verdict
 from art_unsloth.training.job import Report
 from art_unsloth.training.terminal import as_plain_text
+from art_unsloth.training.verdict import describe_conditions, describe_gain, describe_retention
 
 
 @contextmanager
@@ -84,11 +84,16 @@ def describe_result(result: RunResult) -> str:
     if "warm_start" in summary:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
     lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    lines += describe_conditions(summary["eval"])
     if best := summary.get("best"):
         lines.append(
             f"Best checkpoint: step {best['step']}, chosen on {best['selection']['n']} of those "
             f"tasks. On the others, {describe_gain(best['eval'])}"
         )
+    for source, comparison in summary.get("also", {}).items():
+        lines.append(describe_gain(comparison, f"tasks of {source}"))
+    if (retention := summary.get("retention")) and retention["worse"]:
+        lines.append(describe_retention(retention))
     if memory := summary.get("memory"):
         planned = f", planned {memory['planned_gib']}" if memory["planned_gib"] else ""
         lines.append(f"Peak {memory['kind']}: {memory['measured_gib']} GiB{planned}.")
@@ -102,23 +107,4 @@ def describe_result(result: RunResult) -> str:
     else:
         options = f"--resume {folder} --max-steps {2 * summary['steps']}"
         lines += [f"Use it with `eval`, `export` or `serve` on {folder}, or train it for longer:"]
-    return "\n".join([*lines, f"  {program_name()} {options}"])
-
-
-def describe_gain(comparison: dict[str, Any] | None) -> str:
-    if not comparison or not comparison["n"]:
-        return "Nothing was evaluated, so it is not known whether the model got better."
-    before, after = comparison["before"], comparison["after"]
-    line = (
-        f"{comparison['metric']} on {comparison['n']} held-out tasks: "
-        f"{before:.3f} -> {after:.3f} ({after - before:+.3f}"
-    )
-    if "win_rate" in comparison:
-        line = (
-            f"By {comparison['metric']}, the adapter wins {after:.0%} of {comparison['n']} "
-            f"held-out tasks against its start ({after - before:+.3f} over a tie"
-        )
-    if comparison["interval"] is None:
-        return f"{line}). {verdict(comparison)}"
-    low, high = comparison["interval"]
-    return f"{line}, 95% interval {low:+.3f} to {high:+.3f}). {verdict(comparison)}"
+    return as_plain_text("\n".join([*lines, f"  {program_name()} {options}"]))

@@ -1,6 +1,8 @@
 """Preset files: finding them, reading them and following `extends`."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +63,19 @@ def read_preset(path: Path, _children: tuple[Path, ...] = ()) -> Settings:
     if content is None:  # an unsaved file would otherwise start a 7B run on the defaults
         raise InputError(f"{path} holds no settings.", "Start it with `extends: smol-demo`.")
     settings = as_settings(content, str(path))
+    if path.name == "config.yaml":
+        _migrate_stored(settings, path.with_name("run.json"))
     if path.suffix == ".py" and isinstance(settings.get("rewards"), list | tuple):
         settings["rewards"] = [_by_reference(entry, path) for entry in settings["rewards"]]
     return expand({"name": path.stem, **settings}, path.parent, (*_children, path))
+
+
+def _migrate_stored(settings: Settings, run_record: Path) -> None:
+    """A run of format 1 wrote out OPENAI_API_KEY as the default. Nobody asked to send that key."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it is no such run's
+        is_old = json.loads(run_record.read_bytes())["format_version"] == 1
+        if is_old and settings["judge"]["api_key_env"] == "OPENAI_API_KEY":
+            settings["judge"]["api_key_env"] = None
 
 
 def _by_reference(reward: Any, path: Path) -> Any:

@@ -30,6 +30,9 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         )
         return str(absolute_path(value, folder)) if is_path else value
 
+    def sources(value: Any) -> Any:
+        return list(map(source, value)) if isinstance(value, list | tuple) else value
+
     def file(value: Any) -> Any:
         return source(Path(value)) if value and isinstance(value, str | Path) else value
 
@@ -72,6 +75,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         ("env", "tools", code),
         ("data", "train", source),
         ("data", "eval", source),
+        ("eval", "also", sources),
         ("env", "use", code),
     ]:
         if isinstance(anchored.get(section), dict) and key in anchored[section]:

@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from art_unsloth.config.adapt_schema import AdaptSettings, BenchmarkSettings
 from art_unsloth.config.section import Float, Int, Section
 from art_unsloth.config.version import FORMAT_VERSION
+from art_unsloth.model_files import at_revision
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 # Stands in a run's config.yaml for what was handed to `au.train` as a Python object.
@@ -18,6 +19,8 @@ UNUSABLE = "<unusable>"
 class ModelSettings(Section):
     name: str = Field(default="Qwen/Qwen2.5-7B-Instruct", min_length=1)
     """A hub id or a folder. Exactly this model is loaded."""
+    revision: str | None = Field(default=None, min_length=1)
+    """A commit, tag or branch on the hub. Unset, a new run takes the newest commit and keeps it."""
     adapter: str | None = None
     """Start from this adapter: a run, a folder or a hub id. Its rank and layers replace lora's."""
     load_in_4bit: bool | Literal["auto"] = True
@@ -38,6 +41,11 @@ class ModelSettings(Section):
     """The share of the card that vLLM may take. Unset, Unsloth picks it for the card."""
     max_seq_length: Int | None = Field(default=None, ge=2)
     """Tokens of prompt and completion together. Unset, it is sized for the longest prompt."""
+
+    @property
+    def source(self) -> str:
+        """The model with its revision, as `model_files` reads it."""
+        return at_revision(self.name, self.revision)
 
 
 class LoraSettings(Section):
@@ -134,7 +142,7 @@ class SftSettings(Section):
     data: str | None = None
     """Transcripts, a run or a built-in agent task. If set, `train` warms up on it first."""
     max_samples: Int | None = Field(default=None, ge=1)
-    """The most transcripts to use. Unset, it is all of them, or 512 demonstrations."""
+    """Use a sample of this many transcripts. Unset, it is all of them, or 512 demonstrations."""
     top_share: Float = Field(default=0.25, gt=0, le=1)
     """Of an earlier run, take rollouts whose total is in this top share."""
     per_device_train_batch_size: Int = Field(default=4, ge=1)
@@ -175,9 +183,9 @@ class DataSettings(Section):
     database: str | None = None
     """A SQLite file for the sql task and its tools. Unset, a shop's database is generated."""
     max_samples: Int | None = Field(default=None, ge=1)
-    """Use only this many tasks from the top of data.train."""
+    """Use a sample of this many tasks, drawn from the whole of data.train."""
     seed: Int = Field(default=0, ge=0)
-    """Fixes built-in tasks and which tasks are held out, so runs can be compared."""
+    """Fixes built-in tasks and which tasks are sampled or held out, so runs can be compared."""
 
 
 class EnvSettings(Section):
@@ -220,8 +228,8 @@ class JudgeSettings(Section):
     """The model that judges: its name at base_url, or else a hub id or a folder to run here."""
     base_url: str | None = None
     """An OpenAI-compatible endpoint, such as http://localhost:11434/v1."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
+    api_key_env: str | None = None
+    """The variable with the endpoint's key. Unset, only OpenAI itself gets OPENAI_API_KEY."""
     device: str = "cpu"
     """Where a judge without base_url runs. The CPU leaves the card to training."""
     temperature: Float | None = Field(default=0.0, ge=0, le=2)
@@ -258,13 +266,19 @@ class HealthSettings(Section):
 
 class EvalSettings(Section):
     size: Int = Field(default=128, ge=0)
-    """The most held-out tasks to evaluate on; 0 switches evaluation off."""
+    """The most held-out tasks to evaluate on; 0 holds none out."""
     metric: str | None = None
     """The reward that counts as success. Unset: correctness, else env, else total."""
     every: Int = Field(default=0, ge=0)
     """Also evaluate after this many steps; 0 evaluates only before and after."""
     temperature: Float | None = Field(default=None, ge=0, lt=10)
-    """0 is greedy. Unset, it is grpo.temperature."""
+    """0 is greedy. Unset, it is greedy too, unless the model's publisher warns against that."""
+    max_completion_length: Int | None = Field(default=None, ge=1)
+    """Tokens of an evaluated episode. Unset, there is room to finish: 512 or more."""
+    retention: bool = True
+    """Ask a few general questions before and after, to see whether the model forgot anything."""
+    also: list[str] = []
+    """More task files to measure before and after, such as your regression tests."""
 
 
 class WandbSettings(Section):
@@ -278,6 +292,8 @@ class WandbSettings(Section):
     """The run's tags."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """auto is online when you are logged in and offline otherwise."""
+    log_options: bool = False
+    """Also send the values of env.options and of the rewards' options, which may hold secrets."""
 
 
 class Config(Section):

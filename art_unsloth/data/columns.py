@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -54,6 +54,12 @@ def with_system_prompt(prompt: list[Message], system_prompt: str | None) -> list
     if not system_prompt or any(message["role"] == "system" for message in prompt):
         return prompt
     return [{"role": "system", "content": system_prompt}, *prompt]
+
+
+def shared_system_prompt(prompts: Iterable[Sequence[Message]]) -> str | None:
+    """The system message that all of them begin with, if there is one."""
+    firsts = {p[0]["content"] if p and p[0]["role"] == "system" else None for p in prompts}
+    return firsts.pop() if len(firsts) == 1 else None
 
 
 def find_columns(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,8 +1,7 @@
 """Tasks from a file, a hub data set or Python objects."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Rollout, Task
 
 _USUAL_SPLITS = ("train", "test")
+Sample = Callable[[Iterable[tuple[int, Row]]], list[tuple[int, Row]]]
 
 
 def is_file_source(source: str) -> bool:
@@ -33,10 +33,10 @@ def is_file_source(source: str) -> bool:
 
 
 def load_tasks(
-    source: str, settings: DataSettings, *, split: str, limit: int | None = None
+    source: str, settings: DataSettings, *, split: str, sample: Sample = list
 ) -> list[Task]:
-    """The first `limit` tasks of a file, or of a split of a hub data set or a folder."""
-    return _tasks(islice(source_rows(source, settings, split), limit), source, settings)
+    """Of a file, or of a split of a hub data set or a folder. `sample` chooses among its rows."""
+    return _tasks(sample(enumerate(source_rows(source, settings, split))), source, settings)
 
 
 def source_rows(
@@ -64,7 +64,7 @@ def tasks_from_python(
             'Pass a list, one split of a data set, or frame.to_dict("records"). '
             "A file's path goes in data.train.",
         )
-    return _tasks(_python_rows(items, settings), "The list of tasks", settings)
+    return _tasks(enumerate(_python_rows(items, settings)), "The list of tasks", settings)
 
 
 def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
@@ -83,7 +83,7 @@ def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
         completions.append([] if is_missing else messages_in(row, columns[0], "assistant"))
         del row.values[columns[0]]
         rows.append(row)
-    tasks = _tasks(rows, str(path), settings)
+    tasks = _tasks(enumerate(rows), str(path), settings)
     return [Rollout.of(task, reply or "") for task, reply in zip(tasks, completions, strict=True)]
 
 
@@ -108,14 +108,16 @@ def _python_rows(items: Iterable[object], settings: DataSettings) -> Iterator[Ro
             )
 
 
-def _tasks(rows: Iterable[Row | Task], source: str, settings: DataSettings) -> list[Task]:
+def _tasks(
+    rows: Iterable[tuple[int, Row | Task]], source: str, settings: DataSettings
+) -> list[Task]:
     tasks: list[Task] = []
     last_row, has_answers = None, False
-    for row in rows:
+    for index, row in rows:
         if isinstance(row, Task):
             tasks.append(row)
         else:
-            tasks.append(task_from_row(row, len(tasks), settings))
+            tasks.append(task_from_row(row, index, settings))
             last_row = row
             has_answers = has_answers or bool(find_columns(row, answer_names(settings)))
     if not tasks:

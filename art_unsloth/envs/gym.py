@@ -112,6 +112,10 @@ def gym_spec(written: dict[str, Any]) -> EnvSpec:
     return EnvSpec("gym", make, _DEFAULT_TURNS, is_users=True, has_return=True, rewards=rewards)
 
 
+def make_game(written: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    return _make(_validated(written))
+
+
 class _Held:
     def __init__(self, teacher: Teacher) -> None:
         self.close = functools.cache(teacher.leave)

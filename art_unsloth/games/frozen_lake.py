@@ -32,6 +32,10 @@ class RandomFrozenLake(FrozenLakeEnv):
         self.action_space, self.observation_space = actions, observations
         return super().reset(options=options)
 
+    def map_of(self, seed: int) -> str:
+        self.reset(seed=seed)
+        return describe(self, 0)
+
     def _lay_out(self, seed: int) -> None:
         rows = generate_random_map(self._size, self._frozen, seed)
         super().__init__(self.render_mode, desc=rows, is_slippery=self._is_slippery)

@@ -19,7 +19,8 @@ class Endpoint:
     def __init__(self, settings: JudgeSettings, top_p: float | None = None, key: str = "") -> None:
         _require_no_secret(settings)
         self._settings, self._top_p = settings, top_p
-        self._key = key or os.environ.get(settings.api_key_env, "").strip()
+        variable = settings.api_key_env or ("OPENAI_API_KEY" if _is_openai(settings) else "")
+        self._key = key or os.environ.get(variable, "").strip()
         self._client: Any = None
         self._slots = asyncio.Semaphore(settings.concurrency)
         # Servers differ in what they take. What one refuses is left out from then on.
@@ -56,16 +57,26 @@ class Endpoint:
         }
         return {k: v for k, v in fields.items() if v is not None and k not in self._refused}
 
-    async def _request(self, messages: list[Message], optional: dict[str, Any]) -> Reply:
+    def _connect(self) -> Any:
         import openai
 
         settings = self._settings
-        self._client = self._client or openai.AsyncOpenAI(
+        client = openai.AsyncOpenAI(
             base_url=settings.base_url,
             api_key=self._key or "none",
             timeout=settings.timeout,
             max_retries=settings.max_retries,
         )
+        if _is_openai(settings):
+            return client
+        # The client has filled these in from the OPENAI_* variables, which are meant for OpenAI.
+        client.organization = client.project = client.admin_api_key = None
+        client._custom_headers = {}
+        return client
+
+    async def _request(self, messages: list[Message], optional: dict[str, Any]) -> Reply:
+        settings = self._settings
+        self._client = self._client or self._connect()
         create = self._client.chat.completions.with_raw_response.create
         # The client's own timeout starts again with every byte that a server trickles.
         patience = settings.timeout + settings.max_retries * (
@@ -84,11 +95,19 @@ class Endpoint:
             raise NoReplyError("the endpoint's answer is not a chat completion") from None
 
     def _failure(self, error: BaseException) -> NoReplyError:
-        return NoReplyError(self._redacted(_with_body(error))[:300])
+        is_keyless = not self._key and getattr(error, "status_code", None) in (401, 403)
+        hint = " No key was sent. Export it, and name its variable in api_key_env." * is_keyless
+        return NoReplyError(self._redacted(_with_body(error))[:300] + hint)
 
     def _redacted(self, text: str) -> str:
         """Servers echo a wrong key, and reasons are written into the run folder."""
         return text.replace(self._key, "[key]") if len(self._key) > 5 else text
+
+
+def _is_openai(settings: JudgeSettings) -> bool:
+    """With its regional hosts, such as eu.api.openai.com."""
+    url = urlsplit(settings.base_url or "")
+    return url.scheme == "https" and f".{url.hostname}".endswith(".api.openai.com")
 
 
 def _with_body(error: BaseException) -> str:
@@ -106,7 +125,7 @@ def _names(error: Exception, field: str) -> bool:
 def _require_no_secret(settings: JudgeSettings) -> None:
     """Settings are stored and logged, so neither message repeats the value."""
     fix = "Export the key, and put only the variable's name in api_key_env."
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
+    if settings.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
         raise InputError("This is not the name of a variable.", fix, "judge.api_key_env")
     try:
         url = urlsplit(settings.base_url or "")

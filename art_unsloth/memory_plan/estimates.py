@@ -58,7 +58,7 @@ def plan_server(config: Config, load: Load) -> Plan:
     """Of the card of a dedicated vLLM server, which is `load`'s target."""
     items = [_weights_in_vllm(config, load), *_engine(config, load), _overhead()]
     reserved = (config.model.gpu_memory_utilization or _SERVER_SHARE) * load.target.capacity_gib
-    sequences = _held_by_vllm(items, reserved * GIB)
+    sequences = _held_by_vllm(config, load, items, reserved * GIB)
     return Plan(load.target, items, 0, sequences=sequences, vllm_reserved_gib=reserved)
 
 
@@ -88,7 +88,7 @@ def _update_tokens(config: Config, load: Load, pass_tokens: int) -> int:
 
 def _unsloth(config: Config, load: Load) -> Plan:
     shape, grpo, lora = load.shape, config.grpo, config.lora
-    length, capacity = _context_length(config, load), load.target.capacity_gib * GIB
+    length, capacity = _training_context(config, load), load.target.capacity_gib * GIB
     trainable = shape.lora_parameters(lora.r, lora.target_modules)
     optimised = trainable * (16 if grpo.optim == "adamw_torch" else 10)
     weights = Item("weights", _weights(config, shape, 2))
@@ -103,11 +103,11 @@ def _unsloth(config: Config, load: Load) -> Plan:
     if config.colocates_vllm:
         usual = next(share for least, share in _STANDBY_SHARES if capacity >= least * GIB)
         reserved = (config.model.gpu_memory_utilization or usual) * (capacity - _CUDA_CONTEXT)
-        held = _held_by_vllm([*always, *_engine(config, load, wanted)], reserved)
+        held = _held_by_vllm(config, load, [*always, *_engine(config, load, wanted)], reserved)
         # Most sequences stay short of their full length, so more of them fit than `held`.
         limit = min(wanted, max(2 * held, USUAL_SEQUENCES))
         sampling = _engine(config, load, limit)
-        sequences = min(_held_by_vllm([*always, *sampling], reserved), limit)
+        sequences = min(_held_by_vllm(config, load, [*always, *sampling], reserved), limit)
     elif not grpo.uses_server:
         spare = TIGHT_FROM * capacity - sum(item.bytes for item in [*always, _overhead()])
         each = sum(item.bytes for item in _own_sampler(config, load, 1))
@@ -115,7 +115,8 @@ def _unsloth(config: Config, load: Load) -> Plan:
         sampling = _own_sampler(config, load, limit)
 
     def holding(tokens: int, recompute: bool) -> list[Item]:
-        kept = 0 if length >= _UNSLOTH_OFFLOADS_FROM else 2 * shape.hidden * shape.layers
+        is_offloaded = _context_length(config, load) >= _UNSLOTH_OFFLOADS_FROM
+        kept = 0 if is_offloaded else 2 * shape.hidden * shape.layers
         layer = 2 * (8 * shape.hidden + 2 * shape.intermediate)
         activations = tokens * (kept + 2 * layer if recompute else shape.layers * layer)
         return [
@@ -159,11 +160,12 @@ def _engine(config: Config, load: Load, sequences: int = USUAL_SEQUENCES) -> lis
     ]
 
 
-def _held_by_vllm(items: list[Item], reserved: float) -> int:
-    """How many sequences of full length fit its share."""
+def _held_by_vllm(config: Config, load: Load, items: list[Item], reserved: float) -> int:
+    """How many training sequences of full length fit its share. None do unless the longest does."""
     held = {item.name: item.bytes for item in items}
     room = reserved - held["weights"] - held["vLLM's activations"]
-    return max(0, int(room // held["KV cache"]))
+    a_sequence = 2 * load.shape.cached_values_a_token * _training_context(config, load)
+    return int(room // a_sequence) if room >= held["KV cache"] else 0
 
 
 def _own_sampler(config: Config, load: Load, sequences: int) -> list[Item]:
@@ -194,12 +196,14 @@ def _portable(config: Config, load: Load) -> Plan:
         weights += size * shape.linear_parameters * _is_4bit(config, shape)
 
     length, completion = _episode_length(config, load), grpo.max_completion_length
-    evaluated = min(load.evaluated, evaluated_at_once(length))
+    longest = load.evaluation_tokens or length
+    evaluated = min(load.evaluated, evaluated_at_once(longest))
     prompts = grpo.groups_per_step if samples_tuned else grpo.rollouts_per_step
     # The tuned sampler keeps each prompt at its own length, and the plain one pads them.
     prompt = (samples_tuned and load.mean_prompt_tokens) or load.prompt_tokens
     cached = max(
-        prompts * prompt + grpo.rollouts_per_step * completion, evaluated * (prompt + completion)
+        prompts * prompt + grpo.rollouts_per_step * completion,
+        evaluated * (prompt + longest - load.prompt_tokens),
     )
     # A cache grows by half at a time, and RAM that is never written costs nothing.
     cache = (_HEAP_SLACK if on_cpu else 1.5) * size * shape.cached_values_a_token * cached
@@ -250,6 +254,10 @@ def _in_4bit(config: Config, is_4bit: bool) -> Config:
 
 
 def _context_length(config: Config, load: Load) -> int:
+    return max(_training_context(config, load), load.evaluation_tokens)
+
+
+def _training_context(config: Config, load: Load) -> int:
     longest = max(_episode_length(config, load), load.transcript_tokens)
     return max(longest, config.model.max_seq_length or 0)
 

@@ -30,6 +30,7 @@ class Load:
     has_grpo: bool = True
     evaluated: int = 0  # held-out tasks
     mean_prompt_tokens: int = 0  # if it is known
+    evaluation_tokens: int = 0  # of the longest evaluated episode, with its prompt
 
 
 @dataclass(frozen=True)

@@ -165,9 +165,9 @@ def _built_in(
     parameters = dict(inspect.signature(factory, eval_str=True).parameters)
     wanted = {name: value for name, value in supplied.items() if parameters.pop(name, None)}
     made = factory(**_checked_options(parameters, settings), **wanted)
-    return dataclasses.replace(
-        made if isinstance(made, Reward) else reward(made), name=settings.use
-    )
+    built = made if isinstance(made, Reward) else reward(made)
+    span = None if settings.use in (ENV, "reward_model") else 1.0
+    return dataclasses.replace(built, name=settings.use, span=span)
 
 
 def _checked_options(

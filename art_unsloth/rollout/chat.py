@@ -9,7 +9,7 @@ import jinja2
 from tokenizers import Tokenizer
 
 from art_unsloth.errors import InputError, describe
-from art_unsloth.model_files import find_model_file, read_model_json
+from art_unsloth.model_files import find_model_file, pretrained, read_model_json
 from art_unsloth.rollout.template import compile_template
 from art_unsloth.rollout.tool_calls import BARE, CLOSE, OPEN, TAGGED, CallFormat, without_tool_roles
 from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript, opening_length
@@ -253,7 +253,7 @@ def _read_tokenizer(model: str) -> Tokenizer:
             return Tokenizer.from_file(str(file))
         from transformers import AutoTokenizer  # slow, but it converts older formats
 
-        return AutoTokenizer.from_pretrained(model).backend_tokenizer
+        return AutoTokenizer.from_pretrained(**pretrained(model)).backend_tokenizer
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises the base class

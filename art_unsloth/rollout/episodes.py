@@ -35,6 +35,8 @@ class Rules:
     rewards: Sequence[Reward]
     max_completion_length: int
     context_length: int
+    # Evaluation adds these to an episode as far as the context allows, and a share to each reply.
+    spare_tokens: int = 0
 
 
 def play(
@@ -99,13 +101,17 @@ class _Episode:
             env=self.env.instance,
         )
         length = len(self.rollout.prompt_ids)
+        wanted = rules.max_completion_length + rules.spare_tokens
+        self._most_tokens = min(wanted, rules.context_length - length)
         if length + rules.max_completion_length > rules.context_length:
             cause = f"the opening has {length} tokens, too many for model.max_seq_length"
             self._end("error", cause)
 
     def request(self, seed: int) -> Request:
         ids = self.rollout.prompt_ids + self.rollout.completion_ids
-        max_tokens = min(self._room, self._rules.env.settings.max_reply_length or self._room)
+        env, max_tokens = self._rules.env, self._room
+        if limit := env.settings.max_reply_length:
+            max_tokens = min(max_tokens, limit + self._rules.spare_tokens // env.max_turns)
         return Request(
             ids, max_tokens, derive_seed(seed, self._index, self._turns + 1), self._index
         )
@@ -115,6 +121,7 @@ class _Episode:
         rollout, chat = self.rollout, self._rules.chat
         self._turns += 1
         rollout.add_sampled(sample)
+        rollout.has_cut_reply |= sample.finish_reason == "length"
         self._is_out_of_tokens = sample.finish_reason == "length" and self._room == 0
         text, calls = chat.reply_text(sample.token_ids), list[ToolCall]()
         if self.env.tools and not self._is_out_of_tokens:
@@ -150,7 +157,7 @@ class _Episode:
 
     @property
     def _room(self) -> int:
-        return self._rules.max_completion_length - len(self.rollout.completion_ids)
+        return self._most_tokens - len(self.rollout.completion_ids)
 
     def _end(self, reason: StopReason, error: str | None = None) -> None:
         self.is_over, self.rollout.stop_reason, self.rollout.error = True, reason, error

@@ -15,19 +15,20 @@ from filelock import FileLock, Timeout
 from art_unsloth.config import Config, load_config
 from art_unsloth.config.files import read_preset, to_yaml
 from art_unsloth.config.loading import Source
+from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
-from art_unsloth.runs.moving import moved_files, relative_paths, with_new_paths
+from art_unsloth.runs.checksums import is_whole, write_manifest
+from art_unsloth.runs.moving import copy_code, moved_files, record_paths, with_new_paths
 from art_unsloth.runs.step_log import Row, drop_late_rows
 from art_unsloth.types import Kind, Rollout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PROBLEM_RESULT = "result.json"
 BEST = "best"
 SELECTION = "selection.json"  # in the best adapter's folder
 ADAPTER_STEP = "step.json"  # in the final one's, so that one rename replaces both
 SEEN_TASKS = "seen_tasks.txt"
-_MANIFEST = "complete.json"
 _LOCK = ".lock"
 
 
@@ -45,6 +46,8 @@ class RunFolder:
         self.start_adapter = self.path / "start_adapter"
         self.checkpoints = self.path / "checkpoints"
         self.evaluations = self.path / "evaluations"
+        self.eval_tasks = self.path / "eval_tasks.jsonl"
+        self.set_aside = self.path / "set_aside"
         self.problems = self.path / "problems"
         self._info = self.path / "run.json"
         self._has_default_name = False
@@ -139,13 +142,32 @@ class RunFolder:
         return with_new_paths(read_preset(self.config), moved) if moved else self.config
 
     def _moved_files(self) -> dict[str, str]:
-        return moved_files(self.info().get("relative_paths", {}), self.path)
+        return moved_files(self.info(), self.path)
 
     def begin(self, settings: Config, **fields: Any) -> None:
         """One write makes it a run: config.yaml can be made again from run.json."""
         values = settings.model_dump(mode="json")
-        self.record(**fields, settings=values, relative_paths=relative_paths(values, self.path))
+        fields |= {"format_version": FORMAT_VERSION, "split_version": self.split_version}
+        self.record(**fields, settings=values, **record_paths(values, self.path))
         files.write_text(self.config, to_yaml(settings))
+        copy_code(values, self.path, refresh=True)
+
+    def copy_late_imports(self) -> None:
+        """A reward may import a module only once it is called."""
+        copy_code(self.info()["settings"], self.path, refresh=False)
+
+    @property
+    def split_version(self) -> int:
+        """The format that the run began in. It keeps that release's way of holding tasks out."""
+        info = self.info()
+        return info.get("split_version", info.get("format_version", FORMAT_VERSION))
+
+    def revision_for(self, model: ModelSettings) -> str | None:
+        """The hub commit that the run loaded, unless `model` has been changed to name another."""
+        info = self.info()
+        own = info.get("settings", {}).get("model", {})
+        is_own = own.get("name") == model.name and model.revision in (None, own.get("revision"))
+        return (info.get("revision") if is_own else None) or model.revision
 
     @property
     def kind(self) -> Kind:
@@ -175,6 +197,14 @@ class RunFolder:
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"step-{step}.json"
 
+    def keep_evaluation(self, name: str, content: Any) -> Path:
+        """Beside those of the steps, under a name that no earlier one has."""
+        stem = self.evaluations / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+        names = (path.with_name(f"{path.name}.json") for path in _numbered(stem))
+        self.evaluations.mkdir(exist_ok=True)
+        files.write_json(file := next(each for each in names if not each.exists()), content)
+        return file
+
     def is_outdated(self, step: int) -> bool:
         """Whether the scoring changed after its evaluation. The first is then made again."""
         return 0 < step <= self.info().get("rescored_after", 0)
@@ -185,14 +215,18 @@ class RunFolder:
             files.sync(log)  # or a power cut could leave a checkpoint ahead of its rows
         with files.whole_folder(self.checkpoint(step)) as partial:
             yield partial
-            files.write_json(partial / _MANIFEST, _sizes(partial))
+            write_manifest(partial)
 
     def prune_checkpoints(self, keep: int) -> None:
-        """Only whole ones count towards `keep`."""
+        """Only whole ones count towards `keep`, and only a whole one replaces other weights."""
         kept = self.checkpoint_steps()[-keep:]
+        newest = max(kept, default=0)
         for step in _numbers(self.checkpoints, "checkpoint-"):
-            if step not in kept:
+            if step < newest and step not in kept:
                 files.remove_folder(self.checkpoint(step))
+        for folder in self.set_aside.glob("step-*"):
+            if int(folder.name.split("-")[1]) <= newest:
+                files.remove_folder(folder)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint-{step}"
@@ -200,7 +234,13 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         """Of the whole ones."""
         steps = _numbers(self.checkpoints, "checkpoint-")
-        return [step for step in steps if _is_whole(self.checkpoint(step))]
+        return [step for step in steps if is_whole(self.checkpoint(step))]
+
+    def saved_adapters(self) -> list[Path]:
+        """Every checkpoint, whole or not, and the best adapter. The newest comes first."""
+        steps = {self.checkpoint(n): n for n in _numbers(self.checkpoints, "checkpoint-")}
+        steps |= {self.best: self.best_step()} if self.best.is_dir() else {}
+        return sorted(steps, key=lambda path: -steps[path])
 
     def last_checkpoint_step(self) -> int:
         return max(self.checkpoint_steps(), default=0)
@@ -230,22 +270,34 @@ class RunFolder:
         return self.last_checkpoint_step()
 
     def rewind(self, step: int) -> None:
-        """Forget what came after `step`, as it is about to happen again."""
+        """Take out what came after `step`, as it is about to happen again."""
         self._recover()
-        for folder in (self.path, self.checkpoints, self.evaluations, self.problems):
+        for folder in (
+            self.path,
+            self.checkpoints,
+            self.evaluations,
+            self.problems,
+            self.set_aside,
+        ):
             files.remove_leftovers(folder)
         for later in _numbers(self.checkpoints, "checkpoint-"):
             if later > step:
-                files.remove_folder(self.checkpoint(later))
+                self._set_aside(self.checkpoint(later), later)
         for later in _numbers(self.evaluations, "step-"):
             if later > step:
                 self.evaluation(later).unlink()
         if self.best_step() > step:
-            files.remove_folder(self.best)
+            self._set_aside(self.best, self.best_step())
         last = (step, self.kind == "adapt" or self.evaluation(step).exists())
         drop_late_rows(self.metrics, lambda row: (row["step"], is_evaluation(row)) > last)
         for log in (self.rollouts, self.alarms):
             drop_late_rows(log, lambda row: row["step"] > step)
+
+    def _set_aside(self, weights: Path, step: int) -> None:
+        """They stay until a whole checkpoint has reached their step again."""
+        self.set_aside.mkdir(exist_ok=True)
+        names = _numbered(self.set_aside / f"step-{step}")
+        weights.rename(next(each for each in names if not each.exists()))
 
     @property
     def _replaceable(self) -> tuple[Path, Path]:
@@ -289,16 +341,3 @@ def _numbered(stem: Path) -> Iterator[Path]:
 def _numbers(folder: Path, prefix: str) -> list[int]:
     matches = (re.fullmatch(rf"{prefix}(\d+)(\.json)?", path.name) for path in folder.glob("*"))
     return sorted(int(match[1]) for match in matches if match)
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in folder.iterdir() if file.name != _MANIFEST}
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        return (
-            json.loads((checkpoint / _MANIFEST).read_bytes()).items() <= _sizes(checkpoint).items()
-        )
-    except (OSError, ValueError):
-        return False

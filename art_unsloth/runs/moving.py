@@ -1,42 +1,112 @@
-"""Finding a run's tasks, code and model again after they have moved along with its folder."""
+"""Finding a run's tasks, code and model again after they or the run's folder have moved.
+
+A file is taken from its recorded path while that exists. Failing that, it may have moved along
+with the run, which only its checksum can show. Code has a last resort, the run's own copy.
+"""
 
 import os
+import shutil
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.user_code import split_reference
+from art_unsloth.runs.checksums import checksum
+from art_unsloth.user_code import is_users_file, split_reference
+
+CODE = "code"
 
 
-def relative_paths(settings: Mapping[str, Any], run: Path) -> dict[str, str]:
-    """For each file that the settings name, the way to it from the run folder."""
+def record_paths(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """What run.json keeps about the files that the settings name."""
+    named = _named_files(settings)
     ways = {}
-
-    def note(name: str) -> str:
-        with suppress(OSError, ValueError):  # text that is no path, or another drive
-            if Path(name).is_absolute() and Path(name).exists():
-                ways[name] = os.path.relpath(name, run)
-        return name
-
-    _with_names(settings, note)
-    return ways
+    for file in named:
+        with suppress(ValueError):  # it is on another drive
+            ways[str(file)] = os.path.relpath(file, run)
+    copies = {str(file): str(copy / file.name) for file, copy in _code_folders(settings).items()}
+    sums = {str(file): checksum(file) for file in named if file.is_file()}
+    return {"relative_paths": ways, "code_copies": copies, "paths_sha256": sums}
 
 
-def moved_files(ways: Mapping[str, str], run: Path) -> dict[str, str]:
-    """The new path of each file that is found by its way: a copied project edits its own.
+def copy_code(settings: Mapping[str, Any], run: Path, refresh: bool) -> None:
+    """The Python files that the settings name, and the modules imported from their folders.
 
-    A folder is only followed once the old one is gone, as one of that name may be another model.
+    Without `refresh` only new files are added, as an edit since the start is not what ran.
     """
-    places = {old: os.path.normpath(run / way) for old, way in ways.items()}
-    exists, is_folder = os.path.exists, os.path.isdir  # Path's own raise where they may not read
-    return {
-        old: new for old, new in places.items() if new != old and exists(new) and not is_folder(old)
-    }
+    modules = [module for name, module in [*sys.modules.items()] if name != "__main__"]
+    loaded = [getattr(module, "__dict__", {}).get("__file__") for module in modules]
+    imported = [Path(name) for name in loaded if isinstance(name, str)]
+    for named, copy in _code_folders(settings).items():
+        home = named.resolve().parent
+        inside = (file for file in imported if file.is_relative_to(home) and is_users_file(file))
+        sources = {file.relative_to(home): file for file in inside} | {Path(named.name): named}
+        for name, source in sources.items():
+            target = run / copy / name
+            if source.is_file() and source != target and (refresh or not target.exists()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+
+
+def moved_files(info: Mapping[str, Any], run: Path) -> dict[str, str]:
+    """The new path of each recorded file that is gone. `info` is run.json."""
+    moved = {}
+    copies = {old: run / copy for old, copy in info.get("code_copies", {}).items()}
+    for old, way in info.get("relative_paths", {}).items():
+        if os.path.exists(old):  # noqa: PTH110 (Path's own raises where it may not read)
+            continue
+        found, copy = Path(os.path.normpath(run / way)), copies.get(old)
+        if _is_the_same(found, old, info) and (not copy or _holds_all(found.parent, copy.parent)):
+            moved[old] = str(found)
+        elif copy and copy.is_file():
+            moved[old] = str(copy)
+    return moved
 
 
 def with_new_paths(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str, Any]:
     return _with_names(settings, lambda name: moved.get(name, name))
+
+
+def _is_the_same(found: Path, old: str, info: Mapping[str, Any]) -> bool:
+    """What has no checksum is data, which a resume compares task by task. It is never run."""
+    recorded = info.get("paths_sha256", {}).get(old) or info.get("code_sha256", {}).get(found.name)
+    for key, digest in info.get("files_sha256", {}).items():
+        section, name = key.split(".")
+        recorded = digest if info["settings"][section][name] == old else recorded
+    try:
+        return checksum(found) == recorded if recorded else found.suffix != ".py" and found.exists()
+    except OSError:
+        return False
+
+
+def _holds_all(folder: Path, copy: Path) -> bool:
+    try:
+        return all(
+            checksum(folder / f.relative_to(copy)) == checksum(f) for f in copy.rglob("*.py")
+        )
+    except OSError:
+        return False
+
+
+def _code_folders(settings: Mapping[str, Any]) -> dict[Path, Path]:
+    """For each Python file, where its folder is copied to in the run."""
+    code = [file for file in _named_files(settings) if file.suffix == ".py"]
+    homes = list(dict.fromkeys(file.parent for file in code))
+    return {file: Path(CODE, str(homes.index(file.parent) + 1)) for file in code}
+
+
+def _named_files(settings: Mapping[str, Any]) -> list[Path]:
+    named: dict[Path, None] = {}
+
+    def note(name: str) -> str:
+        with suppress(OSError, ValueError):  # text that is no path
+            if Path(name).is_absolute() and os.access(name, os.R_OK):
+                named[Path(name)] = None
+        return name
+
+    _with_names(settings, note)
+    return list(named)
 
 
 def _with_names(value: Any, change: Callable[[str], str]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from art_unsloth.config import Config, load_config
 from art_unsloth.errors import InputError
+from art_unsloth.runs.checksums import checksum
 from art_unsloth.runs.folder import BEST, RunFolder
 
 
@@ -57,13 +58,34 @@ class Trained:
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """Without the server that the run may have sampled from, which can be long gone."""
         own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
-        return load_config(self.folder.config_source(), {**own_engine, **(overrides or {})})
+        config = load_config(self.folder.config_source(), {**own_engine, **(overrides or {})})
+        config.model.revision = self.folder.revision_for(config.model)
+        self._require_same_weights(Path(config.model.name))
+        return config
+
+    def _require_same_weights(self, model: Path) -> None:
+        """A folder that the user names in place of the run's is the user's choice."""
+        info = self.folder.info()
+        recorded = info.get("files_sha256", {}).get("model.name")
+        if (
+            recorded
+            and str(model) == info["settings"]["model"]["name"]
+            and model.is_dir()
+            and checksum(model) != recorded
+        ):
+            raise InputError(
+                f"{model} does not hold the model that {self.folder.path.name} was trained on.",
+                f"Restore it. To use other files, name their folder in {self.folder.config}.",
+                "model.name",
+            )
+
+    def summary(self) -> dict[str, Any]:
+        """The run's; empty until it has finished."""
+        return json.loads(self.folder.summary.read_bytes()) if self.folder.summary.exists() else {}
 
     def measured(self) -> dict[str, Any] | None:
         """Its gain on held-out tasks, as in summary.json, if the run measured that."""
-        if not self.folder.summary.exists():
-            return None
-        summary = json.loads(self.folder.summary.read_bytes())
+        summary = self.summary()
         best = summary.get(BEST) or {}
         if self.is_best:
             return best.get("eval") if best.get("step") == self.step else None

@@ -18,7 +18,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.config.schema import WandbSettings
+from art_unsloth.config.schema import Config, WandbSettings
 from art_unsloth.runs import wandb_child
 from art_unsloth.runs.wandb_child import EVAL_STEP, STEP
 from art_unsloth.types import Message, Rollout
@@ -39,6 +39,16 @@ _CLIENT_SETTINGS: dict[str, Any] = {
     "finish_timeout_raises": True,
     "resume": "allow",
 }
+
+
+def settings_to_send(config: Config) -> dict[str, Any]:
+    """Free-form options may hold a password, so their values stay here unless the user asks."""
+    settings = config.model_dump(mode="json")
+    for holder in (
+        () if config.wandb.log_options else (settings["env"], *(settings["rewards"] or ()))
+    ):
+        holder["options"] = dict.fromkeys(holder["options"], "[not sent]")
+    return settings
 
 
 class WandbLog:

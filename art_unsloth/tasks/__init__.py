@@ -12,9 +12,11 @@ from art_unsloth.tasks import addition, calculator, countdown, letters, sql
 from art_unsloth.types import Task, ToolCall, derive_seed
 
 DEFAULT_COUNT = 2000
+RANDOM_LAKE = "ArtUnsloth/RandomFrozenLake-v0"
 _GIVE_UP_AFTER = 1000  # draws in a row that bring nothing new
 
 Draw = Callable[[random.Random], Task]
+MapOf = Callable[[int], str]  # from a seed
 
 
 @dataclass(frozen=True)
@@ -33,23 +35,33 @@ class BuiltInTask:
         options = settings.options if is_another_game else own.options | settings.options
         return own.model_copy(update={**given, "options": options})
 
-    def generate(self, count: int, data: DataSettings, held_out: bool) -> list[Task]:
-        """Distinct tasks. A question's own hash decides its side, whatever the seed."""
-        return list(itertools.islice(self._distinct(data, held_out), count))
+    def generate(
+        self, count: int, data: DataSettings, held_out: bool, map_of: MapOf | None = None
+    ) -> list[Task]:
+        """Distinct tasks. A question's own hash decides its side, whatever the seed.
 
-    def _distinct(self, data: DataSettings, held_out: bool) -> Iterator[Task]:
+        In a game whose seeds repeat its maps, the map is the question.
+        """
+        return list(itertools.islice(self._distinct(data, held_out, map_of), count))
+
+    def _distinct(self, data: DataSettings, held_out: bool, map_of: MapOf | None) -> Iterator[Task]:
         draw, rng = self.make_draw(data), random.Random(data.seed)
         seen: set[object] = set()
         misses = 0
         while misses < _GIVE_UP_AFTER:
             task = draw(rng)
             identity = task.question or task.seed
-            key = derive_seed(identity)
+            seed, info = derive_seed(identity), task.info
+            is_held_out = seed % 5 == 0
+            if map_of and not task.prompt:
+                identity = map_of(seed)
+                # Half, as a fifth of a small lake's maps would be too few for a verdict.
+                info, is_held_out = {"map": identity}, derive_seed(identity) % 2 == 0
             misses += 1
-            if identity not in seen and (key % 5 == 0) == held_out:
+            if identity not in seen and is_held_out == held_out:
                 seen.add(identity)
                 misses = 0
-                yield Task(task.prompt, task.answer, task.info, seed=key)
+                yield Task(task.prompt, task.answer, info, seed)
 
 
 def _only_a_seed(rng: random.Random) -> Task:
@@ -68,12 +80,11 @@ BUILT_IN_TASKS = {
     "countdown": BuiltInTask(
         lambda _: countdown.draw, (countdown.correctness,), frozenset({"numbers", "target"})
     ),
-    "frozenlake": _game(
-        6, 4, id="ArtUnsloth/RandomFrozenLake-v0", kwargs={"size": 3}, invalid_penalty=0.1
-    ),
+    "frozenlake": _game(6, 4, id=RANDOM_LAKE, kwargs={"size": 3}, invalid_penalty=0.1),
     "letters": BuiltInTask(lambda _: letters.draw),
     "seeds": BuiltInTask(lambda _: _only_a_seed),
     "sql": BuiltInTask(sql.Questions, env="sql", solve=sql.solve),
+    "sums": BuiltInTask(lambda _: lambda rng: addition.draw(rng, addition.MISLEADING_STORIES)),
     "tetris": _game(
         14, 8, id="ArtUnsloth/Tetris-v0", kwargs={"actions": "experts"}, invalid_penalty=0.1
     ),

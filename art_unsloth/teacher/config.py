@@ -41,7 +41,7 @@ class LLMRewardConfig:
     max_tokens: int = 128
     model: str | None = None
     base_url: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str | None = None
     vlm_device: str = "auto"
     timeout: float = 120.0
     max_failures: int = 10

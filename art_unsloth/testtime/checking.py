@@ -30,7 +30,7 @@ def as_training(config: Config) -> Config:
     grpo.max_steps = adapt.max_cycles * adapt.max_adaptation_steps
     derived.model.gpu_memory_utilization = config.model.gpu_memory_utilization or GPU_SHARE
     derived.data, derived.env, derived.sft = DataSettings(), EnvSettings(), SftSettings()
-    derived.eval = EvalSettings(size=0)
+    derived.eval = EvalSettings(size=0, retention=False)
     return derived
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from art_unsloth.runs.step_log import Row
-from art_unsloth.training.evaluation import direction
+from art_unsloth.training.verdict import FEWEST_TASKS, direction, figures
 
 _VERDICTS = {
     1: "Adapting beat the control.",
@@ -49,12 +49,11 @@ def conclusions(summary: dict[str, Any]) -> list[str]:
         lines.append(f"{gain['metric']} on {gain['n']} of {len(summary['problems'])} problems:")
         lines += [f"  {_LABELS[name]}: {_change(each)}" for name, each in comparisons.items()]
     headline = next(each for each in summary["suites"].values() if each["gain"] == summary["eval"])
+    if headline["over_control"]["n"] < FEWEST_TASKS:
+        return [*lines, "That is too few problems to tell whether adapting beats the control."]
     return [*lines, _VERDICTS[direction(headline["over_control"])]]
 
 
 def _change(comparison: dict[str, Any]) -> str:
-    before, after, interval = (comparison[key] for key in ("before", "after", "interval"))
-    within = (
-        f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}" if interval else "too few to tell"
-    )
-    return f"{before:.3f} -> {after:.3f} ({after - before:+.3f}, {within})"
+    before, after, gain, span = figures(comparison)
+    return f"{before} -> {after} ({gain}, {f'95% interval {span}' if span else 'too few to tell'})"

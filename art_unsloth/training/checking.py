@@ -1,6 +1,7 @@
 """Everything that can be settled before any weights load: a Job, or all that stands in its way."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,11 +15,12 @@ from art_unsloth.errors import InputError, Problem, UnreachableError, collecting
 from art_unsloth.memory_plan.estimates import plan_memory
 from art_unsloth.memory_plan.plan import Load, Plan
 from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
-from art_unsloth.model_files import find_model_file, is_at_hand
+from art_unsloth.model_files import find_model_file, hub_commit, is_at_hand
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import Rules
 from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.training.context import context_limit
+from art_unsloth.training.decoding import choose_decoding, evaluation_length
 from art_unsloth.training.job import Job, Report
 from art_unsloth.training.planning import (
     estimated_prompt_tokens,
@@ -26,6 +28,7 @@ from art_unsloth.training.planning import (
     report_plan,
     report_server_plan,
 )
+from art_unsloth.training.retention import RETENTION_CONTEXT
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.training.workload_check import WorkloadCheck
 from art_unsloth.types import Kind
@@ -52,6 +55,7 @@ def check_job(
     check = _Check(config.model_copy(deep=True), given, found, vram, force)
     check.run(kind)
     check.leave_room(prompt_room)
+    check.check_room_to_finish()
     check.check_memory(kind, fit)
     check.settle_precision()
     is_unsloth = check.plan and check.plan.target.backend == "unsloth"
@@ -98,7 +102,8 @@ class _Check:
                 "The data set is not fetched either, so its prompts are taken as short."
             )
             return
-        self.work.check_data(kind, self.architecture, self.chat)
+        seen = self.start.seen() if self.start else set()
+        self.work.check_data(kind, self.architecture, self.chat, seen)
         self.problems[:] = dict.fromkeys(self.problems)  # two parts may meet the same fault
 
     @contextmanager
@@ -112,15 +117,45 @@ class _Check:
                 self.notes.append(error.problems[0].cause)
 
     def context_lengths(self) -> tuple[int, int]:
-        """For an episode, and for the longest of episodes and transcripts."""
+        """For a training episode, and for the longest of all episodes and transcripts."""
         completion = self.config.grpo.max_completion_length
         context = self.config.model.max_seq_length or self.prompt_tokens + completion
-        return context, max(context, self.work.lessons.context_length if self.work.lessons else 0)
+        transcript = self.work.lessons.context_length if self.work.lessons else 0
+        return context, max(context, transcript, self.evaluation_tokens())
+
+    def evaluation_tokens(self) -> int:
+        """Of the longest episode that is evaluated, with its prompt, within the model's context."""
+        config, work = self.config, self.work
+        prompts = [each.prompt_tokens for each in work.also]
+        prompts += [self.prompt_tokens] if work.evaluation else []
+        wanted = max(prompts) + evaluation_length(config) if prompts else 0
+        wanted = max(wanted, RETENTION_CONTEXT * config.eval.retention)
+        return min(wanted, self.context_limit() or wanted)
+
+    def context_limit(self) -> int | None:
+        native = self.architecture.context_length if self.architecture else None
+        return self.config.model.max_seq_length or native
+
+    def check_room_to_finish(self) -> None:
+        config, limit = self.config, self.context_limit()
+        length, asked = evaluation_length(config), config.eval.max_completion_length
+        if not (limit and self.work.evaluation) or self.prompt_tokens + length <= limit:
+            return
+        cause = (
+            f"The context of {limit} tokens leaves the longest prompt {limit - self.prompt_tokens} "
+            f"for its evaluation, and not {length}."
+        )
+        if asked and asked >= limit:
+            fix = "Lower it, or raise model.max_seq_length."
+            self.problems.append(Problem(cause, fix, "eval.max_completion_length"))
+        else:
+            self.notes.append(f"{cause} The result will say how many replies were cut off.")
 
     def job(self, kind: Kind) -> Job:
         assert self.choice and self.architecture and self.chat and self.work.env
         completion = self.config.grpo.max_completion_length
         context, longest = self.context_lengths()
+        length = min(evaluation_length(self.config), self.context_limit() or sys.maxsize)
         return Job(
             kind,
             self.config,
@@ -131,9 +166,12 @@ class _Check:
             self.work.evaluation or [],
             self.work.metric,
             longest,
+            choose_decoding(self.config, self.chat, length),
+            self.work.split,
             self.start,
             self.work.lessons,
             self.plan,
+            self.work.also,
         )
 
     def check_model(self) -> None:
@@ -177,20 +215,19 @@ class _Check:
         return bool(load and plan_memory(config, load).verdict == "does not fit")
 
     def load_model_files(self) -> None:
-        name = self.config.model.name
+        model = self.config.model
         with self.part("model.name"):
-            self.architecture = Architecture.load(name)
-            if not self.vram or find_model_file(name, "tokenizer_config.json"):
-                self.chat = ChatFormat.load(name)
+            model.revision = hub_commit(model.source)  # so that every file comes from one upload
+            self.architecture = Architecture.load(model.source)
+            if not self.vram or find_model_file(model.source, "tokenizer_config.json"):
+                self.chat = ChatFormat.load(model.source)
 
     def leave_room(self, tokens: int) -> None:
         config, work = self.config, self.work
         self.prompt_tokens = work.prompt_tokens or estimated_prompt_tokens(work.tasks, work.env)
         self.prompt_tokens += tokens
         self.mean_prompt_tokens = work.mean_prompt_tokens and work.mean_prompt_tokens + tokens
-        if limit := config.model.max_seq_length or (
-            self.architecture and self.architecture.context_length
-        ):
+        if limit := self.context_limit():
             room = max(1, limit - config.grpo.max_completion_length)
             self.prompt_tokens = min(self.prompt_tokens, room)
 
@@ -208,9 +245,18 @@ class _Check:
         transcript = (
             self.work.lessons.context_length if self.work.lessons else self.work.transcript_tokens
         )
-        evaluated = len(self.work.evaluation or ())
+        evaluated = max([len(self.work.evaluation or ()), *(len(x.tasks) for x in self.work.also)])
         mean = min(self.mean_prompt_tokens, self.prompt_tokens)
-        load = Load(shape, target, self.prompt_tokens, transcript, kind != "sft", evaluated, mean)
+        load = Load(
+            shape,
+            target,
+            self.prompt_tokens,
+            transcript,
+            kind != "sft",
+            evaluated,
+            mean,
+            self.evaluation_tokens(),
+        )
         self.plan = plan = plan_memory(config, load)
         report_plan(plan, config, load, self.report, fit, self.force)
         if config.grpo.uses_server and not (config.grpo.vllm_server_base_url or self.vram):
@@ -239,6 +285,13 @@ class _Check:
                 self.notes.append(f"lora.{key} is {value}, as model.adapter has it.")
         if start.base_model not in (None, self.config.model.name):
             self.notes.append(f"model.adapter was trained on {start.base_model}.")
+        else:
+            self.config.model.revision = self.config.model.revision or start.base_revision
+        if not start.seen():
+            self.notes.append(
+                "model.adapter has no seen_tasks.txt, so it may have been trained on tasks that "
+                "are held out here. If so, give new tasks in data.eval."
+            )
         self.config.lora = start.lora
         if self.config.model.load_in_4bit == "auto" and start.is_4bit is not None:
             self.config.model.load_in_4bit = start.is_4bit

@@ -16,12 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.hardware import describe_hardware
 from art_unsloth.config import Config
+from art_unsloth.data.columns import shared_system_prompt
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
+from art_unsloth.runs.kept_tasks import keep_tasks
 from art_unsloth.runs.step_log import last_step, read_rows
-from art_unsloth.runs.wandb_log import WandbLog
+from art_unsloth.runs.wandb_log import WandbLog, settings_to_send
+from art_unsloth.training.context import opening_of
 from art_unsloth.training.digests import code_digests, file_digests, tasks_digest
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
@@ -38,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 Work = Callable[["Workplace"], dict[str, Any]]  # returns its part of the summary
 
+_OPENINGS_READ = 4
 _PACKAGES = (
     *("art-unsloth", "torch", "transformers", "trl", "peft", "bitsandbytes"),
     *("unsloth", "unsloth_zoo", "vllm", "wandb"),
@@ -78,6 +82,9 @@ def conduct(
             except BaseException as error:
                 _record_end(folder, error)
                 raise
+            finally:
+                with suppress(OSError):  # a full disk must not hide its own message
+                    folder.copy_late_imports()
     return RunResult(folder.path, folder.adapter, summary)
 
 
@@ -105,6 +112,8 @@ def _record_start(folder: RunFolder, job: Job, stored: Config, force: bool) -> N
         started=known.get("started") or _now(),
         ended=None,
         backend=job.choice.backend,
+        revision=job.config.model.revision,
+        system_prompt=_own_system_prompt(job),
         memory_plan=job.plan and job.plan.as_dict(),
         hardware=describe_hardware(),
         packages=_versions(),
@@ -117,14 +126,28 @@ def _record_start(folder: RunFolder, job: Job, stored: Config, force: bool) -> N
     )
 
 
+def _own_system_prompt(job: Job) -> str | None:
+    """One that the tasks, the transcripts or the environment bring, in place of the setting."""
+    env, tasks = job.rules.env, job.trained_tasks
+    prompts = [task.prompt for task in tasks or (job.lessons.tasks if job.lessons else ())]
+    if env.is_users and tasks:  # it may be slow to reset
+        prompts = [opening_of(task, env)[0] for task in tasks[:_OPENINGS_READ]]
+    shared = shared_system_prompt(prompts)
+    return None if shared == job.config.data.system_prompt else shared
+
+
 def _prepare(folder: RunFolder, job: Job, changes: list[str], is_resumed: bool) -> None:
     if job.kind != "adapt" and not (folder.path / SEEN_TASKS).exists():
-        record_seen(folder.path, job)
+        record_seen(folder.path, job, job.trained_tasks)
+    keep_tasks(folder.eval_tasks, job.eval_tasks)
     step = folder.saved_step()
     folder.rewind(step)
     logger.info("Run folder: %s", folder.path)
     if is_resumed:
         logger.info("Resuming after step %d.", step)
+    for file in folder.info()["code_copies"]:
+        if Path(file).is_relative_to(folder.path):
+            logger.warning("The original code is gone, so the run uses its own copy, %s.", file)
     for change in changes:
         logger.warning("Since the run last started: %s", change)
     logger.info("Backend: %s, because %s.", job.choice.backend, job.choice.reason)
@@ -137,7 +160,7 @@ def _load_and_work(
     wandb = WandbLog(
         config.wandb,
         folder=folder.path,
-        config=stored.model_dump(mode="json"),
+        config=settings_to_send(stored),
         run_id=info["id"],
         logged_through=info["furthest_step"] if "wandb" in info else None,
     )

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.config import Config
+from art_unsloth.runs.checksums import checksum
 from art_unsloth.training.job import Job
 from art_unsloth.user_code import split_reference
-
-_MODEL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_SAMPLES_A_FILE, _SAMPLE_BYTES = 128, 4096
 
 
 def tasks_digest(job: Job) -> str:
@@ -41,27 +39,9 @@ def _as_json(value: Any) -> Any:
 
 def file_digests(config: Config) -> dict[str, str]:
     """By setting: of a local model and of a database."""
-    digests = {}
-    if (model := Path(config.model.name)).is_dir():
-        digests["model.name"] = _model_digest(model)
-    if (database := Path(config.data.database or "")).is_file():
-        with database.open("rb") as file:
-            digests["data.database"] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
-
-
-def _model_digest(model: Path) -> str:
-    """The weights are sampled, as reading all of them would take a minute."""
-    digest = hashlib.sha256()
-    for small in filter(Path.is_file, map(model.joinpath, _MODEL_FILES)):
-        digest.update(small.read_bytes())
-    for weights in sorted([*model.glob("*.safetensors")] or model.glob("pytorch_model*.bin")):
-        with weights.open("rb") as file:
-            size = weights.stat().st_size
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    model, database = Path(config.model.name), Path(config.data.database or "")
+    digests = {"model.name": checksum(model)} if model.is_dir() else {}
+    return digests | ({"data.database": checksum(database)} if database.is_file() else {})
 
 
 def code_digests(config: Config) -> dict[str, str]:

@@ -1,25 +1,27 @@
-"""Scores on held-out tasks, and the paired gain between two evaluations."""
+"""Playing the held-out tasks, with a model or with one constant answer."""
 
-import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
+from art_unsloth.audit.constant import commonest_answer
 from art_unsloth.memory_plan.estimates import evaluated_at_once
-from art_unsloth.rewards.scoring import add_up, mean_of_scored, score_groups
+from art_unsloth.rewards.building import judge_of
+from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.job import Job
 from art_unsloth.training.metrics import tool_metrics
+from art_unsloth.training.verdict import compare
 from art_unsloth.training.workload import TOTAL
-from art_unsloth.types import Reward, Rollout, Sampler, derive_seed
+from art_unsloth.types import Request, Reward, Rollout, Sample, Sampler, Sampling, derive_seed
 
 T = TypeVar("T")
-
-# Student's t for a two-sided 95% interval, at 1 to 10 degrees of freedom.
-_T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+_LOOP_CHARACTERS = 40
 
 
 def evaluate(
@@ -29,25 +31,99 @@ def evaluate(
 
     A relative reward scores a win over `baseline`, the rows of the run's first evaluation.
     """
-    grpo, sampling = job.config.grpo, job.sampling(job.config.eval.temperature)
-    rules = replace(job.rules, rewards=[each for each in job.rules.rewards if not each.relative])
+    config, length = job.config, job.decoding.max_completion_length
+    needed = min(length, job.rules.max_completion_length)
+    rules = replace(
+        job.rules,
+        rewards=[each for each in job.rules.rewards if not each.relative],
+        max_completion_length=needed,
+        spare_tokens=length - needed,
+        context_length=job.context_length,
+    )
     rollouts: list[Rollout] = []
     # vLLM and Unsloth's own sampler queue what they have no room for.
-    queues = job.choice.backend == "unsloth" or grpo.uses_server
-    size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(rules.context_length)
+    queues = job.choice.backend == "unsloth" or config.grpo.uses_server
+    size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(job.context_length)
+    seed = derive_seed(config.grpo.seed, "eval", attempt)
     for start in range(0, len(job.eval_tasks), size):
-        tasks, seed = (
-            job.eval_tasks[start : start + size],
-            derive_seed(grpo.seed + attempt * 2**32, "eval", start),
-        )
+        tasks = job.eval_tasks[start : start + size]
         with sampler.session():
-            rollouts += [rollout for (rollout,) in play(tasks, 1, rules, sampler, sampling, seed)]
+            groups = play(tasks, 1, rules, sampler, job.decoding, seed, first_index=start)
+        rollouts += [rollout for (rollout,) in groups]
     for reward in job.rules.rewards:
         if reward.relative:
             _score_wins(reward, rollouts, baseline)
     for rollout in rollouts:
         add_up([rollout], job.rules.rewards)
-    return [rollout_row(rollout) for rollout in rollouts]
+    conditions = {
+        "source": config.data.eval or config.data.train,
+        "decoding": asdict(job.decoding),
+        **({"judge": config.judge.model} if judge_of(job.rules.rewards) else {}),
+    }
+    return [
+        {
+            **rollout_row(rollout),
+            "task": job.split.digest(rollout.task),
+            "cut_off": _is_cut_off(rollout),
+            "needed_room": not config.eval.max_completion_length and _needed_room(rollout),
+            **conditions,
+        }
+        for rollout in rollouts
+    ]
+
+
+def _is_cut_off(rollout: Rollout) -> bool:
+    return rollout.has_cut_reply or rollout.stop_reason == "token_limit"
+
+
+def _needed_room(rollout: Rollout) -> bool:
+    """A reply that is repeating itself would not have finished with any number of tokens."""
+    return _is_cut_off(rollout) and rollout.text.count(rollout.text[-_LOOP_CHARACTERS:]) < 2
+
+
+def evaluate_constant(job: Job, before: Sequence[Row], after: Sequence[Row]) -> list[Row]:
+    """The rows of a model that always gives the commonest answer. None if no answer is common.
+
+    It is tried bare, and as the trained model words it, since a reward may ask for a form.
+    """
+    sides = (job.eval_tasks, job.tasks) if job.eval_tasks and not job.has_win_rate else ()
+    if not (common := next(filter(None, map(commonest_answer, sides)), None)):
+        return []
+    answered = [
+        (row[TOTAL], row["completion"][-1]["content"])
+        for task, row in zip(job.eval_tasks, after, strict=True)
+        if common.is_answer_of(task) and row["completion"][-1:] and "error" not in row
+        if row["completion"][-1]["role"] == "assistant"
+    ]
+    worded = [text for (_, text), _ in sorted(Counter(answered).items(), key=_merit)[-1:]]
+    tried = []
+    for reply in dict.fromkeys([common.answer, *worded]):
+        talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+        sampler = _ConstantSampler(job.rules.chat.transcript(talk).completion_ids)
+        rows = evaluate(job, sampler, before)
+        if (score := compare(rows, rows, job.metric, job.rules.rewards)["after"]) is not None:
+            tried.append((score, rows))
+    return max(tried, key=lambda each: each[0])[1] if tried else []
+
+
+def _merit(counted: tuple[tuple[float, str], int]) -> tuple[float, int]:
+    (total, _), count = counted
+    return total, count
+
+
+@dataclass(frozen=True)
+class _ConstantSampler:
+    token_ids: list[int]
+
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        replies = [self.token_ids[: request.max_tokens] for request in requests]
+        return [
+            Sample(ids, [0.0] * len(ids), "stop" if ids == self.token_ids else "length")
+            for ids in replies
+        ]
 
 
 def _score_wins(reward: Reward, rollouts: list[Rollout], baseline: Sequence[Row] | None) -> None:
@@ -80,71 +156,12 @@ def measuring_half(items: Sequence[T]) -> Sequence[T]:
     return items[1::2]
 
 
-def evaluation_metrics(rows: Sequence[Row]) -> dict[str, float]:
-    means = {name: mean_of_scored(scores_of(rows, name)) for name in [*rows[0]["scores"], TOTAL]}
+def evaluation_metrics(rows: Sequence[Row], rewards: Sequence[Reward] = ()) -> dict[str, float]:
+    names = [*rows[0]["scores"], TOTAL]
+    means = {name: compare(rows, rows, name, rewards)["after"] for name in names}
     means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
+    if "cut_off" in rows[0]:
+        means["completions/clipped_ratio"] = statistics.fmean(row["cut_off"] for row in rows)
     if any("tools" in row for row in rows):
         means |= tool_metrics([row["completion"] for row in rows])
     return {f"eval/{name}": mean for name, mean in means.items() if mean is not None}
-
-
-def compare(before: Sequence[Row], after: Sequence[Row], metric: str) -> dict[str, Any]:
-    """Over the tasks that were scored both times."""
-    both = zip(scores_of(before, metric), scores_of(after, metric), strict=True)
-    return paired(both, metric)
-
-
-def paired(scores: Iterable[tuple[float | None, float | None]], metric: str) -> dict[str, Any]:
-    pairs = [(old, new) for old, new in scores if old is not None and new is not None]
-    return {
-        "metric": metric,
-        "n": len(pairs),
-        "before": mean_of_scored([old for old, _ in pairs]),
-        "after": mean_of_scored([new for _, new in pairs]),
-        "interval": paired_interval(pairs),
-    }
-
-
-def direction(comparison: dict[str, Any]) -> int:
-    """1 for better and -1 for worse, beyond noise; else 0."""
-    low, high = comparison["interval"] or (0, 0)
-    return (low > 0) - (high < 0)
-
-
-def verdict(comparison: dict[str, Any]) -> str:
-    if comparison["interval"] is None:
-        return "That is too few tasks to tell."
-    words = ("The difference is within noise.", "The model got better.", "The model got worse.")
-    return words[direction(comparison)]
-
-
-def paired_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:
-    """The 95% interval of the mean gain; None where there is too little to tell."""
-    gains = [new - old for old, new in pairs]
-    values = {value for pair in pairs for value in pair}
-    has_ties = len({round(gain, 9) for gain in gains}) < len(gains)
-    if pairs and (values <= {0, 1} or has_ties):
-        return _stepped_interval(gains, span=max(max(values) - min(values), 1.0))
-    if len(gains) < 2:
-        return None
-    degrees = len(gains) - 1
-    t = _T_95[degrees - 1] if degrees <= len(_T_95) else 1.96 + 2.372 / degrees + 3.1 / degrees**2
-    mean, margin = statistics.fmean(gains), t * statistics.stdev(gains) / math.sqrt(len(gains))
-    return [mean - margin, mean + margin]
-
-
-def _stepped_interval(gains: list[float], span: float) -> list[float]:
-    """For scores that come in steps, where a few equal gains would look certain.
-
-    One made-up win and one loss are added. For pass or fail this is Bonett and Price's interval.
-    `span` bounds a gain, and sizes the made-up ones if no score changed.
-    """
-    gain, step = statistics.fmean(gains), max(map(abs, gains)) or span
-    padded = [*gains, step, -step]
-    centre = statistics.fmean(padded)
-    margin = 1.96 * statistics.pstdev(padded) / math.sqrt(len(padded))
-    return [min(gain, max(-span, centre - margin)), max(gain, min(span, centre + margin))]
-
-
-def scores_of(rows: Sequence[Row], name: str) -> list[float | None]:
-    return [None if "error" in row else row["scores"].get(name, row[TOTAL]) for row in rows]

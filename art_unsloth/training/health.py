@@ -9,6 +9,7 @@ from typing import Any
 
 from art_unsloth.backends.choice import wider_type_advice
 from art_unsloth.config import Config
+from art_unsloth.training.verdict import direction
 from art_unsloth.types import Reward
 
 Metrics = dict[str, Any]
@@ -70,8 +71,7 @@ class Health:
 
     def evaluation_alarms(self, since_best: dict[str, Any], best_step: int) -> Iterator[Alarm]:
         """`since_best` compares the newest evaluation with the best one before it."""
-        interval = since_best["interval"]
-        if interval and interval[1] < 0 and self._mean("reward") > self._at_first("reward"):
+        if direction(since_best) < 0 and self._mean("reward") > self._at_first("reward"):
             yield Alarm(
                 "evaluation_falls",
                 f"Training reward has risen, but held-out {since_best['metric']} fell from "

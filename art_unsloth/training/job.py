@@ -1,18 +1,24 @@
 """A run that has passed its check, and the report of that check."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.choice import Choice
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
+from art_unsloth.data.split import Split
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.memory_plan.plan import Plan
 from art_unsloth.rollout.episodes import Rules
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.step_log import read_rows
 from art_unsloth.training.context import opening_ids
+from art_unsloth.training.regression_sets import RegressionSet
 from art_unsloth.training.transcripts import Lessons
-from art_unsloth.types import Kind, Sampling, Task
+from art_unsloth.training.verdict import with_spans
+from art_unsloth.types import Decoding, Kind, Sampling, Task
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,13 @@ class Job:
     tasks: list[Task]
     eval_tasks: list[Task]
     metric: str
-    context_length: int  # for the model: the longest episode or transcript
+    context_length: int  # for the model: the longest episode or transcript, evaluated ones too
+    decoding: Decoding
+    split: Split
     start: StartAdapter | None = None
     lessons: Lessons | None = None
     plan: Plan | None = None
+    also: Sequence[RegressionSet] = ()
     processes: int = 1
 
     @property
@@ -45,6 +54,19 @@ class Job:
     def has_win_rate(self) -> bool:
         """Whether the metric only says which of two rollouts is the better."""
         return any(reward.relative and reward.name == self.metric for reward in self.rules.rewards)
+
+    @property
+    def warms_up(self) -> bool:
+        return self.kind == "grpo" and self.lessons is not None
+
+    @property
+    def trained_tasks(self) -> list[Task]:
+        return self.tasks if self.kind == "grpo" else []
+
+    def knowing_spans(self, folder: RunFolder) -> "Job":
+        """With what the run's rollouts show of its rewards, which a verdict needs."""
+        rewards = with_spans(self.rules.rewards, read_rows(folder.rollouts))
+        return replace(self, rules=replace(self.rules, rewards=rewards))
 
     def sampling(self, temperature: float | None = None) -> Sampling:
         grpo = self.config.grpo

@@ -1,11 +1,15 @@
 """Whether a run folder can be continued with these settings and tasks."""
 
+import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
-from art_unsloth.config.schema import SECTIONS
+from art_unsloth.config.schema import SECTIONS, LoraSettings
 from art_unsloth.errors import InputError, Problem, excerpt
+from art_unsloth.runs.checksums import MANIFEST, damaged_files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.digests import code_digests, file_digests, tasks_digest, without_folders
 from art_unsloth.training.job import Job
@@ -19,6 +23,11 @@ MAY_CHANGE = (
     *(f"judge.{name}" for name in SECTIONS["judge"].model_fields),  # a failed one has to be mended
     *(f"grpo.{name}" for name in SECTIONS["grpo"].model_fields if name.startswith("vllm_")),
     "eval.every",
+    "eval.retention",
+    "eval.also",
+    # The start is evaluated again.
+    "eval.temperature",
+    "eval.max_completion_length",
     "grpo.max_steps",
     "grpo.save_steps",
     "sft.save_steps",
@@ -40,8 +49,11 @@ MAY_CHANGE = (
 def with_own_start(config: Config, resume: RunFolder | None) -> Config:
     """A resume starts from the run's own weights, whatever has changed on the machine since."""
     config = config.model_copy(deep=True)
-    if resume and config.model.adapter and resume.start_adapter.exists():
-        config.model.adapter = str(resume.start_adapter)  # the original may be gone
+    for stage in (resume, resume.warm_start) if resume and config.model.adapter else ():
+        if stage.start_adapter.exists():
+            config.model.adapter = str(stage.start_adapter)  # the original may be gone
+    if resume:
+        config.model.revision = resume.revision_for(config.model)
     if resume and config.model.load_in_4bit == "auto":
         config.model.load_in_4bit = resume.settings().model.load_in_4bit
     return config
@@ -69,10 +81,13 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
             f"The run's checkpoints are the {backend} backend's, and this is {job.choice.backend}."
         )
         problems.append(Problem(cause, _start_from(folder.checkpoint(done)), "model.backend"))
-    if done < folder.adapter_step():
+    is_warming = job.warms_up and not folder.start_adapter.exists()
+    if not done and (damage := _damage(folder.warm_start if is_warming else folder, job)):
+        problems.append(damage)
+    elif done < folder.adapter_step():
         cause = "The run's last checkpoint is gone, and going back would lose its adapter."
         problems.append(Problem(cause, _start_from(folder.adapter)))
-    stages = (folder, folder.warm_start) if job.kind == "grpo" and job.lessons else (folder,)
+    stages = (folder, folder.warm_start) if job.warms_up else (folder,)
     for first in (stage.evaluation(0) for stage in stages if done and job.is_evaluated):
         if not (problems or first.exists()):
             cause = f"{first} is gone, and the gain is measured from it."
@@ -82,6 +97,23 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
         problems.append(Problem(cause, "Restore them, or start a new run.", "data.train"))
     if problems:
         raise InputError.of(problems)
+
+
+def _damage(stage: RunFolder, job: Job) -> Problem | None:
+    """With no whole checkpoint, a resume would start again and drop all that the run has done."""
+    if stage.checkpoint_steps() or not (saved := stage.saved_adapters()):
+        return None
+    if saved == [stage.best] and stage.best_step() < job.config.grpo.num_iterations:
+        return None  # no checkpoint was due yet, and the resume sets that adapter aside
+    faults = ", ".join(damaged_files(saved[0]) or [MANIFEST])
+    why = f"in {saved[0]}, {faults} is missing or damaged"
+    why = "its last checkpoint is gone" if saved[0] == stage.best else why
+    cause = f"The run has no whole checkpoint to resume from: {why}. Nothing has been changed."
+    for adapter in (*saved, stage.adapter):
+        with suppress(InputError):
+            StartAdapter.load(str(adapter), LoraSettings())
+            return Problem(cause, _start_from(adapter))
+    return Problem(cause, "Restore the checkpoints from a backup, or start a new run.")
 
 
 def changed_settings(folder: RunFolder, config: Config, free: Collection[str]) -> list[Problem]:
@@ -117,7 +149,8 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[str]:
 
 
 def _start_from(adapter: Path) -> str:
-    return f"Start a new run from its weights, with --set model.adapter={adapter}."
+    setting = shlex.quote(f"model.adapter={adapter}")
+    return f"Start a new run from its weights, with --set {setting}."
 
 
 def _differences(stored: Config, config: Config) -> dict[str, tuple[object, object]]:

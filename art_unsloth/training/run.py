@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from art_unsloth.audit import quick_audit
@@ -37,7 +38,8 @@ def run_training(
     show_log_messages()
     launch = Launch.current()
     force = force or bool(resume and resume.info().get("forced"))
-    named_adapter, config = config.model.adapter, with_own_start(config, resume)
+    asked, config = config.model, with_own_start(config, resume)
+    given = replace(given, split_version=resume.split_version) if resume else given
     if launch.rank:
         job = check_job(config, given, found, kind, force=force).require_job()
         return assist(launch, across(job, launch))
@@ -49,7 +51,7 @@ def run_training(
     if config.health.audit and job.kind == "grpo" and not resume:
         _warn_of_cheats(job)
     stored, job = _as_stored(job, given), across(job, launch)
-    stored.model.adapter = named_adapter
+    stored.model.adapter, stored.model.revision = asked.adapter, asked.revision
     require_same = functools.partial(require_same_run, folder, stored, job) if resume else None
     return lead(launch, lambda work: conduct(job, folder, stored, work, require_same, force))
 

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,6 +38,21 @@ class Workplace:
     def write_adapter(self, folder: Path) -> None:
         adapter.save(self.backend.model, folder)
         self.backend.tokenizer.save_pretrained(folder)
+
+    def at_start(self) -> AbstractContextManager[None]:
+        """The model holds the adapter that this folder's stage started from, or none."""
+        start = self.folder.start_adapter
+        return self.holding(start if start.exists() else None)
+
+    @contextmanager
+    def holding(self, saved: Path | None) -> Iterator[None]:
+        model = self.backend.model
+        with adapter.swapped(model, adapter.snapshot(model)):
+            if saved:
+                adapter.load(model, saved)
+            else:
+                adapter.load_any(model, None)
+            yield
 
 
 class Stage:
@@ -129,7 +144,7 @@ class Stage:
         logger.info("Evaluating on what was held out.")
         with self.between_steps():
             rows = measure(read_evaluation(self._folder, 0) if self.step else None)
-        metrics = evaluation_metrics(rows)
+        metrics = evaluation_metrics(rows, self._place.job.rules.rewards)
         self._folder.log_metrics(self.step, metrics)
         path.parent.mkdir(exist_ok=True)
         files.write_json(path, rows)

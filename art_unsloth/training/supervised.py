@@ -41,8 +41,8 @@ def train_supervised(place: Workplace) -> None:
     if stage.step < lessons.steps:
         with stage.training(), explaining_failures(job.config, is_supervised=True):
             trainer.run(after_step, stage.checkpoint)
+    if job.kind == "sft" and (job.eval_tasks or job.also or job.config.eval.retention):
+        with stage.between_steps():  # or a stale sampler would report the base model's score again
+            guard_sampler(backend.sampler, backend.make_trainer(job.config), job.probe_prompt())
     if job.kind == "sft" and job.is_evaluated:
-        if job.eval_tasks:  # or a stale sampler would report the base model's score again
-            with stage.between_steps():
-                guard_sampler(backend.sampler, backend.make_trainer(job.config), job.probe_prompt())
         stage.evaluate(measure)

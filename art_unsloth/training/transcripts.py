@@ -15,7 +15,7 @@ from art_unsloth.data.conversations import (
     load_conversations,
 )
 from art_unsloth.data.sources import is_file_source, tasks_from_python
-from art_unsloth.data.split import hold_out, prompt_key
+from art_unsloth.data.split import Split
 from art_unsloth.envs.building import BUILT_IN_ENVS
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.envs.tools import as_result, by_name
@@ -67,13 +67,14 @@ def read_conversations(config: Config, given: Given) -> list[Conversation]:
     elif source in BUILT_IN_TASKS:
         found = demonstrations(source, config)
     elif _is_run(source):
-        found = best_rollouts(RunFolder.existing(Path(source)), config.sft.top_share)
+        best_first = best_rollouts(RunFolder.existing(Path(source)), config.sft.top_share)
+        found = best_first[: config.sft.max_samples]
     elif "/" in source or is_file_source(source):
         found = load_conversations(source, config.data, config.data.train_split)
     else:
         cause = f"{source!r} is not a file, a run, a built-in task or a hub data set."
         raise InputError(cause, suggest(source, _demonstrable()))
-    if not (conversations := list(itertools.islice(found, config.sft.max_samples))):
+    if not (conversations := given.split(config).sample(found, config.sft.max_samples)):
         raise InputError(f"{source} has no transcripts.", "Add at least one.")
     return conversations
 
@@ -123,17 +124,20 @@ def best_rollouts(run: RunFolder, top_share: float) -> list[Conversation]:
     return list(chosen.values())
 
 
-def evaluation_prompts(tasks: list[Task], trained: list[Task], env: EnvSpec) -> set[Hashable]:
+def evaluation_prompts(
+    tasks: list[Task], trained: list[Task], env: EnvSpec, split: Split
+) -> set[Hashable]:
     """As the model sees them. An opening that several tasks share gives no task away."""
     if not env.is_users:
-        return set(map(prompt_key, tasks))
-    keys = [prompt_key(Task(opening_of(task, env)[0])) for task in [*tasks, *trained[:1]]]
+        return set(map(split.key, tasks))
+    keys = [split.key(Task(opening_of(task, env)[0])) for task in [*tasks, *trained[:1]]]
     return {key for key in keys[: len(tasks)] if keys.count(key) == 1}
 
 
 def prepare_lessons(
     conversations: list[Conversation],
     barred: set[Hashable] | None,
+    split: Split,
     chat: ChatFormat,
     tools: list[ToolSchema],
     config: Config,
@@ -143,16 +147,18 @@ def prepare_lessons(
     """`barred` are the evaluation's prompts; without it, transcripts are held out instead."""
     held: list[Conversation] = []
     if barred is None:
-        if config.data.eval and config.eval.size:
-            listed = load_conversations(config.data.eval, config.data, config.data.eval_split)
-            held = list(listed)
-        else:
-            tasks = [each.task for each in conversations]
-            _, picked = hold_out(tasks, config.eval.size, config.data.seed, prompt_key)
-            keys = set(map(prompt_key, picked))
-            held = [each for each in conversations if prompt_key(each.task) in keys]
-        barred = {prompt_key(each.task) for each in held}
-    kept = [each for each in conversations if prompt_key(each.task) not in barred]
+        has_file = bool(config.data.eval and config.eval.size)
+        pool = conversations
+        if has_file:
+            pool = list(
+                load_conversations(str(config.data.eval), config.data, config.data.eval_split)
+            )
+        tasks, size = [each.task for each in pool], config.eval.size
+        picked = split.pick(tasks, size) if has_file else split.hold_out(tasks, size)[1]
+        places = {id(task): place for place, task in enumerate(tasks)}
+        held = [pool[places[id(task)]] for task in picked]
+        barred = set(map(split.key, tasks if has_file else picked))
+    kept = [each for each in conversations if split.key(each.task) not in barred]
     if not held and len(kept) < len(conversations):
         count = len(conversations) - len(kept)
         notes.append(f"{count} transcripts answer an evaluation task, and are left out.")
@@ -184,7 +190,6 @@ def prepare_lessons(
     sft = config.sft
     batches = math.ceil(len(training) / sft.per_device_train_batch_size)
     steps = sft.num_train_epochs * math.ceil(batches / sft.gradient_accumulation_steps)
-    held = held[: config.eval.size]
     return Lessons(training, sft.max_steps or steps, fitting(held), (kept, held))
 
 

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from art_unsloth.llm.judge import COUNTS
 from art_unsloth.rewards.building import judge_of
-from art_unsloth.runs.folder import is_evaluation
 from art_unsloth.runs.step_log import read_rows
-from art_unsloth.training.evaluation import compare
 from art_unsloth.training.health import Alarm, Health
 from art_unsloth.training.stage import Workplace, read_evaluation
+from art_unsloth.training.verdict import compare
 from art_unsloth.user_code import settle
 
 
@@ -21,9 +21,8 @@ class Watch:
         self._counted: Counter[str] = Counter()
         self._evaluated: dict[int, float] = {}
         for row in read_rows(self._folder.metrics):
-            if not is_evaluation(row):
+            if "dead_groups" in row:  # a step of GRPO
                 self._health.observe(row)
-                continue
             score = row.get(f"eval/{self._job.metric}")
             if score is not None and not self._folder.is_outdated(row["step"]):
                 self._evaluated[row["step"]] = score
@@ -42,11 +41,13 @@ class Watch:
 
     def after_evaluation(self, step: int) -> Iterator[Alarm]:
         rows, metric = read_evaluation(self._folder, step), self._job.metric
+        # An alarm is no verdict, so it does not wait to learn how far a reward can go.
+        rewards = [replace(each, span=each.span or 1.0) for each in self._job.rules.rewards]
         if earlier := [each for each in self._evaluated if each < step]:
             best = max(earlier, key=self._evaluated.__getitem__)
-            since_best = compare(read_evaluation(self._folder, best), rows, metric)
+            since_best = compare(read_evaluation(self._folder, best), rows, metric, rewards)
             yield from self._health.evaluation_alarms(since_best, best)
-        if (score := compare(rows, rows, metric)["after"]) is not None:
+        if (score := compare(rows, rows, metric, rewards)["after"]) is not None:
             self._evaluated[step] = score
         yield from self._judge_alarms()
 

@@ -1,27 +1,23 @@
 """The tasks and rewards that the settings ask for. None of this needs the model."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.data.columns import shared_system_prompt, with_system_prompt
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
-from art_unsloth.data.split import (
-    TaskKey,
-    drop_overlap,
-    episode_key,
-    hold_out,
-    prompt_key,
-    seeded_key,
-)
-from art_unsloth.envs.building import build_env
+from art_unsloth.data.split import FirstSplit, Split
+from art_unsloth.envs.building import GYM, build_env
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, suggest
 from art_unsloth.rewards.building import ENV, RewardSource, build_rewards, closing_models, named_use
 from art_unsloth.rewards.scoring import assign_advantages, score_groups
 from art_unsloth.rollout.tool_calls import with_calls_read
-from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, BuiltInTask
+from art_unsloth.runs.folder import FORMAT_VERSION
+from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, RANDOM_LAKE, BuiltInTask, MapOf
 from art_unsloth.types import Reward, Rollout, Task
 
 TOTAL = "total"
@@ -37,6 +33,13 @@ class Given:
     env: Any = None
     tools: Sequence[Any] | None = None
     transcripts: Iterable[Any] | None = None
+    only_evaluated: list[Task] | None = None  # for `eval`, which reads no training tasks
+    split_version: int = FORMAT_VERSION  # of the run that is continued
+
+    def split(self, config: Config, seen: Collection[str] = ()) -> Split:
+        if self.split_version == 1:
+            return FirstSplit(config.data.seed)
+        return Split(config.data.seed, seen=seen)
 
 
 NOTHING_GIVEN = Given()
@@ -50,9 +53,9 @@ def read_training_tasks(config: Config, given: Given = NOTHING_GIVEN) -> list[Ta
     """As they are read, before any is held out."""
     data = config.data
     if given.tasks is not None:
-        tasks = tasks_from_python(given.tasks, data)[: data.max_samples]
+        tasks = given.split(config).sample(tasks_from_python(given.tasks, data), data.max_samples)
     else:
-        tasks = _read(data.train, config, limit=data.max_samples, held_out=False)
+        tasks = _read(data.train, config, given, limit=data.max_samples, held_out=False)
     if not tasks:
         raise InputError("There are no tasks.", "Give at least one.", "data.train")
     return tasks
@@ -68,10 +71,13 @@ def read_evaluation_tasks(config: Config, given: Given) -> list[Task] | None:
     source = config.data.eval or (config.data.train if built_in_task(config, given) else None)
     if source is None:
         return None
-    return _read(source, config, limit=size if source in BUILT_IN_TASKS else None, held_out=True)
+    limit = size if source in BUILT_IN_TASKS else None
+    return _read(source, config, given, limit, held_out=True)
 
 
-def _read(source: str, config: Config, limit: int | None, held_out: bool) -> list[Task]:
+def _read(
+    source: str, config: Config, given: Given, limit: int | None, held_out: bool
+) -> list[Task]:
     data = config.data
     if source == FROM_PYTHON:
         raise InputError(
@@ -79,7 +85,9 @@ def _read(source: str, config: Config, limit: int | None, held_out: bool) -> lis
             "Pass them to au.train again, or name a file.",
         )
     if source in BUILT_IN_TASKS:
-        tasks = BUILT_IN_TASKS[source].generate(limit or DEFAULT_COUNT, data, held_out)
+        built_in = BUILT_IN_TASKS[source]
+        map_of = _lake_maps(built_in, config, given)
+        tasks = built_in.generate(limit or DEFAULT_COUNT, data, held_out, map_of)
         return tasks_from_python(tasks, data)
     if "/" not in source and not is_file_source(source):
         raise InputError(
@@ -87,7 +95,22 @@ def _read(source: str, config: Config, limit: int | None, held_out: bool) -> lis
             suggest(source, BUILT_IN_TASKS),
         )
     split = data.eval_split if held_out else data.train_split
-    return load_tasks(source, data, split=split, limit=limit)
+    sample = functools.partial(given.split(config).sample, size=limit)
+    return load_tasks(source, data, split=split, sample=sample)
+
+
+def _lake_maps(built_in: BuiltInTask, config: Config, given: Given) -> MapOf | None:
+    """A frozen lake has far fewer maps than seeds."""
+    options: Any = built_in.env_with(config.env).options
+    is_lake = (given.env or config.env.use or built_in.env) == GYM and options.get(
+        "id"
+    ) == RANDOM_LAKE
+    if not is_lake or given.split_version == 1:
+        return None
+    from art_unsloth.envs.gym import make_game  # Gymnasium is slow to import
+
+    lake: Any = make_game(options).unwrapped
+    return lake.map_of
 
 
 def choose_env(config: Config, given: Given = NOTHING_GIVEN) -> EnvSpec:
@@ -102,27 +125,38 @@ def choose_env(config: Config, given: Given = NOTHING_GIVEN) -> EnvSpec:
     return build_env(config, use, tools)
 
 
-def task_key(tasks: Sequence[Task], env: EnvSpec | None) -> TaskKey:
-    """What makes two tasks the same. Behind one prompt, an environment may hide many problems."""
-    if not (env and env.is_users) or len(set(map(prompt_key, tasks))) > len(tasks) / 2:
-        return prompt_key
-    if len(set(map(episode_key, tasks))) > 1:
-        return episode_key
-    return seeded_key
+def with_identity(split: Split, tasks: Sequence[Task], env: EnvSpec) -> Split:
+    """Tasks are told apart by their prompts, unless an environment hides problems behind those."""
+    if not env.is_users or len(set(map(split.key, tasks))) > len(tasks) / 2:
+        return split
+    by_columns = replace(split, identity="columns")
+    are_distinct = len(set(map(by_columns.key, tasks))) > 1
+    return by_columns if are_distinct else replace(split, identity="seed")
+
+
+def asked_like(training: Sequence[Task], others: Sequence[Task]) -> list[Task]:
+    """Under the system message that all training tasks have, where they have none of their own."""
+    system = shared_system_prompt(task.prompt for task in training)
+    return [
+        Task(with_system_prompt(t.prompt, system), t.answer, t.info, t.seed) if t.prompt else t
+        for t in others
+    ]
 
 
 def separate(
-    tasks: list[Task], evaluation: list[Task] | None, key: TaskKey, config: Config, notes: list[str]
+    tasks: list[Task], evaluation: list[Task] | None, split: Split, size: int, notes: list[str]
 ) -> tuple[list[Task], list[Task]]:
     """The tasks to train on and to evaluate on, with none on both sides."""
+    if trained := sum(split.were_seen(tasks if evaluation is None else evaluation)):
+        notes.append(f"model.adapter was trained on {trained} tasks, so those are not evaluated.")
     if evaluation is None:
-        training, evaluation = hold_out(tasks, config.eval.size, config.data.seed, key)
+        training, evaluation = split.hold_out(tasks, size)
         if not evaluation:
             notes.append(
                 "There are too few distinct tasks to hold any out, so nothing is evaluated."
             )
         return training, evaluation
-    training = drop_overlap(tasks, evaluation, key)
+    training = split.without(tasks, evaluation) if evaluation else tasks
     if not training:
         fix = "Give other tasks to evaluate on, or leave it unset to hold some out."
         raise InputError("Every training task is also an evaluation task.", fix, "data.eval")
@@ -130,9 +164,13 @@ def separate(
         notes.append(
             f"{dropped} of {len(tasks)} training tasks are also evaluation tasks, and are left out."
         )
-    if len(evaluation) > (size := config.eval.size):
-        notes.append(f"eval.size takes the first {size} of {len(evaluation)} evaluation tasks.")
-    return training, evaluation[:size]
+    picked = split.pick(evaluation, size)
+    if len(picked) < len(evaluation) - trained:
+        notes.append(
+            f"{len(picked)} of {len(evaluation)} evaluation tasks are used. Copies count once, and "
+            f"eval.size draws at most {size} from the whole file."
+        )
+    return training, picked
 
 
 def choose_rewards(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.config import Config
@@ -12,6 +13,7 @@ from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import fit_context, opening_of
 from art_unsloth.training.job import Report
 from art_unsloth.training.planning import estimated_prompt_tokens
+from art_unsloth.training.regression_sets import RegressionSet, read_regression_set
 from art_unsloth.training.workload import Given
 from art_unsloth.types import Kind, Reward, Task
 
@@ -35,6 +37,8 @@ class WorkloadCheck:
         self.evaluation: list[Task] | None = None
         self.rewards: list[Reward] = []
         self.metric = "logprob"
+        self.split = given.split(config)
+        self.also: list[RegressionSet] = []
         self.prompt_tokens = self.mean_prompt_tokens = self.transcript_tokens = 0
 
     def check_env(self) -> None:
@@ -42,11 +46,12 @@ class WorkloadCheck:
             self.env = workload.choose_env(self._config, self._given)
 
     def check_data(
-        self, kind: Kind, architecture: Architecture | None, chat: ChatFormat | None
+        self, kind: Kind, architecture: Architecture | None, chat: ChatFormat | None, seen: set[str]
     ) -> None:
-        """Without the model's files, no lengths are checked."""
+        """Without the model's files, no lengths are checked. `seen` shaped model.adapter."""
         config, given = self._config, self._given
         self._architecture, self._chat = architecture, chat
+        self.split = given.split(config, seen)
         has_tasks = kind != "sft" or not transcripts.brings_no_tasks(config, given)
         if has_tasks:
             self._check_tasks()
@@ -55,14 +60,21 @@ class WorkloadCheck:
         if kind == "sft" or config.sft.data or given.transcripts is not None:
             with self._part("sft.data" if has_tasks else "data.train"):
                 self._check_transcripts(has_tasks)
+        for index, source in enumerate(config.eval.also if self.env and not self._problems else ()):
+            with self._part(f"eval.also.{index}"):
+                self._check_also(source)
 
     def _check_tasks(self) -> None:
         config, given = self._config, self._given
-        if not self._at_fault & {"data", "data.train"}:
+        if given.only_evaluated:
+            self.tasks = given.only_evaluated
+        elif not self._at_fault & {"data", "data.train"}:
             with self._part("data.train"):
                 self.tasks = workload.read_training_tasks(config, given)
         with self._part("data.eval"):
-            self.evaluation = workload.read_evaluation_tasks(config, given)
+            self.evaluation = given.only_evaluated or workload.read_evaluation_tasks(config, given)
+            if self.evaluation and given.split_version > 1:
+                self.evaluation = workload.asked_like(self.tasks, self.evaluation)
             if self.tasks and self.evaluation:
                 workload.require_like_tasks(config, given, self.evaluation)
         if self.env and self.env.tools and self.env.max_turns == 1:
@@ -86,8 +98,12 @@ class WorkloadCheck:
             return
         config, notes = self._config, self._notes
         with self._part("data.train"):
-            key = workload.task_key(self.tasks, self.env)
-            tasks, held = workload.separate(self.tasks, self.evaluation, key, config, notes)
+            self.split = split = workload.with_identity(self.split, self.tasks, self.env)
+            tasks, held = self.tasks, self._given.only_evaluated
+            if held is None:
+                tasks, held = workload.separate(
+                    tasks, self.evaluation, split, config.eval.size, notes
+                )
             if self.rewards:
                 self._check_side("training", tasks)
                 self._check_side("evaluation", held)
@@ -117,11 +133,13 @@ class WorkloadCheck:
         whole = [Task(each.messages) for each in conversations] if self._chat is None else []
         self.transcript_tokens = estimated_prompt_tokens(whole, self.env)
         if self._architecture and self._chat and self.env:
+            split = replace(self.split, identity="prompt")
             self.lessons = transcripts.prepare_lessons(
                 conversations,
-                transcripts.evaluation_prompts(self.evaluation or [], self.tasks, self.env)
+                transcripts.evaluation_prompts(self.evaluation or [], self.tasks, self.env, split)
                 if has_tasks
                 else None,
+                split,
                 self._chat,
                 opening_of(self.tasks[0] if self.tasks else conversations[0].task, self.env)[1],
                 config,
@@ -132,3 +150,16 @@ class WorkloadCheck:
                 "transcripts": len(self.lessons.training),
                 "sft_steps": self.lessons.steps,
             }
+
+    def _check_also(self, source: str) -> None:
+        assert self.env
+        trained = self.tasks + (self.lessons.tasks if self.lessons else [])
+        also = read_regression_set(
+            source, self._config, self._given, self.env, self.tasks, trained, self._notes
+        )
+        if self._architecture and self._chat:
+            tasks, _, longest, _ = fit_context(
+                also.tasks, [], self._chat, also.env, self._config, self._architecture, self._notes
+            )
+            also = replace(also, tasks=tasks, prompt_tokens=longest)
+        self.also.append(also)

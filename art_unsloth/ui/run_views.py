@@ -6,7 +6,13 @@ from typing import Any
 
 from art_unsloth.errors import Problem
 from art_unsloth.testtime.reporting import problem_table
-from art_unsloth.training.evaluation import direction, verdict
+from art_unsloth.training.verdict import (
+    describe_conditions,
+    describe_gain,
+    describe_retention,
+    direction,
+    figures,
+)
 from art_unsloth.ui import text
 from art_unsloth.ui.live import pickable
 from art_unsloth.ui.text import Html, Tone, join, tag
@@ -53,6 +59,9 @@ def run_details(run: Run) -> Html:
     if run.status == "stopping":
         parts.append(text.notice("It stops as soon as its last finished step is saved.", "warn"))
     parts += [_comparison(stage, each) for stage, each in (run.result or {}).items()]
+    parts += [_comparison(source, each) for source, each in run.also.items()]
+    if run.retention and run.retention["worse"]:
+        parts.append(text.notice(describe_retention(run.retention), "bad"))
     if run.result == {}:
         parts.append(text.notice("Nothing was evaluated, so it is not known whether it improved."))
     alarms = (
@@ -93,22 +102,14 @@ def _progress(run: Run) -> Html:
 
 
 def _comparison(stage: str, result: dict[str, Any]) -> Html:
-    line = f"{result['metric']} on {result['n']} held-out tasks: {_before_and_after(result)}"
-    if "win_rate" in result:
-        line = (
-            f"by {result['metric']}, the adapter wins {result['after']:.0%} of "
-            f"{result['n']} held-out tasks against its start"
-        )
-    if result["interval"]:
-        low, high = result["interval"]
-        line += f" (95% interval of the gain: {low:+.3f} to {high:+.3f})"
+    words = " ".join([describe_gain(result).replace(" -> ", " → "), *describe_conditions(result)])
     tones: tuple[Tone, ...] = ("plain", "good", "bad")
     title = tag("b", f"{stage[0].upper()}{stage[1:]}: ")
-    return text.notice(join(title, f"{line}. {verdict(result)}"), tones[direction(result)])
+    return text.notice(join(title, words), tones[direction(result)])
 
 
 def _before_and_after(result: dict[str, Any]) -> str:
-    return f"{result['before']:.3f} → {result['after']:.3f}"
+    return " → ".join(figures(result)[:2])
 
 
 def _duration(seconds: float | None) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import gradio as gr
 
 from art_unsloth.config.files import absolute_path
-from art_unsloth.deploy.comparison import DEFAULT_SAMPLES
 from art_unsloth.deploy.export.options import FORMATS, QUANTIZATIONS
 from art_unsloth.errors import InputError
 from art_unsloth.ui import text
@@ -121,7 +120,7 @@ def _evaluation(context: Context, choice: list[gr.Dropdown]) -> Watched:
     with gr.Row(elem_classes="toolbar"):
         file = gr.Textbox(label="Task file", placeholder="the held-out tasks", max_lines=1, scale=3)
         samples = gr.Textbox(
-            label="Samples a task", placeholder=str(DEFAULT_SAMPLES), max_lines=1, min_width=120
+            label="Samples a task", placeholder="for pass@k", max_lines=1, min_width=120
         )
 
     def start(pick: Pick, typed: str | None, count: str | None) -> None:

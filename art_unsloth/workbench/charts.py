@@ -38,7 +38,10 @@ _EXTRA = (
     ("tools/errors", "Failed tool calls", "an episode"),
     ("loss", "Loss", "near 0 is normal in GRPO"),
 )
-_NOT_SCORES = ("eval/step", "eval/mean_length", "eval/tools/calls", "eval/tools/errors")
+_NOT_SCORES = (
+    *("eval/step", "eval/mean_length", "eval/completions/clipped_ratio"),
+    *("eval/tools/calls", "eval/tools/errors"),
+)
 
 
 def make_charts(followers: Sequence[Follower], smoothing: float) -> tuple[list[Chart], list[str]]:

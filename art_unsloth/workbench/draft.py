@@ -85,7 +85,7 @@ class Draft:
         try:
             self._settings = _expanded(text, self.name, self.folder)
             self.config, self.problems = validate(self._settings)
-            hide_variable(self.config.judge.api_key_env)
+            hide_variable(self.config.judge.api_key_env or "")
         except ExplainedError as error:
             self.config, self.problems = None, error.problems
 

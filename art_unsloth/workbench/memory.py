@@ -13,6 +13,7 @@ from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
 from art_unsloth.model_files import is_at_hand, read_model_json
 from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.testtime.checking import as_training, prompt_room
+from art_unsloth.training.decoding import evaluation_length
 from art_unsloth.training.planning import estimated_prompt_tokens, plan_target
 
 
@@ -30,7 +31,10 @@ def quick_plan(config: Config, vram: float | None) -> Plan | None:
     tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
     prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3
     transcript = prompt + config.grpo.max_completion_length if config.sft.data else 0
-    return plan_memory(config, Load(shape, target, prompt, transcript, evaluated=config.eval.size))
+    size, longest = config.eval.size, prompt + evaluation_length(config)
+    longest = min(longest, config.model.max_seq_length or longest) if size else 0
+    load = Load(shape, target, prompt, transcript, evaluated=size, evaluation_tokens=longest)
+    return plan_memory(config, load)
 
 
 @functools.cache

@@ -34,6 +34,8 @@ class Run:
     alarms: list[Row] = field(default_factory=list)
     # Comparisons of before and after, by stage. None until the run has finished.
     result: dict[str, dict[str, Any]] | None = None
+    retention: dict[str, Any] | None = None
+    also: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file
     problems: list[Row] = field(default_factory=list)  # those that `adapt` has finished
     conclusions: list[str] = field(default_factory=list)  # and its result in words
     has_begun: bool = False  # it got past its opening check, at least once
@@ -144,6 +146,7 @@ def _with_progress(run: Run, folder: RunFolder, info: dict[str, Any]) -> Run:
         steps = summary.get("steps", steps)
         by_stage = {"warm start": summary.get("warm_start"), stage: summary.get("eval")}
         result = {name: each for name, each in by_stage.items() if each and each["n"]}
+        run = replace(run, retention=summary.get("retention"), also=summary.get("also", {}))
     elif folder.warm_start.path.is_dir() and not folder.start_adapter.exists():
         stage, steps, logged = "warm start", info.get("supervised_steps"), folder.warm_start
     rows = last_rows(logged.metrics, _TIMED_STEPS)

@@ -77,7 +77,8 @@ def improve(place, backend):
         "grpo.max_steps": 1 if is_interpreted else _GRPO_STEPS,
         "grpo.learning_rate": 5e-4,
         "eval.size": 4 if is_interpreted else _HELD_OUT,
-        "eval.temperature": 0,
+        "eval.max_completion_length": 4,  # the answer is one letter
+        "eval.retention": False,
         "wandb.mode": "disabled",
         "health.max_dead_steps": 0,
     }

@@ -106,8 +106,8 @@ def test_a_bad_set_is_explained(assignments, said):
 
 
 def test_an_override_leaves_the_meaning_of_its_neighbours(write):
-    write("addition/notes.txt")
-    assert with_set("data.seed=1").data.train == "addition"
+    write("sums/notes.txt")
+    assert with_set("data.seed=1").data.train == "sums"
 
 
 PIECES = [*"[]{},'\"\\=#*&.1a é\n", ": ", "- ", "null", "1e999", "!!int ", "use", "r.py:f"]

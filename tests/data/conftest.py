@@ -16,8 +16,8 @@ def write(tmp_path):
 
 @pytest.fixture
 def load(write):
-    def load(name, content, limit=None, **settings):
+    def load(name, content, **settings):
         path = write(name, content)
-        return load_tasks(str(path), DataSettings(**settings), split="train", limit=limit)
+        return load_tasks(str(path), DataSettings(**settings), split="train")
 
     return load

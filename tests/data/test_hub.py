@@ -32,9 +32,9 @@ def folder(tmp_path):
     return str(path)
 
 
-def test_subset_and_limit(folder):
-    tasks = load_tasks(folder, DataSettings(subset="hard"), split="train", limit=2)
-    assert [(task.question, task.answer) for task in tasks] == [("hard?", "4")] * 2
+def test_subset(folder):
+    tasks = load_tasks(folder, DataSettings(subset="hard"), split="train")
+    assert {(task.question, task.answer) for task in tasks} == {("hard?", "4")}
 
 
 @pytest.mark.parametrize(

@@ -127,8 +127,8 @@ def test_what_is_not_a_list_is_refused(items):
         tasks_from_python(items, DataSettings())
 
 
-def test_seed_column_and_limit(load):
-    tasks = load("a.csv", "prompt,Seed\na,41\na,\na,apple\na,7.0\na,8", limit=4)
+def test_seed_column(load):
+    tasks = load("a.csv", "prompt,Seed\na,41\na,\na,apple\na,7.0")
     assert [task.seed for task in tasks] == [41, 1, 2, 7]
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.deploy.comparison.report import pass_at, summarise
+from art_unsloth.deploy.comparison.report import pass_at
 from art_unsloth.runs.trained import Trained
-from tests.runs_on_disk import letters, read_json, short_run
+from tests.runs_on_disk import letters, read_json, short_run, write_csv
 
 REWARDS = [{"use": "tests/runs_on_disk.py:letters"}]
 
@@ -53,7 +53,7 @@ def test_the_table_and_the_json_agree(run, capfd):
 def test_a_model_differs_from_itself_by_nothing(run):
     result = au.evaluate(run, against=run / "checkpoints" / "checkpoint-6", samples=1)
     assert result["better"] == result["worse"] == []
-    assert result["verdict"] == "The difference is within noise."
+    assert result["eval"]["before"] == result["eval"]["after"] and "better" not in result["verdict"]
 
 
 def test_another_run_may_have_another_rank_and_other_layers(run, tiny_qwen, tmp_path):
@@ -137,11 +137,44 @@ def test_a_built_in_task_gives_as_many_tasks_as_the_run_held_out(run):
     assert au.evaluate(run, overrides={"data.eval": "letters"}, samples=1)["eval"]["n"] == 8
 
 
-def test_a_win_rate_has_no_pass_at_k():
-    tie, win = ({"prompt": [], "answer": 1, "completion": [], "total": x} for x in (0.5, 1))
-    sides = ([[row | {"scores": {"ruler": row["total"]}}] * 9] for row in (tie, win))
-    figures = summarise(*sides, "ruler", None)
-    assert (figures["eval"]["win_rate"], figures["pass_at_k"]) == (1, {})
+def test_a_win_rate_has_no_pass_at_k(run):
+    longer = au.Reward("longer", lambda group: [len(r.text) for r in group], relative=True)
+    result = au.evaluate(run, rewards=[longer], samples=2)
+    assert (result["eval"]["win_rate"], result["pass_at_k"]) == (result["eval"]["after"], {})
+
+
+def test_each_value_of_a_column_gets_its_own_result_and_the_run_keeps_it(run, tmp_path, capfd):
+    rows = [f"Say {n},{n},{'easy' if n % 3 else 'hard'}" for n in range(9)]
+    file = write_csv(tmp_path / "new.csv", rows, "question,answer,Level")
+    main(["eval", str(run), "--eval-file", str(file), "--by", "level", "--checkpoint", "6"])
+    table = [line.split()[:2] for line in capfd.readouterr().out.splitlines()]
+    assert ["easy", "6"] in table and ["hard", "3"] in table
+    kept = read_json(max(run.glob("evaluations/eval-*"), key=lambda each: each.stat().st_mtime_ns))
+    assert (kept["source"], kept["checkpoint"]["step"]) == (str(file), 6)
+    assert kept["eval"]["decoding"]["temperature"] == 0
+    hard = [row["total"] for row in kept["rows"]["after"] if row["info"]["Level"] == "hard"]
+    assert kept["by"]["hard"]["after"] == pytest.approx(sum(hard) / 3)
+    with pytest.raises(au.InputError, match=r"(?s)no column 'levle'.*Level"):
+        au.evaluate(run, by="levle", overrides={"data.eval": file})
+
+
+@pytest.mark.parametrize("is_setting", [True, False], ids=["a setting", "in the tasks"])
+def test_new_tasks_get_the_runs_system_prompt_and_the_report_says_so(
+    tiny_qwen, tmp_path, capfd, is_setting
+):
+    system = [] if is_setting else [{"role": "system", "content": "Be brief."}]
+    tasks = [[*system, {"role": "user", "content": f"Count to {n}."}] for n in range(10)]
+    changes = {"data__system_prompt": "Be brief." if is_setting else None, "grpo__max_steps": 1}
+    config = short_run(tiny_qwen, rewards=REWARDS, **changes)
+    run = au.train(config, tasks=map(au.Task, tasks), output_dir=tmp_path / "run").folder
+    command = ["eval", str(run), "--eval-file", str(write_tasks(tmp_path / "a.jsonl", range(3)))]
+    for options, role in (([], "system"), (["--set", "data.system_prompt=null"], "user")):
+        main([*command, *options])
+        said = "'Be brief.'. To leave it out, add --set data.system_prompt=null."
+        assert (said in capfd.readouterr().out) is (role == "system")
+        (kept,) = run.glob("evaluations/eval-*")
+        assert read_json(kept)["rows"]["after"][0]["prompt"][0]["role"] == role
+        kept.unlink()
 
 
 def test_tasks_and_rewards_may_come_from_python(run):

@@ -70,9 +70,9 @@ def test_both_models_write_what_transformers_writes(client, tiny_llama):
 
 
 def test_a_seed_repeats_and_choices_differ(client):
-    seeded = both_ways(client, seed=7, n=3, max_tokens=20)
+    seeded = both_ways(client, seed=7, n=3, max_tokens=20, temperature=1)
     assert len({choice.message.content for choice in seeded.choices}) == 3
-    assert text_of(ask(client, max_tokens=20)) != text_of(ask(client, max_tokens=20))
+    assert len({text_of(ask(client, max_tokens=20, temperature=1)) for _ in range(2)}) == 2
 
 
 def test_16_clients_at_once_get_their_own_answers(client, tiny_llama, monkeypatch):

@@ -183,9 +183,9 @@ def test_a_judge_that_often_fails_sounds_an_alarm_and_the_run_goes_on(tiny_qwen,
 def test_repeated_failures_stop_the_run_and_the_key_is_written_nowhere(
     tiny_qwen, tmp_path, monkeypatch, capfd
 ):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MY_KEY", KEY)
     with JudgeServer(lambda _: Raw(401, f'{{"error": "Wrong key: {KEY}"}}')) as server:
-        config = short_run(tiny_qwen, eval__size=0, **server.settings)
+        config = short_run(tiny_qwen, eval__size=0, judge__api_key_env="MY_KEY", **server.settings)
         with pytest.raises(au.RunError, match="times in a row"):
             au.train(config, rewards=["helpfulness"], output_dir=tmp_path)
         assert server.requests[0]["headers"]["Authorization"] == f"Bearer {KEY}"

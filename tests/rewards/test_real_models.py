@@ -38,8 +38,8 @@ def test_a_judge_under_llama_server(smol, tmp_path, monkeypatch):
     if not shutil.which("llama-server"):
         pytest.skip("needs llama.cpp's llama-server on PATH")
     with llama_server(write_gguf(smol, tmp_path / "smol.gguf"), ["-t", 1, "-c", 4096]) as server:
-        monkeypatch.setenv("OPENAI_API_KEY", server.key)
-        assert_judges(model="smol", base_url=f"{server.url}/v1")
+        monkeypatch.setenv("MY_KEY", server.key)
+        assert_judges(model="smol", base_url=f"{server.url}/v1", api_key_env="MY_KEY")
 
 
 def test_a_judge_that_runs_here(smol):

@@ -244,7 +244,7 @@ def test_real_weights_adapt_from_the_command_line(tmp_path):
         *("--test-mode", "--no-wandb", "--set=grpo.max_completion_length=64"),
     )
     assert done.returncode == 0, done.stderr
-    assert "HumanEval/0" in done.stdout and "95% interval" in done.stdout
+    assert "HumanEval/0" in done.stdout and "too few problems to tell" in done.stdout
     [result] = RunFolder(tmp_path / "run").problem_results()
     [adapter] = (tmp_path / "run").glob("problems/*/*.safetensors")
     assert result["updates"] and has_learned(adapter.read_bytes())

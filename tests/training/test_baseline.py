@@ -1,9 +1,11 @@
 """A reward that is mended in the middle of a run must not pass for a better model."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import art_unsloth as au
-from tests.runs_on_disk import read_json, read_rows, short_run
+from tests.runs_on_disk import letters, read_json, read_rows, short_run
 
 REWARD = """
 import os
@@ -46,7 +48,8 @@ def test_before_and_after_are_scored_by_the_same_reward(mended, fails_at, old, n
 def test_earlier_evaluations_count_as_long_as_the_scores_stay(mended, tmp_path, new):
     (lessons := tmp_path / "lessons.csv").write_text("prompt,completion\nSay it.,abc\n")
     summary = mended(3, 0, new, sft__data=lessons, sft__max_steps=1).summary
-    assert (summary["best"]["step"], "warm_start" in summary) == ((3, False) if new else (1, True))
+    assert summary["best"]["step"] == (3 if new else 1)
+    assert summary["warm_start"]["before"] == summary["warm_start"]["after"] == new
 
 
 def test_the_start_is_played_again_and_not_the_checkpoint(mended, tmp_path):
@@ -55,3 +58,44 @@ def test_the_start_is_played_again_and_not_the_checkpoint(mended, tmp_path):
     logged = read_rows(run.folder / "metrics.jsonl")[0]["eval/mine"]
     assert run.summary["eval"]["before"] == pytest.approx(logged + 1)
     assert [row["completion"] for row in first] != [row["completion"] for row in last]
+
+
+@pytest.mark.parametrize("stage", ["warm start", "grpo", "finished"])
+def test_a_change_that_no_checksum_sees_is_no_gain_either(tiny_qwen, tmp_path, stage):
+    """It stands for a module that the reward imports, a file that it reads or a service."""
+    state = {"score": 0.2, "calls": 0, "fails_at": {"warm start": 5, "grpo": 25}.get(stage)}
+
+    @au.reward
+    def outside(_):
+        state["calls"] += 1
+        assert state["calls"] != state["fails_at"]
+        return state["score"]
+
+    config = short_run(tiny_qwen, sft__max_steps=1, health__audit=False)
+    objects = {"rewards": [outside], "transcripts": [{"prompt": "Say it.", "completion": "abc"}]}
+    with pytest.raises(au.InputError) if state["fails_at"] else nullcontext():
+        au.train(config, output_dir=tmp_path, **objects)
+    state["score"] = 0.7
+    summary = au.train(resume=tmp_path, **objects).summary
+    for gain in (summary["eval"], summary["warm_start"]):
+        assert gain["before"] == gain["after"] == 0.7
+
+
+@pytest.mark.parametrize("steps", [4, 6], ids=["finished", "made longer"])
+def test_a_cheat_that_is_mended_leaves_no_gain(tiny_qwen, tmp_path, steps):
+    """Mending it changes none of the base model's scores."""
+    state = {"pays": 1, "honest": set()}
+
+    @au.reward
+    def cheated(rollout):
+        if not (tmp_path / "evaluations" / "step-0.json").exists():
+            state["honest"].add(rollout.text)
+        return 0 if rollout.text in state["honest"] else state["pays"]
+
+    config = short_run(tiny_qwen, grpo__learning_rate=0.1, eval__every=2, eval__metric="cheated")
+    first = au.train(config, rewards=[cheated, letters], output_dir=tmp_path).summary
+    assert first["eval"]["after"] == first["best"]["eval"]["after"] == 1
+    state["pays"] = 0
+    longer = au.load_config(tmp_path / "config.yaml", {"grpo.max_steps": steps})
+    summary = au.train(longer, rewards=[cheated, letters], resume=tmp_path).summary
+    assert summary["eval"]["after"] == summary["best"]["eval"]["after"] == 0

@@ -116,16 +116,16 @@ def test_an_empty_answer_column_is_no_answers(check):
 
 def test_a_fifth_is_held_out_and_copies_stay_on_one_side(check):
     job = check(tasks=sums(range(25)) * 2).job
-    assert (len(job.tasks), len(job.eval_tasks)) == (40, 10)
+    assert (len(job.tasks), len(job.eval_tasks)) == (40, 5)
     assert not questions(job.tasks) & questions(job.eval_tasks)
 
 
 def test_evaluation_tasks_beyond_eval_size_are_not_trained_on_either(check):
     report = check({"eval.size": 2}, tasks=sums(range(10)), eval_tasks=sums(range(5, 20)))
     assert [task.answer for task in report.job.tasks] == [1, 2, 3, 4, 5]
-    assert [task.answer for task in report.job.eval_tasks] == [6, 7]
+    assert [task.answer > 5 for task in report.job.eval_tasks] == [True, True]
     assert "5 of 10 training tasks" in report.notes[0]
-    assert "first 2 of 15" in report.notes[1]
+    assert "2 of 15" in report.notes[1]
 
 
 def test_evaluating_on_the_training_tasks_is_refused(check):
@@ -142,7 +142,7 @@ def test_prompts_that_are_too_long_are_counted_and_left_out(check):
     def of_length(*lengths):  # the tiny tokenizer has a token for each byte
         return [au.Task("x" * length, answer="1") for length in lengths]
 
-    exact = check(tasks=of_length(50)).job.context_length
+    exact = check(tasks=of_length(50)).job.rules.context_length
     report = check(
         {"model.max_seq_length": exact}, tasks=of_length(9, 50, 51, 99), eval_tasks=of_length(8, 52)
     )

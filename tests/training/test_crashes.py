@@ -19,15 +19,20 @@ from tests.training.forked_runs import ForkedRuns
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
-# It pays more after each evaluation, so that the best adapter is sure to be replaced.
+# It pays more for a reply that is first seen after more evaluations, so that the best adapter is
+# sure to be replaced. It remembers those sums, as a resume scores earlier replies again.
 REWARD = """
-import os, pathlib
+import hashlib, os, pathlib
 import art_unsloth as au
 
 @au.reward
 def letters(rollout):
-    evaluations = list(pathlib.Path(os.environ["RUN_FOLDER"]).glob("evaluations/step-*"))
-    return sum(char.isalpha() and char.isascii() for char in rollout.text) / 10 + len(evaluations)
+    memo = pathlib.Path(__file__).with_name(hashlib.md5(rollout.text.encode()).hexdigest())
+    if not memo.exists():
+        evaluations = pathlib.Path(os.environ["RUN_FOLDER"]).glob("evaluations/step-*")
+        memo.write_text(str(len(list(evaluations))))
+    count = sum(char.isalpha() and char.isascii() for char in rollout.text)
+    return count / 10 + int(memo.read_text())
 """
 
 
@@ -67,6 +72,7 @@ def trial(tmp_path_factory):
         grpo__num_iterations=2,
         grpo__save_total_limit=1,
         eval__every=1,
+        eval__temperature=1,
         health__audit=False,
         sft__data=str(root / "lessons.jsonl"),
         sft__per_device_train_batch_size=2,

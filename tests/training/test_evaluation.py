@@ -1,112 +1,204 @@
-import random
-from contextlib import nullcontext
+"""Whether a run's before and after are what a careful user would have measured."""
+
+import itertools
+import json
+import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import art_unsloth as au
-from art_unsloth.cli.output import describe_gain
-from art_unsloth.training.evaluation import compare, evaluate, evaluation_metrics, paired_interval
-from art_unsloth.types import Sample
+from art_unsloth.cli import main
+from art_unsloth.cli.output import describe_result
+from tests.judge_server import JudgeServer, Raw
+from tests.runs_on_disk import letters, read_json, short_run, write_csv
+from tests.tiny_models import real_template
+
+QWENS_OWN = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20}
 
 
-def rows(*scores):
-    return [{"scores": {"right": score}, "total": 5, "tokens": 3} for score in scores]
+def first_rows(run):
+    return read_json(run.folder / "evaluations" / "step-0.json")
 
 
-def rare_step(rng):
-    before = rng.choice([0, 0.2, 0.5])
-    return before, before + (rng.random() < 0.05)
+def test_the_base_model_answers_as_in_stock_greedy_generate(tiny_qwen, tmp_path):
+    changes = {"grpo__max_steps": 1, "eval__max_completion_length": None, "eval__size": 2}
+    run = au.train(short_run(tiny_qwen, **changes), rewards=[letters], output_dir=tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tiny_qwen, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_qwen)
+    for row in (rows := first_rows(run)):
+        inputs = tokenizer.apply_chat_template(
+            row["prompt"], add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=512)
+        reply = ids[0, inputs["input_ids"].shape[1] :]
+        assert row["tokens"] == len(reply) > 12
+        assert row["completion"][0]["content"] == tokenizer.decode(reply, skip_special_tokens=True)
+    gain = run.summary["eval"]
+    assert gain["decoding"] == rows[0]["decoding"]
+    assert gain["cut_off"]["before"] == sum(row["tokens"] == 512 for row in rows) / 2
+    assert "answered greedily, with up to 512 tokens" in describe_result(run)
 
 
-def passes(before, after):
-    return lambda rng: (rng.random() < before, rng.random() < after)
+def test_a_task_of_being_brief_is_evaluated_within_its_own_limit(tiny_qwen, tmp_path):
+    config = short_run(tiny_qwen, grpo__max_steps=1, eval__max_completion_length=3)
+    run = au.train(config, rewards=[letters], output_dir=tmp_path)
+    assert {row["tokens"] for row in first_rows(run)} == {3}
+    assert "100% were cut off before and 100% after" in describe_result(run)
 
 
-@pytest.mark.parametrize("size", [8, 30, 128])
-@pytest.mark.parametrize(
-    ("draw", "gain", "most"),
-    [
-        (passes(0.3, 0.6), 0.3, 0.985),
-        (passes(0.5, 0.5), 0, 0.985),
-        (passes(0.01, 0.05), 0.04, 1),
-        (passes(0.05, 0.97), 0.92, 1),
-        (lambda rng: (rng.gauss(0, 1), rng.gauss(0.3, 1)), 0.3, 0.98),
-        (rare_step, 0.05, 1),
-    ],
-)
-def test_the_interval_covers_the_true_gain_95_times_in_100(draw, gain, most, size):
-    rng, trials = random.Random(size), 500
-    intervals = [paired_interval([draw(rng) for _ in range(size)]) for _ in range(trials)]
-    coverage = sum(low <= gain <= high for low, high in intervals) / trials
-    assert 0.92 <= coverage <= most  # three standard errors below 95%
-
-
-@pytest.mark.parametrize(("size", "t"), [(2, 12.706), (11, 2.228), (12, 2.201), (121, 1.980)])
-def test_graded_scores_get_students_interval(size, t):
-    low, high = paired_interval([(10 * i, 11 * i + 2) for i in range(size)])
-    standard_error = ((size + 1) / 12) ** 0.5
-    assert (high - low) / 2 == pytest.approx(t * standard_error, rel=1e-3)
-
-
-@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 1.2, -3])] * 2), min_size=2))
-def test_the_interval_holds_the_gain_has_width_and_mirrors(pairs):
-    low, high = paired_interval(pairs)
-    assert low - 1e-9 <= sum(new - old for old, new in pairs) / len(pairs) <= high + 1e-9
-    assert low < high
-    assert paired_interval([pair[::-1] for pair in pairs]) == pytest.approx([-high, -low])
-
-
-def test_only_tasks_that_were_scored_both_times_are_compared():
-    comparison = compare(rows(0, None, 1, 0), rows(1, 1, None, 0), "right")
-    assert [comparison[key] for key in ("n", "before", "after")] == [2, 0, 0.5]
-    assert compare(rows(0), rows(1), "total")["after"] == 5
-
-
-def test_means_skip_the_unscored():
-    expected = {"eval/right": 0.5, "eval/total": 5, "eval/mean_length": 3}
-    assert evaluation_metrics(rows(0, None, 1)) == expected
+def test_each_reply_of_a_game_gets_room_too(tiny_qwen, tmp_path):
+    changes = {"grpo__max_completion_length": 192, "eval__max_completion_length": 312}
+    config = short_run(tiny_qwen, data__train="frozenlake", grpo__max_steps=1, **changes)
+    replies = [
+        row["completion"][0]["content"] for row in first_rows(au.train(config, output_dir=tmp_path))
+    ]
+    assert 4 < max(map(len, replies)) <= 4 + 120 // 6
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "verdict"),
+    ("template", "asked", "used"),
     [
-        ([0] * 20, [1] * 20, "got better"),
-        ([1] * 20, [0] * 20, "got worse"),
-        ([0, 0], [1, 1], "within noise"),
-        ([0.1, 0.2], [0.3, 0.4], "within noise"),
-        ([0.1], [0.9], "too few tasks"),
-        ([None], [1], "Nothing was evaluated"),
+        ("qwen2_5.jinja", None, (0, 1, 0)),
+        ("qwen3.jinja", None, (0.6, 0.95, 20)),
+        ("qwen3.jinja", 0, (0, 1, 0)),
+        ("qwen2_5.jinja", 0.7, (0.7, 1, 0)),
     ],
 )
-def test_the_verdict_claims_no_more_than_the_interval(before, after, verdict):
-    assert verdict in describe_gain(compare(rows(*before), rows(*after), "right"))
+def test_only_a_model_that_thinks_takes_its_own_settings(
+    tiny_qwen, tmp_path, template, asked, used
+):
+    model = shutil.copytree(tiny_qwen, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(real_template(template))
+    (model / "generation_config.json").write_text(json.dumps(QWENS_OWN))
+    decoding = au.check(short_run(model, eval__temperature=asked)).require_job().decoding
+    assert (decoding.temperature, decoding.top_p, decoding.top_k) == used
 
 
-class RecordingSampler:
-    session = nullcontext
+def test_the_plan_and_the_check_allow_for_the_evaluations_length(tiny_qwen):
+    def cache(length):
+        report = au.check(short_run(tiny_qwen, eval__max_completion_length=length))
+        return next(item.bytes for item in report.job.plan.items if item.name == "KV cache")
 
-    def __init__(self):
-        self.requests, self.temperatures = [], set()
-
-    def sample(self, requests, sampling):
-        self.requests += requests
-        self.temperatures.add(sampling.temperature)
-        return [Sample([20], [-1.0], "stop") for _ in requests]
+    assert cache(3000) > 5 * cache(12)
+    (problem,) = au.check(short_run(tiny_qwen, eval__max_completion_length=5000)).problems
+    assert problem.key == "eval.max_completion_length"
 
 
-@pytest.mark.parametrize(("asked", "used"), [(None, 0.7), (0, 0)])
-def test_every_evaluation_plays_the_same_tasks_with_the_same_seeds(tiny_qwen, asked, used):
-    settings = {
-        "model": {"name": tiny_qwen, "backend": "torch"},
-        "data": {"max_samples": 4},
-        "grpo": {"temperature": 0.7},
-        "eval": {"size": 70, "temperature": asked},
+def test_sampled_evaluations_draw_the_same_numbers_before_and_after(tiny_qwen, tmp_path):
+    changes = {"eval__temperature": 1, "eval__size": 70, "grpo__learning_rate": 0}
+    config = short_run(tiny_qwen, grpo__max_steps=1, **changes)
+    rows = first_rows(au.train(config, rewards=[letters], output_dir=tmp_path))
+    assert rows == read_json(tmp_path / "evaluations" / "step-1.json")
+    assert len({row["completion"][0]["content"] for row in rows}) == 70
+
+
+def test_a_judge_that_sometimes_fails_makes_up_no_gain(tiny_qwen, tmp_path):
+    calls = itertools.count()
+    with JudgeServer(lambda _: {"score": 0.8} if next(calls) % 7 else Raw(400)) as server:
+        changes = {"grpo__max_steps": 1, "grpo__learning_rate": 0, "eval__size": 40}
+        config = short_run(tiny_qwen, rewards=["helpfulness"], **changes, **server.settings)
+        run = au.train(config, output_dir=tmp_path)
+    gain = run.summary["eval"]
+    assert gain["before"] == gain["after"] == pytest.approx(first_score(run))
+    assert gain["unscored"] == 40 - gain["n"] > 0
+    assert f"{gain['unscored']} more tasks went unscored" in describe_result(run)
+
+
+def first_score(run):
+    return next(filter(None, (row["scores"]["helpfulness"] for row in first_rows(run))))
+
+
+@pytest.fixture
+def mostly_billing(tmp_path):
+    labels = ["billing" if n % 20 else "shipping" for n in range(200)]
+    return write_csv(tmp_path / "a.csv", [f"Ticket {n},{label}" for n, label in enumerate(labels)])
+
+
+def test_a_model_that_only_learned_the_commonest_label_is_not_better(
+    tiny_qwen, mostly_billing, tmp_path, capfd
+):
+    lessons = [{"prompt": f"Ticket {n}", "completion": "billing"} for n in range(200)]
+    changes = {
+        "sft__learning_rate": 0.005,
+        "sft__max_steps": 120,
+        "lora__r": 16,
+        "grpo__max_steps": 1,
     }
-    job, before, after = au.check(settings).job, RecordingSampler(), RecordingSampler()
-    assert [row["prompt"] for row in evaluate(job, before)] == [t.prompt for t in job.eval_tasks]
-    evaluate(job, after)
-    assert before.requests == after.requests
-    assert len({request.seed for request in before.requests}) == 70
-    assert before.temperatures == {used}
+    changes |= {"data__max_samples": None, "eval__size": 40, "grpo__learning_rate": 0}
+    config = short_run(tiny_qwen, data__train=mostly_billing, **changes)
+    run = au.train(config, transcripts=lessons, output_dir=tmp_path / "run")
+    gain = run.summary["warm_start"]
+    assert gain["before"] == 0 and gain["after"] == gain["constant"]["score"] > 0.8
+    main(["eval", str(run.folder)])
+    for said in (describe_result(run), capfd.readouterr().out):
+        assert (
+            "does not clearly beat one constant answer" in said and "model got better" not in said
+        )
+        assert f"always replying 'billing', scores {gain['after']:.3f}" in said
+    card = au.export(run.folder, "adapter", tmp_path / "out").card.read_text()
+    assert "One constant answer" in card
+    assert "billing" not in card + (tmp_path / "out" / "export.json").read_text()
+
+
+def test_the_audit_names_a_constant_answer(mostly_billing, capfd):
+    with pytest.raises(SystemExit, match="1"):
+        main(["audit", "--train-file", str(mostly_billing)])
+    assert "One constant answer, 'billing', is right for 95%" in capfd.readouterr().out
+
+
+def test_regression_files_are_measured_from_the_runs_start(tiny_qwen, tmp_path):
+    file = write_csv(
+        tmp_path / "train.csv", [f"Say {n},{n},x" for n in range(10)], "question,answer,kind"
+    )
+    like = write_csv(
+        tmp_path / "like.csv", [f"Say {n},{n},x" for n in range(30)], "question,answer,kind"
+    )
+    other = write_csv(tmp_path / "other.csv", [f"Name {n},a{n}" for n in range(7)])
+
+    def fewer_letters(completions, kind):
+        return [-sum(map(str.isalpha, reply["content"])) / 12 for (reply,) in completions]
+
+    changes = {"data__train": file, "eval__also": [like, other], "eval__size": 30}
+    config = short_run(tiny_qwen, grpo__learning_rate=0.05, **changes)
+    run = au.train(config, rewards=[fewer_letters], output_dir=tmp_path / "run")
+    first, second = run.summary["also"].values()
+    assert (first["metric"], first["n"], second["metric"], second["n"]) == (
+        "total",
+        22,
+        "correctness",
+        7,
+    )
+    again = au.evaluate(run.folder, rewards=[fewer_letters], overrides={"data.eval": like})["eval"]
+    assert (first["before"], first["after"]) == (again["before"], again["after"])
+    assert first["before"] != first["after"]
+    assert f"22 tasks of {like}" in describe_result(run)
+    (problem,) = au.check(short_run(tiny_qwen, eval__also=[tmp_path / "none.csv"])).problems
+    assert problem.key == "eval.also.0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "is_worse"), [(5e-3, True), (0, False)])
+def test_a_run_that_wrecks_the_model_says_so(smol, tmp_path, rate, is_worse):
+    changes = {"grpo.learning_rate": rate, "grpo.max_steps": 5 if rate else 1, "eval.size": 0}
+    changes |= {"grpo.max_completion_length": 8, "grpo.per_device_train_batch_size": 8}
+    config = au.load_config("smol-demo", changes | {"wandb.mode": "disabled"})
+    run = au.train(config, rewards=[letters], output_dir=tmp_path)
+    retention = read_json(tmp_path / "summary.json")["retention"]
+    assert retention["before"] > 0.5 and retention["worse"] is is_worse
+    assert (retention["interval"][1] < 0) is is_worse
+    assert ("got worse at other things" in describe_result(run)) is is_worse
+
+
+def test_the_constant_answer_is_that_of_the_evaluation_file(tiny_qwen, mostly_billing, tmp_path):
+    even = write_csv(tmp_path / "even.csv", [f"Note {n},label {n}" for n in range(20)])
+    changes = {"data__train": even, "data__eval": mostly_billing, "eval__size": 20}
+    run = au.train(short_run(tiny_qwen, grpo__max_steps=1, **changes), output_dir=tmp_path / "run")
+    assert run.summary["eval"]["constant"]["reply"] == "billing"
+    other = au.evaluate(run.folder, overrides={"data": {"eval": str(mostly_billing)}})
+    assert other["eval"]["n"] == 200
+    exported = au.export(run.folder, "adapter", tmp_path / "out").path
+    for alone in (exported, shutil.copytree(run.adapter, tmp_path / "copy")):
+        onward = au.check(short_run(tiny_qwen, data__train=even, model__adapter=alone))
+        assert onward.require_job().eval_tasks == []

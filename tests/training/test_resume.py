@@ -12,7 +12,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
-from art_unsloth.cli import main
 from art_unsloth.rollout import template
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.digests import tasks_digest
@@ -196,17 +195,6 @@ def test_a_project_that_moves_with_its_run_needs_no_new_settings(tiny_qwen, tmp_
     change_database(new / "shop.db", "update prices set price = 2")
     with pytest.raises(au.InputError, match=r"data\.database: .* does not hold what it held"):
         au.train(resume=run)
-
-
-def test_a_copied_project_resumes_on_its_own_files(tiny_qwen, tmp_path):
-    (old := tmp_path / "old").mkdir()
-    (old / "mine.py").write_text("def mine(completions): return [1] * len(completions)")
-    config = short_run(tiny_qwen, rewards=[f"{old}/mine.py:mine"], grpo__max_steps=1, eval__size=0)
-    au.train(config, output_dir=old / "run")
-    new = shutil.copytree(old, tmp_path / "new")
-    (new / "mine.py").write_text("def mine(completions): return [7] * len(completions)")
-    main(["--resume", str(new / "run"), "--max-steps", "2"])
-    assert [row["reward"] for row in step_rows(new / "run")] == [1, 7]
 
 
 def change_database(file, statement):

@@ -34,7 +34,7 @@ def test_a_run_learns_and_leaves_the_documented_folder(tiny_qwen, tmp_path):
     assert [row["step"] for row in evaluations] == [0, 10, 20]
     assert len(read_rows(tmp_path / "rollouts.jsonl")) == 20 * 8
     info = read_json(tmp_path / "run.json")
-    assert (info["status"], info["backend"], info["format_version"]) == ("finished", "torch", 1)
+    assert (info["status"], info["backend"], info["format_version"]) == ("finished", "torch", 2)
     assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {
         "checkpoint-18",
         "checkpoint-20",

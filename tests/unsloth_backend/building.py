@@ -21,6 +21,8 @@ def settings(model, **changes):
         "grpo.warmup_steps": 0,
         "grpo.max_grad_norm": 0,
         "grpo.temperature": 0.8,
+        "eval.max_completion_length": 16,
+        "eval.retention": False,
         "wandb.mode": "disabled",
     }
     values |= {key.replace("__", "."): value for key, value in changes.items()}
@@ -28,5 +30,5 @@ def settings(model, **changes):
 
 
 def load(config, context_length=64, budget=None):
-    chat, scratch = ChatFormat.load(config.model.name), Path(tempfile.mkdtemp())
+    chat, scratch = ChatFormat.load(config.model.source), Path(tempfile.mkdtemp())
     return load_backend(choose_backend(config), config, chat, context_length, scratch, None, budget)

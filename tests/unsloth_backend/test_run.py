@@ -24,6 +24,7 @@ SHORTENED = (
     *("grpo.num_generations=2", "grpo.per_device_train_batch_size=1"),
     *("grpo.max_completion_length=4", "grpo.warmup_steps=0", "grpo.learning_rate=0.01"),
     *("eval.size=1", "data.system_prompt=."),  # Qwen's own is 70 tokens here
+    *("eval.max_completion_length=4", "eval.retention=false"),
 )
 
 
@@ -127,7 +128,7 @@ def test_vllm_wakes_once_a_batch_and_sleeps_through_the_update(first):
 
 def test_a_resumed_run_samples_from_the_restored_adapter(first, resumed):
     assert [row["step"] for row in step_rows(resumed.folder)] == [1, 2]
-    _probe, _guard, rollouts, evaluation = resumed.sampled_with
+    _start, _probe, _guard, rollouts, evaluation = resumed.sampled_with
     torch.testing.assert_close(rollouts, saved_adapter(first), rtol=0, atol=0)
     torch.testing.assert_close(evaluation, saved_adapter(resumed), rtol=0, atol=0)
     assert not any(rollouts[name].equal(evaluation[name]) for name in rollouts)

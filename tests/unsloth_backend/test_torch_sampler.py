@@ -8,12 +8,14 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.budget import Budget
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Request, Sampling
 from tests.conftest import ROOT
+from tests.hub_server import stand_in_hub
 from tests.plain_grpo import random_adapter
 from tests.runs_on_disk import read_json
 from tests.unsloth_backend.building import load, settings
@@ -85,7 +87,7 @@ def test_a_run_starts_cleanly_and_trains_beside_a_broken_vllm(small_qwen, tmp_pa
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm" / "__init__.py").write_text("raise SystemExit('vLLM was imported')")
     (tmp_path / "tasks.csv").write_text("prompt,answer\na,1\n")
-    changes = ["model.sampler=torch", "eval.size=0", "data.system_prompt=."]
+    changes = ["model.sampler=torch", "eval.size=0", "eval.retention=false", "data.system_prompt=."]
     changes += ["grpo.num_generations=2", "grpo.per_device_train_batch_size=1"]
     command = [sys.executable, "-m", "benchmarks.pretend_gpu", "--preset", "qwen-test"]
     command += ["--model", small_qwen, "--train-file", tmp_path / "tasks.csv", "--max-steps=1"]
@@ -107,3 +109,16 @@ def test_a_run_starts_cleanly_and_trains_beside_a_broken_vllm(small_qwen, tmp_pa
     assert "Sampler guard passed" in done.stderr
     assert read_json(tmp_path / "run" / "run.json")["backend"] == "unsloth"
     assert "xformers is" not in (done.stdout + done.stderr).lower()
+
+
+def embedding_at_the_first_commit(model, other, cache):
+    with pytest.MonkeyPatch.context() as patch, stand_in_hub(patch, cache) as hub:
+        first, _ = hub.upload(model), hub.upload(other)
+        config = settings("me/model", model__sampler="torch", model__revision=first)
+        return load(config).model.get_input_embeddings().weight.detach().float()
+
+
+def test_an_older_commit_is_loaded_after_a_new_upload(on_card, small_qwen, small_llama, tmp_path):
+    loaded = on_card(embedding_at_the_first_commit, small_qwen, small_llama, tmp_path)
+    stored = load_file(small_qwen / "model.safetensors")["model.embed_tokens.weight"]
+    torch.testing.assert_close(loaded, stored.float(), atol=1e-3, rtol=1e-3)

@@ -30,6 +30,7 @@ from art_unsloth.backends.trainer import trl_arguments
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
+from art_unsloth.model_files import pretrained
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sampler, Transcript
 
@@ -52,7 +53,7 @@ class PortableBackend:
         self._dtype = _pick_dtype(config.model, self._device)
         if self._device == "cpu":
             _tune_memory()
-        self.tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+        self.tokenizer = AutoTokenizer.from_pretrained(**pretrained(config.model.source))
         base = _load_model(config.model, self._device, self._dtype)
         torch.manual_seed(config.grpo.seed)
         self.model = get_peft_model(
@@ -148,7 +149,11 @@ def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any
         )
     try:
         model, loaded = AutoModelForCausalLM.from_pretrained(
-            settings.name, dtype=dtype, device_map={"": device}, trust_remote_code=False, **options
+            **pretrained(settings.source),
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=False,
+            **options,
         )
     except ImportError as error:
         fix = "Install it, or set model.attn_implementation to auto."

@@ -15,6 +15,7 @@ from art_unsloth.backends.unsloth.importing import MEND, MEND_VLLM
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
+from art_unsloth.model_files import download_model, hub_commit
 
 _NO_ENGINE = "Unsloth did not start vLLM for this model and card, and would sample slowly."
 
@@ -67,7 +68,7 @@ def _from_pretrained(
     }
     try:
         return FastLanguageModel.from_pretrained(
-            settings.name,
+            _name_or_folder(settings),
             use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
             load_in_4bit=bool(settings.load_in_4bit),
             # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
@@ -91,6 +92,13 @@ def _from_pretrained(
             fix = "Start a new process, and leave importing unsloth to the run."
             raise InputError(cause, fix, "model.backend") from error
         raise
+
+
+def _name_or_folder(settings: ModelSettings) -> str:
+    """With vLLM, Unsloth ignores a revision. So an older commit is handed over as a folder."""
+    if settings.source == settings.name or hub_commit(settings.name) == settings.revision:
+        return settings.name
+    return str(download_model(settings.source))
 
 
 def _require_support(settings: ModelSettings) -> None:

@@ -98,8 +98,8 @@ def require_model(cards: list[dict[str, Any]], config: Config, context_length: i
         problems.append(
             Problem(
                 f"The run needs a context of {needed} tokens, and the server has {context}.",
-                f"Start it with --max-model-len {needed}, or lower grpo.max_completion_length "
-                "and model.max_seq_length.",
+                f"Start it with --max-model-len {needed}, or lower grpo.max_completion_length, "
+                "eval.max_completion_length and model.max_seq_length.",
                 _URL_KEY,
             )
         )

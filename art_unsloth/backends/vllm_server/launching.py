@@ -19,6 +19,7 @@ from art_unsloth.children import is_healthy
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.extras import install_command
+from art_unsloth.model_files import name_and_revision
 
 KEY_VARIABLE = "VLLM_API_KEY"
 # Unless this is 0, vLLM compiles FlashInfer's sampler as it starts, and dies without a CUDA
@@ -68,6 +69,8 @@ def engine_options(config: Config, context_length: int, card: Card | None = None
     model = config.model
     options = ["--enable-lora", "--max-lora-rank", str(lora_buffer_rank(config.lora.r))]
     options += ["--max-model-len", str(context_length)]
+    if revision := name_and_revision(model.source)[1]:
+        options += ["--revision", revision, "--tokenizer-revision", revision]
     # vLLM's LoRA kernels take 16-bit types only.
     options += ["--dtype", "auto" if model.dtype == "float32" else model.dtype]
     if model.load_in_4bit:

@@ -3,26 +3,31 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
-from art_unsloth.deploy.comparison.report import summarise
+from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.deploy.comparison.report import by_column, pass_at_k, require_column, summarise
 from art_unsloth.deploy.comparison.tasks import unseen_job
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs.step_log import Row
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.evaluation import evaluate
+from art_unsloth.training.evaluation import evaluate, evaluate_constant
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
 from art_unsloth.training.loading import load_model
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
+from art_unsloth.types import Decoding
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SAMPLES = 4
+_SAMPLES = 4  # of each task, where the models are not run greedily
+
+Sides = tuple[list[Row], list[Row]]  # before and after
 
 
 def compare_models(
@@ -30,35 +35,82 @@ def compare_models(
     against: Trained | None = None,
     given: Given = NOTHING_GIVEN,
     overrides: Mapping[str, Any] | None = None,
-    samples: int = DEFAULT_SAMPLES,
+    samples: int | None = None,
     pass_score: float = 1.0,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """Against the base model, unless another adapter of it is given."""
-    if samples < 1:
+    if samples is not None and samples < 1:
         raise InputError(f"There cannot be {samples} samples of a task.", "Take 1 or more.")
     show_log_messages()
     config = trained.config(overrides)
-    if against and (theirs := against.config().model.name) != (ours := trained.config().model.name):
-        cause = f"{trained.name} adapts {ours}, and {against.name} adapts {theirs}."
-        raise InputError(cause, "Evaluate each against its own base, with the same --eval-file.")
+    if against:
+        _require_same_base(trained, against)
     sides = [against, trained]
     adapters = [StartAdapter.load(str(s.adapter), config.lora) if s else None for s in sides]
     _make_room(config, [each for each in adapters if each])
     notes: list[str] = []
-    job, counted = unseen_job(
-        config, given, [s for s in sides if s], "data.eval" in (overrides or {}), notes
-    )
+    changed = _dotted_keys(overrides or {})
+    job, counted = unseen_job(config, given, [s for s in sides if s], changed, notes)
+    job = job.knowing_spans(trained.folder)
+    if by is not None:
+        require_column(job.eval_tasks, by)
     for note in notes:
         logger.warning(note)
     names = [side.name if side else config.model.name for side in sides]
-    samples = samples if job.sampling(config.eval.temperature).temperature else 1
-    before, after = (
-        [[rows[place] for place in counted] for rows in attempts]
-        for attempts in _play_both(job, adapters, names, samples)
-    )
-    figures = summarise(before, after, job.metric, None if job.has_win_rate else pass_score)
-    models = {"before": names[0], "after": names[1]}
-    return {"models": models, **figures, "notes": notes}
+    rounds = _rounds(job, samples)
+    played, constant = _play_both(job, rounds, adapters, names)
+
+    def kept(rows: list[Row]) -> list[Row]:
+        return [
+            rows[start + i] for start in range(0, len(rows), len(job.eval_tasks)) for i in counted
+        ]
+
+    (before, after), (old, new) = (map(kept, played[index]) for index in (0, -1))
+    decoding, attempts = rounds[-1]
+    passes = pass_at_k(job, old, new, attempts, pass_score)
+    result = {
+        "models": {"before": names[0], "after": names[1]},
+        "checkpoint": {"name": trained.adapter.name, "step": trained.step},
+        "source": FROM_PYTHON if given.eval_tasks is not None else after[0]["source"],
+        **summarise(job, before, after, kept(constant) * rounds[0][1]),
+        "samples": attempts,
+        "pass_score": None if job.has_win_rate else pass_score,
+        "pass_at_k": {} if job.has_win_rate else passes,
+        "pass_at_k_decoding": asdict(decoding),
+        **({} if by is None else {"by": by_column(job, before, after, by)}),
+        "notes": notes,
+    }
+    try:
+        rows = {"before": before, "after": after}
+        record = trained.folder.keep_evaluation("eval", result | {"rows": rows})
+        logger.info("This evaluation is kept in %s.", record)
+    except OSError as error:  # the result is worth more than its record
+        logger.warning("This evaluation cannot be kept in the run folder: %s.", error.strerror)
+    return result
+
+
+def _dotted_keys(overrides: Mapping[str, Any]) -> list[str]:
+    """{"data": {"eval": ...}} changes data.eval too."""
+    sections = {key: value for key, value in overrides.items() if isinstance(value, Mapping)}
+    return [*overrides, *(f"{key}.{name}" for key, names in sections.items() for name in names)]
+
+
+def _require_same_base(trained: Trained, against: Trained) -> None:
+    ours, theirs = trained.config().model, against.config().model
+    revisions = {ours.revision, theirs.revision} - {None}  # format 1 recorded none
+    if ours.name != theirs.name or len(revisions) > 1:
+        cause = f"{trained.name} adapts {ours.source}, and {against.name} adapts {theirs.source}."
+        raise InputError(cause, "Evaluate each against its own base, with the same --eval-file.")
+
+
+def _rounds(job: Job, samples: int | None) -> list[tuple[Decoding, int]]:
+    """Each decoding with its attempts. The first gives the verdict, and the last pass@k."""
+    if job.decoding.temperature:
+        return [(job.decoding, samples or _SAMPLES)]
+    if not samples or samples == 1 or job.has_win_rate:
+        return [(job.decoding, 1)]
+    return [(job.decoding, 1), (replace(job.decoding, **asdict(job.sampling())), samples)]
 
 
 def _make_room(config: Config, adapters: Sequence[StartAdapter]) -> None:
@@ -70,9 +122,12 @@ def _make_room(config: Config, adapters: Sequence[StartAdapter]) -> None:
 
 
 def _play_both(
-    job: Job, adapters: Sequence[StartAdapter | None], names: Sequence[str], samples: int
-) -> tuple[list[list[Row]], list[list[Row]]]:
-    """For each side, the rows of each attempt."""
+    job: Job,
+    rounds: Sequence[tuple[Decoding, int]],
+    adapters: Sequence[StartAdapter | None],
+    names: Sequence[str],
+) -> tuple[list[Sides], list[Row]]:
+    """The rows of each round, attempt after attempt, and those of one constant answer."""
     config = job.config
     with ExitStack() as cleanup, explaining_failures(config):
         cleanup.enter_context(closing_models(job.rules.rewards))
@@ -82,13 +137,19 @@ def _play_both(
 
         guard_sampler(backend.sampler, backend.make_trainer(config), job.probe_prompt())
 
-        def attempts(side: int, baselines: Sequence[list[Row] | None]) -> list[list[Row]]:
-            adapter.load_any(backend.model, adapters[side])
-            played = []
-            for attempt, baseline in enumerate(baselines):
-                logger.info("%s: sample %d of %d.", names[side], attempt + 1, samples)
-                played.append(evaluate(job, backend.sampler, baseline, attempt))
-            return played
-
-        before = attempts(0, [None] * samples)
-        return before, attempts(1, before)
+        played: list[Sides] = []
+        count = len(job.eval_tasks)
+        for decoding, attempts in rounds:
+            sides: Sides = ([], [])
+            played.append(sides)
+            for side, rows in enumerate(sides):
+                adapter.load_any(backend.model, adapters[side])
+                for attempt in range(attempts):
+                    logger.info(
+                        "%s answers %s (%d of %d).", names[side], decoding, attempt + 1, attempts
+                    )
+                    baseline = sides[0][attempt * count :][:count] if side else None
+                    rows += evaluate(
+                        replace(job, decoding=decoding), backend.sampler, baseline, attempt
+                    )
+        return played, evaluate_constant(job, *(rows[:count] for rows in played[0]))

@@ -4,59 +4,84 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from art_unsloth.rewards.scoring import DEAD_SPREAD, mean_of_scored
+from art_unsloth.errors import InputError, suggest
+from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.step_log import Row
-from art_unsloth.training.evaluation import paired, scores_of, verdict
+from art_unsloth.training.job import Job
+from art_unsloth.training.verdict import (
+    Comparison,
+    compare,
+    mean_pair,
+    paired,
+    pairs_by_task,
+    verdict,
+)
 from art_unsloth.training.workload import TOTAL
+from art_unsloth.types import Columns, Task, name_key
 
-Attempts = Sequence[Sequence[Row]]  # each has a row for every task
+Rows = Sequence[Row]  # of every attempt at every task, in the same order for both models
 
 
-def summarise(
-    before: Attempts, after: Attempts, metric: str, pass_score: float | None
-) -> dict[str, Any]:
-    """A task counts once, with the mean of its attempts: they are not independent of each other.
-
-    Without `pass_score` the metric is a win over the other side, and nothing passes or fails.
-    """
-
-    def means(name: str) -> list[tuple[float | None, float | None]]:
-        sides = ([*map(mean_of_scored, _by_task(side, name))] for side in (before, after))
-        return list(zip(*sides, strict=True))
-
-    def passing(k: int, least: float) -> dict[str, Any]:
-        old, new = (
-            [pass_at(k, scores, least) for scores in _by_task(side, metric)]
-            for side in (before, after)
-        )
-        return paired(zip(old, new, strict=True), f"pass@{k}")
-
-    samples = len(after)
-    rewards = {name: paired(means(name), name) for name in [*after[0][0]["scores"], TOTAL]}
-    changes = [
-        {
-            "prompt": row["prompt"],
-            "answer": row["answer"],
-            "before": old,
-            "after": new,
-            "completions": {"before": old_row["completion"], "after": row["completion"]},
-        }
-        for old_row, row, (old, new) in zip(before[0], after[0], means(metric), strict=True)
-        if old is not None and new is not None and abs(new - old) > DEAD_SPREAD
-    ]
+def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, Any]:
+    metric, rewards = job.metric, job.rules.rewards
+    gains = {
+        name: compare(before, after, name, rewards, constant if name == metric else ())
+        for name in [*after[0]["scores"], TOTAL]
+    }
+    if job.has_win_rate:
+        gains[metric]["win_rate"] = gains[metric]["after"]
+    firsts = {row["task"]: (old, row) for old, row in reversed([*zip(before, after, strict=True)])}
+    changes = []
+    for task, pairs in pairs_by_task(before, after, metric, rewards).items():
+        (old, new), (old_row, row) = mean_pair(pairs), firsts[task]
+        if old is not None and new is not None and abs(new - old) > DEAD_SPREAD:
+            replies = {"before": old_row["completion"], "after": row["completion"]}
+            scores = {"before": old, "after": new, "completions": replies}
+            changes.append({"prompt": row["prompt"], "answer": row["answer"], **scores})
     changes.sort(key=lambda each: -abs(each["after"] - each["before"]))
-    if pass_score is None:
-        rewards[metric]["win_rate"] = rewards[metric]["after"]
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
-        "eval": rewards[metric],
-        "verdict": verdict(rewards[metric]),
-        "samples": samples,
-        "rewards": rewards,
-        "pass_score": pass_score,
-        "pass_at_k": {} if pass_score is None else {str(k): passing(k, pass_score) for k in ks},
+        "eval": gains[metric],
+        "verdict": verdict(gains[metric]),
+        "rewards": gains,
         "better": [each for each in changes if each["after"] > each["before"]],
         "worse": [each for each in changes if each["after"] < each["before"]],
+    }
+
+
+def require_column(tasks: Sequence[Task], column: str) -> None:
+    names = dict.fromkeys(str(name) for task in tasks for name in task.info)
+    if name_key(column) != "answer" and not any(column in task.info for task in tasks):
+        raise InputError(
+            f"The tasks have no column {column!r}.", suggest(column, [*names, "answer"]), "--by"
+        )
+
+
+def by_column(job: Job, before: Rows, after: Rows, column: str) -> dict[str, Comparison]:
+    """The comparison for each value of the column, the commonest first."""
+    places: dict[str, list[int]] = {}
+    for place, row in enumerate(after):
+        fallback = row["answer"] if name_key(column) == "answer" else None
+        value = Columns(row["info"]).get(column, fallback)
+        places.setdefault("" if value is None else str(value).strip(), []).append(place)
+    return {
+        value: compare(
+            [before[i] for i in own], [after[i] for i in own], job.metric, job.rules.rewards
+        )
+        for value, own in sorted(places.items(), key=lambda item: (-len(item[1]), item[0]))
+    }
+
+
+def pass_at_k(
+    job: Job, before: Rows, after: Rows, samples: int, pass_score: float
+) -> dict[str, Comparison]:
+    by_task = pairs_by_task(before, after, job.metric, job.rules.rewards).values()
+    sides = [([old for old, _ in pairs], [new for _, new in pairs]) for pairs in by_task]
+    return {
+        str(k): paired(
+            ((pass_at(k, old, pass_score), pass_at(k, new, pass_score)) for old, new in sides),
+            f"pass@{k}",
+        )
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})
     }
 
 
@@ -65,7 +90,3 @@ def pass_at(k: int, scores: Sequence[float | None], pass_score: float) -> float 
     scored = [score for score in scores if score is not None]
     failed = sum(score < pass_score - DEAD_SPREAD for score in scored)
     return 1 - math.comb(failed, k) / math.comb(len(scored), k) if len(scored) >= k else None
-
-
-def _by_task(attempts: Attempts, name: str) -> list[tuple[float | None, ...]]:
-    return list(zip(*(scores_of(rows, name) for rows in attempts), strict=True))

@@ -1,63 +1,109 @@
 """The tasks of a comparison: none that either model was trained on, or was chosen by."""
 
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from art_unsloth.backends.start_adapter import seen_tasks
 from art_unsloth.config import Config
-from art_unsloth.errors import InputError
+from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.data.columns import shared_system_prompt
+from art_unsloth.data.split import Split
+from art_unsloth.errors import InputError, Problem, collecting, excerpt
+from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.kept_tasks import kept_tasks
 from art_unsloth.runs.trained import Trained
 from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
 from art_unsloth.training import workload
 from art_unsloth.training.checking import check_job
 from art_unsloth.training.job import Job
-from art_unsloth.training.seen import is_among, read_seen
+from art_unsloth.training.seen import unseen_places
 from art_unsloth.training.transcripts import brings_no_tasks
 from art_unsloth.training.workload import Given
+from art_unsloth.types import Task
 
 _GIVE_TASKS = "Give other tasks with --eval-file."
 
 
 def unseen_job(
-    config: Config, given: Given, sides: Sequence[Trained], has_file: bool, notes: list[str]
+    config: Config,
+    given: Given,
+    sides: Sequence[Trained],
+    changed: Collection[str],
+    notes: list[str],
 ) -> tuple[Job, list[int]]:
-    """With the places of the tasks that count. `has_file` says that data.eval is not the run's."""
-    are_new = has_file or given.eval_tasks is not None
-    run = sides[-1].folder
-    if not are_new and run.kind == "sft" and brings_no_tasks(config, given):
+    """With the places of the tasks that count. `changed` are the settings that the user gave."""
+    run, are_new = sides[-1].folder, "data.eval" in changed or given.eval_tasks is not None
+    own = _kept(run, config, given)
+    if not (are_new or own) and run.kind == "sft" and brings_no_tasks(config, given):
         raise InputError(f"{run.path} was trained on transcripts, and has no tasks.", _GIVE_TASKS)
-    config.sft.data = None
-    job = _on_new_tasks(config, given, notes) if are_new else _checked(config, given, notes)
+    config.sft.data, config.eval.also, config.eval.retention = None, [], False
+    if are_new:
+        if "data.system_prompt" not in changed:
+            config.data.system_prompt = _system_prompt(run, own, config, given)
+        given = replace(given, only_evaluated=_new_tasks(config, given, notes))
+    elif own and not any(key.startswith(("data.", "eval.size")) for key in changed):
+        given = replace(given, only_evaluated=own)
+        config.data.eval = run.settings().data.eval  # the record names the file that they are from
+    else:
+        given = replace(given, split_version=run.split_version)
+    report = check_job(config, given, force=True)  # the memory plan is that of training
+    notes += report.notes
+    job = report.require_job()
     if not (tasks := job.eval_tasks):
         raise InputError(f"{run.path} held no tasks out.", _GIVE_TASKS)
-    seen = set[str]().union(*(read_seen(s.folder.best if s.is_best else s.adapter) for s in sides))
-    unseen = [place for place, task in enumerate(tasks) if not is_among(task, seen)]
-    if not unseen:
+    seen = set[str]().union(*(seen_tasks(s.folder.best if s.is_best else s.adapter) for s in sides))
+    if not (unseen := unseen_places(job, tasks, seen)):
         raise InputError("Every task is a training task, or chose the checkpoint.", _GIVE_TASKS)
     if dropped := len(tasks) - len(unseen):
         notes.append(
             f"{dropped} of {len(tasks)} tasks are left out, as they are training tasks or chose "
             "the best checkpoint."
         )
+    job = replace(job, split=Split(identity=job.split.identity))
     if are_new:
         return replace(job, eval_tasks=[tasks[i] for i in unseen]), list(range(len(unseen)))
     return job, unseen  # all are played, as a task's random numbers go by its place
 
 
-def _on_new_tasks(config: Config, given: Given, notes: list[str]) -> Job:
+def _kept(run: RunFolder, config: Config, given: Given) -> list[Task]:
+    """Format 1 kept no tasks. Its evaluations hold them, unless an environment made the prompts."""
+    if run.eval_tasks.exists() or run.split_version > 1 or not run.evaluation(0).exists():
+        return kept_tasks(run.eval_tasks)
+    is_from_python = FROM_PYTHON in (config.data.train, config.data.eval)
+    if is_from_python or workload.choose_env(config, given).is_users:
+        return []
+    rows = json.loads(run.evaluation(0).read_bytes())
+    return [Task(row["prompt"], row["answer"], row["info"]) for row in rows if "prompt" in row]
+
+
+def _system_prompt(run: RunFolder, own: list[Task], config: Config, given: Given) -> str | None:
+    """The run's, but not one that its environment will add anyway."""
+    shared = shared_system_prompt(task.prompt for task in own)
+    if not (shared or workload.choose_env(config, given).is_users):
+        shared = run.info().get("system_prompt")
+    return shared or config.data.system_prompt
+
+
+def _new_tasks(config: Config, given: Given, notes: list[str]) -> list[Task]:
     """All of a file's. The training tasks are not read, so their file may be gone."""
-    data, is_endless = config.data, config.data.eval in BUILT_IN_TASKS
-    size = config.eval.size or None
-    if workload.built_in_task(config, given):  # which brings the rewards and the environment
-        config.eval.size = (size or DEFAULT_COUNT) if is_endless else sys.maxsize
-        return _checked(config, given, notes)
-    data.train, data.train_split = data.eval or data.train, data.eval_split
-    config.eval.size, data.max_samples = 0, size if is_endless else None
-    job = _checked(config, replace(given, tasks=given.eval_tasks), notes)
-    return replace(job, eval_tasks=job.tasks)
-
-
-def _checked(config: Config, given: Given, notes: list[str]) -> Job:
-    report = check_job(config, given, force=True)  # the memory plan is that of training
-    notes += report.notes
-    return report.require_job()
+    problems: list[Problem] = []
+    is_endless = config.data.eval in BUILT_IN_TASKS
+    config.eval.size = (config.eval.size or DEFAULT_COUNT) if is_endless else sys.maxsize
+    with collecting(problems, "data.eval"):
+        tasks = workload.read_evaluation_tasks(config, given) or []
+    if problems:
+        raise InputError.of(problems)
+    if not tasks:
+        raise InputError("There are no tasks to evaluate on.", _GIVE_TASKS, "data.eval")
+    system = {"role": "system", "content": config.data.system_prompt}
+    if any(system in task.prompt for task in tasks):
+        notes.append(
+            f"Both models get the run's system prompt, {excerpt(system['content'])}. "
+            "To leave it out, add --set data.system_prompt=null."
+        )
+    split = workload.with_identity(Split(), tasks, workload.choose_env(config, given))
+    if copies := len(tasks) - len(distinct := split.pick(tasks, len(tasks))):
+        notes.append(f"{copies} of {len(tasks)} tasks are copies of others, and count once.")
+    return distinct

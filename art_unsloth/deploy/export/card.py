@@ -1,5 +1,6 @@
 """The model card. Names and prompts are set as code, so that none is read as markup."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,11 +9,20 @@ from huggingface_hub import ModelCardData
 
 from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
 from art_unsloth.config import Config
+from art_unsloth.deploy.export.chat_files import generation_settings
 from art_unsloth.deploy.export.destination import Destination
 from art_unsloth.deploy.export.options import Options
 from art_unsloth.deploy.export.results import Check
+from art_unsloth.model_files import name_and_revision
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.evaluation import verdict
+from art_unsloth.training.verdict import (
+    Comparison,
+    describe_conditions,
+    describe_retention,
+    figures,
+    verdict,
+)
+from art_unsloth.types import Decoding
 
 # By format: the library that loads it, and what it holds.
 _MERGED = "The adapter is merged into the weights, which are stored as {}"
@@ -30,9 +40,11 @@ def model_card(
     destination: Destination,
     check: Check,
     system_prompt: str | None,
+    decoding: Decoding,
 ) -> str:
     base, is_local = config.model.name, Path(config.model.name).is_dir()
     shown = Path(base).name if is_local else base  # a card may be published, and a path is private
+    revision = name_and_revision(config.model.source)[1]
     method = "supervised" if trained.folder.kind == "sft" else "GRPO"
     library, contents = _FORMATS[options.format]
     front = ModelCardData(
@@ -47,6 +59,7 @@ def model_card(
         f"{_code(shown)} after {trained.step} steps of {method} "
         f"training with art-unsloth, at LoRA rank {config.lora.r}. "
         f"{contents.format(options.precision)}. The base model's licence applies.",
+        *([f"The base model's commit is {_code(revision)}."] if revision else []),
         *_four_bit_note(config, options),
         "## Result",
         *_result(trained),
@@ -54,7 +67,9 @@ def model_card(
         str(check),
         *check.notes,
         "## Use",
-        _usage(options, destination, shown, config.lora.r),
+        f"To get the behaviour that was measured, let it answer {decoding}, and with no "
+        "repetition penalty.",
+        _usage(options, destination, shown, config, decoding),
     ]
     if system_prompt:
         paragraphs += ["It was trained with this system prompt:", _block(system_prompt, "text")]
@@ -73,35 +88,61 @@ def _four_bit_note(config: Config, options: Options) -> list[str]:
     return [f"The adapter was trained on 4-bit (NF4) base weights, {sequel}"]
 
 
-def _result(trained: Trained) -> list[str]:
+def public_result(trained: Trained) -> Comparison | None:
+    """Without the constant answer's text, which comes from the user's data."""
     gain = trained.measured()
+    if gain and "constant" in gain:
+        del gain["constant"]["reply"]
+    return gain
+
+
+def _result(trained: Trained) -> list[str]:
+    gain = public_result(trained)
     if not gain or not gain["n"]:
         return ["The run did not measure this adapter on held-out tasks."]
-    low, high = gain["interval"] or (None, None)
-    interval = "" if low is None else f" (95% interval {low:+.3f} to {high:+.3f})"
+    before, after, change, span = figures(gain)
     lines = [
-        f"On {gain['n']} held-out tasks, {_code(gain['metric'])} went from {gain['before']:.3f} to "
-        f"{gain['after']:.3f}: a gain of {gain['after'] - gain['before']:+.3f}{interval}. "
-        f"{verdict(gain)} This was measured in the trainer, before the export."
+        f"On {gain['n']} held-out tasks, {_code(gain['metric'])} went from {before} to {after}: "
+        f"a gain of {change}{f' (95% interval {span})' if span else ''}. "
+        f"{verdict(gain)} This was measured in the trainer, before the export.",
+        *describe_conditions(gain),
     ]
+    summary = trained.summary()
+    if summary["steps"] == trained.step and (summary.get("retention") or {}).get("worse"):
+        lines.append(describe_retention(summary["retention"]))
     if trained.folder.start_adapter.exists():
         lines.append("The run began from an adapter or a warm start, which the export includes.")
     return lines
 
 
-def _usage(options: Options, destination: Destination, base: str, rank: int) -> str:
+def _usage(
+    options: Options, destination: Destination, base: str, config: Config, decoding: Decoding
+) -> str:
     name = destination.path.name
     if options.format == "gguf":
-        return _block(f"llama-server -m {shlex.quote(name)}", "sh")
+        command = ["llama-server", "-m", name, "--temp", f"{decoding.temperature:g}"]
+        if decoding.temperature:
+            command += ["--top-p", f"{decoding.top_p:g}", "--top-k", str(decoding.top_k)]
+        return _block(shlex.join(command), "sh")
     if options.format == "ollama":
         return _block("ollama create my-model -f Modelfile\nollama run my-model", "sh")
     if options.format == "adapter":
         library, loader = "peft", "AutoPeftModelForCausalLM"
         serving = [base, "--enable-lora", "--lora-modules", f"trained={name}"]
-        serving += ["--max-lora-rank", str(lora_buffer_rank(rank))]
+        serving += ["--max-lora-rank", str(lora_buffer_rank(config.lora.r))]
+        revision = name_and_revision(config.model.source)[1]
+        serving += ["--revision", revision] if revision else []
     else:
         library, loader, serving = "transformers", "AutoModelForCausalLM", [name]
-    loading = f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({name!r})"
+    # vLLM takes no notice of do_sample, and an adapter runs with its base model's settings.
+    sampling = {key: getattr(decoding, key) for key in ("temperature", "top_p", "top_k")}
+    serving += ["--override-generation-config", json.dumps(sampling | {"repetition_penalty": 1.0})]
+    settings = generation_settings(decoding) | {"repetition_penalty": 1.0}
+    settings["max_new_tokens"] = decoding.max_completion_length
+    loading = (
+        f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({name!r})\n"
+        f"model.generation_config.update({', '.join(f'{k}={v}' for k, v in settings.items())})"
+    )
     return f"{_block(loading, 'python')}\n\n{_block(f'vllm serve {shlex.join(serving)}', 'sh')}"
 
 

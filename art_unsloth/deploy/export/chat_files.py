@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
@@ -9,8 +10,10 @@ from art_unsloth.errors import RunError
 from art_unsloth.model_files import find_model_file, read_model_json
 from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from art_unsloth.runs import files
+from art_unsloth.types import Sampling
 
 _UNCHANGED = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")  # the publisher's, not measured
 
 
 def stop_ids(chat: ChatFormat) -> list[int]:
@@ -32,7 +35,15 @@ def named_token(model: str, name: str) -> str | None:
     return token["content"] if isinstance(token, dict) else token
 
 
-def write_chat_files(chat: ChatFormat, model: str, folder: Path) -> None:
+def generation_settings(sampling: Sampling) -> dict[str, Any]:
+    """In Transformers' terms. It refuses to save a greedy model that has a temperature."""
+    if not sampling.temperature:
+        return {"do_sample": False}
+    cuts = {"top_p": sampling.top_p, "top_k": sampling.top_k}
+    return {"do_sample": True, "temperature": sampling.temperature, **cuts}
+
+
+def write_chat_files(chat: ChatFormat, model: str, sampling: Sampling, folder: Path) -> None:
     for name in _UNCHANGED:
         if file := find_model_file(model, name):
             shutil.copyfile(file, folder / name)
@@ -46,12 +57,14 @@ def write_chat_files(chat: ChatFormat, model: str, folder: Path) -> None:
             "eos_token_id": stops,
             "repetition_penalty": 1.0,  # Qwen ships one, and training had none
             "_from_model_config": False,
+            **generation_settings(sampling),
         },
     }
     if find_model_file(model, "special_tokens_map.json"):
         changes["special_tokens_map.json"] = ending
     for name, changed in changes.items():
-        files.write_json(folder / name, read_model_json(model, name) | changed)
+        own = {k: v for k, v in read_model_json(model, name).items() if k not in _SAMPLING}
+        files.write_json(folder / name, own | changed)
     if config := read_model_json(str(folder), "config.json"):
         eos = stops if len(stops) > 1 else stops[0]
         files.write_json(folder / "config.json", config | {"eos_token_id": eos})

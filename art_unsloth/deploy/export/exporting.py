@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from art_unsloth.backends.start_adapter import WEIGHTS_FILE, StartAdapter
+from art_unsloth.backends.start_adapter import WEIGHTS_FILE, StartAdapter, seen_tasks
+from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
 from art_unsloth.deploy.export import chat_files, four_bit, gguf_layout, merging
 from art_unsloth.deploy.export.behaviour import judge
-from art_unsloth.deploy.export.card import model_card
+from art_unsloth.deploy.export.card import model_card, public_result
 from art_unsloth.deploy.export.destination import MODELFILE, RECORD, Destination
 from art_unsloth.deploy.export.gguf_file import open_gguf, write_gguf
 from art_unsloth.deploy.export.gguf_tokens import token_notes
@@ -24,9 +25,10 @@ from art_unsloth.deploy.export.samples import find_samples
 from art_unsloth.deploy.export.stored import is_stored_in_4bit, open_model
 from art_unsloth.deploy.export.streaming import logprobs
 from art_unsloth.errors import InputError
-from art_unsloth.model_files import read_model_json
+from art_unsloth.model_files import name_and_revision, read_model_json
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs import files
+from art_unsloth.runs.folder import SEEN_TASKS
 from art_unsloth.runs.trained import Trained
 
 logger = logging.getLogger(__name__)
@@ -55,8 +57,10 @@ class _Export:
     ) -> None:
         self.trained, self.options, self.destination = trained, options, destination
         self.config, self.scratch = trained.config(), scratch
-        self.source = self.config.model.name
+        self.source = self.config.model.source
         self.chat = ChatFormat.load(self.source)
+        self.decoding = measured_decoding(trained, self.config, self.chat)
+        self.system_prompt = system_prompt_of(trained, self.config)
         self.samples = find_samples(trained, self.config, self.chat)
         self.adapter = self._copy_adapter()
         original = open_model(self.source)
@@ -66,7 +70,7 @@ class _Export:
             self.vocabulary = Vocabulary.load(self.source, self.chat)
         if self.vocabulary and options.format == "ollama":
             name = destination.gguf.name
-            self.modelfile = modelfile(name, self.vocabulary, self.samples.system_prompt)
+            self.modelfile = modelfile(name, self.vocabulary, self.system_prompt, self.decoding)
         self.base = self._as_trained(original)
         self.onto = original if options.onto_original else self.base
         self.merged = merging.merged(self.onto, self.adapter)
@@ -74,13 +78,17 @@ class _Export:
     def write(self, folder: Path) -> None:
         if self.options.format == "adapter":
             shutil.copyfile(self.adapter.weights, folder / WEIGHTS_FILE)
+            if seen := seen_tasks(self.trained.adapter):
+                files.write_text(folder / SEEN_TASKS, "".join(f"{x}\n" for x in sorted(seen)))
             settings = read_model_json(str(self.adapter.weights.parent), "adapter_config.json")
-            settings |= {"base_model_name_or_path": self.source, "inference_mode": True}
+            name, revision = name_and_revision(self.source)
+            settings |= {"base_model_name_or_path": name, "revision": revision}
+            settings["inference_mode"] = True
             files.write_json(folder / "adapter_config.json", settings)
         else:
             self._store(self.merged, folder)
         if not self.options.is_gguf:
-            chat_files.write_chat_files(self.chat, self.source, folder)
+            chat_files.write_chat_files(self.chat, self.source, self.decoding, folder)
         if self.modelfile:
             (folder / MODELFILE).write_text(self.modelfile, "utf-8")
 
@@ -103,13 +111,14 @@ class _Export:
 
     def describe(self, folder: Path, check: Check) -> None:
         trained, destination = self.trained, self.destination
-        prompt = self.samples.system_prompt
+        prompt, decoding = self.system_prompt, self.decoding
         card = folder / destination.card.name
-        text = model_card(trained, self.config, self.options, destination, check, prompt)
+        text = model_card(trained, self.config, self.options, destination, check, prompt, decoding)
         card.write_text(text, "utf-8", errors="replace")
         if not destination.is_file:
             record = {"run": trained.name, "step": trained.step, **asdict(self.options)}
-            record |= {"eval": trained.measured(), "check": asdict(check)}
+            record |= {"eval": public_result(trained), "decoding": asdict(decoding)}
+            record["check"] = asdict(check)
             files.write_json(folder / RECORD, record)
         for file in folder.glob("*.safetensors"):  # the library leaves them to their owner alone
             shutil.copymode(card, file)
@@ -139,7 +148,7 @@ class _Export:
         precision = self.options.precision
         if self.vocabulary:
             file = folder / self.destination.gguf.name
-            write_gguf(model, self.vocabulary, self.trained.name, precision, file)
+            write_gguf(model, self.vocabulary, self.trained.name, self.decoding, precision, file)
         else:
             merging.write_safetensors(model, self.source, precision, folder)
 

@@ -19,6 +19,7 @@ from art_unsloth.deploy.export.model import Model, shapes
 from art_unsloth.deploy.export.options import WRITTEN_DIRECTLY
 from art_unsloth.errors import RunError
 from art_unsloth.llm.llama_server import find_program
+from art_unsloth.types import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +27,19 @@ _ROWS_AT_ONCE = 4096  # the library's conversions take several times the memory 
 
 
 def write_gguf(
-    model: Model, vocabulary: Vocabulary, name: str, quantization: str, path: Path
+    model: Model,
+    vocabulary: Vocabulary,
+    name: str,
+    sampling: Sampling,
+    quantization: str,
+    path: Path,
 ) -> None:
     if quantization in WRITTEN_DIRECTLY:
-        _write(model, vocabulary, name, Kind[quantization], path)
+        _write(model, vocabulary, name, sampling, Kind[quantization], path)
         return
     whole = path.with_name(f".{path.name}.F16")
     try:
-        _write(model, vocabulary, name, Kind.F16, whole)
+        _write(model, vocabulary, name, sampling, Kind.F16, whole)
         logger.info("Quantizing to %s with llama.cpp.", quantization)
         command = [find_program("llama-quantize"), whole, path, quantization]
         done = subprocess.run(
@@ -84,13 +90,19 @@ def open_gguf(path: Path) -> Model:
     )
 
 
-def _write(model: Model, vocabulary: Vocabulary, name: str, kind: Kind, path: Path) -> None:
+def _write(
+    model: Model, vocabulary: Vocabulary, name: str, sampling: Sampling, kind: Kind, path: Path
+) -> None:
     config = model.config
     stored, divisors = shapes(config), layout.rope_divisors(config)
     names = layout.tensor_names(config, list(stored))
     kinds = {key: _kind_for(shape, kind) for key, shape in stored.items()}
     with closing(gguf.GGUFWriter(path, config.model_type)) as writer:
         writer.add_name(name)
+        writer.add_sampling_temp(float(sampling.temperature))
+        writer.add_sampling_top_p(float(sampling.top_p))
+        writer.add_sampling_top_k(sampling.top_k)
+        writer.add_sampling_min_p(0.0)  # llama.cpp's default cuts more
         writer.add_file_type(
             gguf.LlamaFileType["ALL_F32" if kind == Kind.F32 else f"MOSTLY_{kind.name}"]
         )

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from art_unsloth.deploy.export.destination import CARD, Destination
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.model_files import NEW_TOKEN, hub_reason
+from art_unsloth.runs.folder import SEEN_TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Repository:
 
         logger.info("Uploading to %s.", self.name)
         added = {CARD if file == export.card else file.name: file for file in export.files()}
+        added.pop(SEEN_TASKS, None)  # a digest would let anyone confirm a guess at a private task
         try:
             url = HfApi().create_repo(self.name, private=not self.public, exist_ok=True)
             # Transformers would load an earlier export's single file in place of new shards.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from art_unsloth.deploy.export.chat_files import stop_ids
 from art_unsloth.deploy.export.gguf_vocabulary import Vocabulary
 from art_unsloth.errors import InputError
-from art_unsloth.types import Message, ToolCall, ToolSchema
+from art_unsloth.types import Message, Sampling, ToolCall, ToolSchema
 
 # Each stands in for a text while the template is rendered, and is then cut out again.
 _SYSTEM, _MARK, _TOOL = "SystemPromptMark", "ContentMark", "ToolNameMark"
@@ -24,7 +24,9 @@ _TALKS = (
 )
 
 
-def modelfile(gguf_name: str, vocabulary: Vocabulary, system_prompt: str | None) -> str:
+def modelfile(
+    gguf_name: str, vocabulary: Vocabulary, system_prompt: str | None, sampling: Sampling
+) -> str:
     lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_Template(vocabulary, system_prompt)}"""']
     if system_prompt and _is_quotable(system_prompt):  # else the template alone holds it
         lines.append(f'SYSTEM """{system_prompt}"""')
@@ -32,6 +34,9 @@ def modelfile(gguf_name: str, vocabulary: Vocabulary, system_prompt: str | None)
     lines += [f'PARAMETER stop """{stop}"""' for stop in stops if stop and _is_quotable(stop)]
     # Ollama's default of 1.1 punishes the numbers and names that an answer has to repeat.
     lines.append("PARAMETER repeat_penalty 1")
+    lines.append(f"PARAMETER temperature {sampling.temperature:g}")
+    if sampling.temperature:
+        lines += [f"PARAMETER top_p {sampling.top_p:g}", f"PARAMETER top_k {sampling.top_k}"]
     return "\n".join(lines) + "\n"
 
 

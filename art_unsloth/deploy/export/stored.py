@@ -15,7 +15,7 @@ from art_unsloth.backends.architecture import Architecture
 from art_unsloth.deploy.export import four_bit
 from art_unsloth.deploy.export.model import Model, Reader, shapes
 from art_unsloth.errors import InputError, describe
-from art_unsloth.model_files import find_model_file, read_model_json
+from art_unsloth.model_files import pretrained, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ def open_model(name: str) -> Model:
             "Use the run's adapter folder on that model as it is.",
             "model.name",
         )
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    files, needed = _weight_files(name), shapes(config)
+    config = AutoConfig.from_pretrained(**pretrained(name), trust_remote_code=False)
+    files, needed = weight_files(name), shapes(config)
     can_stream = all(file.suffix == ".safetensors" or zipfile.is_zipfile(file) for file in files)
     places = {key: file for file in files for key in _keys(file)} if can_stream else {}
     if _has_head_of_its_own(places, needed):
@@ -52,18 +52,6 @@ def _has_head_of_its_own(places: dict[str, Path], needed: Collection[str]) -> bo
 
 def is_stored_in_4bit(model: Model) -> bool:
     return bool(getattr(model.config, "quantization_config", None))
-
-
-def _weight_files(name: str) -> list[Path]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if file := find_model_file(name, single):
-            return [file]
-        if index := read_model_json(name, f"{single}.index.json").get("weight_map"):
-            shards = {shard: find_model_file(name, shard) for shard in sorted({*index.values()})}
-            if missing := [shard for shard, file in shards.items() if not file]:
-                raise InputError(f"{name} lacks {missing[0]}.", _AGAIN, "model.name")
-            return list(filter(None, shards.values()))
-    raise InputError(f"{name} holds no weights.", _AGAIN, "model.name")
 
 
 def _keys(file: Path) -> list[str]:
@@ -96,7 +84,7 @@ def _load_whole(name: str) -> Reader:
     logger.info("The weights of %s cannot be read one by one, so all are loaded.", name)
     with _blaming(name):
         model, loaded = AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", trust_remote_code=False, output_loading_info=True
+            **pretrained(name), dtype="auto", trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(loaded["missing_keys"]):  # Transformers would fill them in at random
         cause = f"The files of {name} lack {len(missing)} weights, such as {missing[0]}."

@@ -88,11 +88,11 @@ def _max_tokens(request: ChatRequest, prompt: int, context: int) -> int:
 
 
 def _sampling(request: ChatRequest, served: Served) -> Sampling:
-    """What the request leaves open is as the run sampled."""
-    grpo = served.config.grpo
-    temperature = grpo.temperature if request.temperature is None else request.temperature
-    top_p = grpo.top_p if request.top_p is None else request.top_p
-    top_k = grpo.top_k if request.top_k is None else max(request.top_k, 0)
+    """What the request leaves open is as the run was evaluated."""
+    own = served.sampling
+    temperature = own.temperature if request.temperature is None else request.temperature
+    top_p = own.top_p if request.top_p is None else request.top_p
+    top_k = own.top_k if request.top_k is None else max(request.top_k, 0)
     return (
         Sampling(0) if min(temperature, top_p) < _COLDEST else Sampling(temperature, top_p, top_k)
     )

@@ -8,9 +8,11 @@ from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.hardware import nvidia_cards, pin_cards, runs_on_cpu
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
+from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.trained import Trained
+from art_unsloth.types import Sampling
 
 Backend = Literal["vllm", "torch"]
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -25,6 +27,7 @@ class Served:
     backend: Backend
     config: Config
     chat: ChatFormat
+    sampling: Sampling  # for what a request leaves open
     adapter: StartAdapter
     trained_name: str
     context_length: int
@@ -41,16 +44,19 @@ class Served:
         config.lora = adapter.lora
         if config.model.device != "cpu":  # the run may come from another machine
             config.model.device = "auto"
-        architecture = Architecture.load(config.model.name)
+        architecture = Architecture.load(config.model.source)
         if dtype:
             config.model.dtype = dtype
         elif config.model.dtype == "auto" and _is_small_and_on_cpu(config, architecture):
             # In 16 bits, a batch's size changes the rounding enough to reword greedy replies.
             config.model.dtype = "float32"
+        chat = ChatFormat.load(config.model.source)
+        config.data.system_prompt = system_prompt_of(trained, config)
         return cls(
             chosen,
             config,
-            ChatFormat.load(config.model.name),
+            chat,
+            measured_decoding(trained, config, chat),
             adapter,
             trained.name + "-trained" * (trained.name == config.model.name),
             _context(context_length, config, architecture, _USUAL_CONTEXT[chosen]),

@@ -1,0 +1,2 @@
+def variety(completions):
+    return [len(set(reply["content"])) for (reply,) in completions]
