@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from art_unsloth.audit import Audit
+from art_unsloth.audit.references import grading_reward, unpaid_references
 from art_unsloth.config import Config
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.errors import InputError, Problem
@@ -67,7 +68,14 @@ def check(
 ) -> Report:
     if kind_of(config, given=given) == "adapt":
         return check_adaptation(config, found, vram=vram, fit=fit)[0]
-    return check_job(config, given, found, vram=vram, fit=fit)
+    report = check_job(config, given, found, vram=vram, fit=fit)
+    # A run only warns of this for a reward of the user's, which may want another kind of reply.
+    job = report.job
+    is_tried = job and config.health.audit and not (job.rules.env.is_users or job.rules.env.tools)
+    if job and is_tried and (grader := grading_reward(job.rules.rewards)):
+        unpaid = unpaid_references(job.tasks, grader)
+        report.problems += [Problem(each.cause, each.fix, "rewards") for each in unpaid]
+    return report
 
 
 def audit(config: Config, sample: int = 0) -> Audit:

@@ -1,6 +1,5 @@
 """Text from a file, however an editor or a spreadsheet saved it."""
 
-import codecs
 import gzip
 import logging
 import re
@@ -13,24 +12,8 @@ logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2 * 2**30
 
-_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19]")
-# What other encodings look like in Windows-1252, and Western European text rarely does.
-_MISREAD = re.compile(
-    "[À-ÖØ-öø-ÿ]{4}|[¢-¥§-þ]{5}"  # Cyrillic, Greek, Hebrew, Arabic, Chinese, Korean
-    "|[ðýþƒˆ˜¤¦¨¯¸]"  # Turkish, Czech, Japanese
-    "|[a-z][À-ÖØ-ÞŠŒŽŸ]|[a-z][‚„†‡‰¡¢£¥§¬±³¹¾¿][a-z]"  # Polish, Mac OS and DOS
-    "|øí|ì[a-z]|[a-z]{3}[¹³]"  # Czech and Polish
-)
-_SAMPLE_SIZE = 2**16
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _CHUNK_BYTES = 2**22
-_SAVE_AS_UTF8 = "Save it as plain text in UTF-8."
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -108,62 +91,24 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 
 
 def _decode(data: bytearray, path: Path) -> str:
-    encoding = _guess_encoding(data)
-    # Real text has the odd stray control character, but never many.
-    sample = data[:_SAMPLE_SIZE].decode(encoding, errors="replace")
-    if len(_CONTROL_CHARACTER.findall(sample)) > 2 + len(sample) // 50:
-        raise InputError(f"{path} is a binary file, not text.", _SAVE_AS_UTF8)
+    import chardet
+
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
+        "encoding"
+    ]
+    fix = "Save it as plain text in UTF-8."
+    if encoding is None:
+        raise InputError(f"{path} is a binary file, not text.", fix)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, errors="replace")
-        raise _damaged(path, before, f"is not valid {encoding.upper()}") from error
-    if "\0" in text:
-        raise _damaged(path, text[: text.index("\0")], "holds a zero byte")
-    if encoding == "windows-1252":
-        _warn_if_misread(text, path)
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line} is not valid {encoding.upper()}.", fix) from error
+    # Nearly any bytes are valid Windows-1252, so only the user can tell if they read right.
+    if encoding == "Windows-1252" and (odd := re.search(r"[^\0-\x7f]+", text)):
+        line, seen = text.count("\n", 0, odd.start()) + 1, text[max(odd.start() - 15, 0) :][:40]
+        cause = f"{path.name}, line {line}: the file is not UTF-8, and reads {excerpt(seen)}."
+        if re.search("Ã[\xa0-\xbf]|â€", text):
+            raise InputError(f"{cause} It mixes two encodings.", fix)
+        logger.warning("%s If that is garbled, save it as UTF-8.", cause)
     return text
-
-
-def _warn_if_misread(text: str, path: Path) -> None:
-    """Nearly any bytes are valid Windows-1252, so decoding them proves nothing."""
-    if odd := _MISREAD.search(text):
-        line = _line_after(text[: odd.start()])
-        seen = excerpt(text[max(odd.start() - 15, 0) : odd.end() + 15])
-        logger.warning(
-            "%s, line %d: the file is not UTF-8, and as Windows-1252 it reads %s. "
-            "If that is garbled, save it as UTF-8.",
-            path.name,
-            line,
-            seen,
-        )
-
-
-def _line_after(text: str) -> int:
-    return text.count("\n") + text.count("\r") - text.count("\r\n") + 1
-
-
-def _damaged(path: Path, text_before: str, fault: str) -> InputError:
-    line = _line_after(text_before)
-    return InputError(
-        f"{path}, line {line} {fault}: the file is damaged or in another encoding.", _SAVE_AS_UTF8
-    )
-
-
-def _guess_encoding(data: bytearray) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    sample = data[:_SAMPLE_SIZE]
-    even_zeros, odd_zeros = sample[::2].count(0), sample[1::2].count(0)
-    if abs(odd_zeros - even_zeros) > max(1, len(sample) // 100):  # ASCII's high bytes
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return "utf-8" if data.isascii() or _is_mostly_utf8(data) else "windows-1252"
-
-
-def _is_mostly_utf8(data: bytearray) -> bool:
-    """One bad byte must not turn every accent of a UTF-8 file into Windows-1252 garbage."""
-    valid = data.decode("utf-8", errors="ignore")
-    bad_bytes = len(data) - len(valid.encode())
-    multibyte_characters = len(valid) - len(valid.encode("ascii", errors="ignore"))
-    return multibyte_characters >= bad_bytes

@@ -150,6 +150,9 @@ class Task:
     answer: Any
     info: dict[str, Any]
     seed: int
+    source: str = field(repr=False)  # which entry of data.train it is from, if there are several
+    labels: tuple[str, ...] = field(repr=False)  # all possible answers, if it is a classification
+    instruction: str = field(repr=False)  # what was added to its system message
 
     def __init__(
         self,
@@ -157,11 +160,18 @@ class Task:
         answer: Any = None,
         info: Mapping[str, Any] | None = None,
         seed: int = 0,
+        *,
+        source: str = "",
+        labels: Sequence[str] = (),
+        instruction: str = "",
     ) -> None:
         object.__setattr__(self, "prompt", as_messages(prompt))
         object.__setattr__(self, "answer", answer)
         object.__setattr__(self, "info", Columns(info or {}))
         object.__setattr__(self, "seed", seed)
+        object.__setattr__(self, "source", source)
+        object.__setattr__(self, "labels", tuple(labels))
+        object.__setattr__(self, "instruction", instruction)
 
     @property
     def question(self) -> str:

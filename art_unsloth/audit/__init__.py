@@ -11,6 +11,7 @@ from art_unsloth.audit.faults import find_faults
 from art_unsloth.audit.forms import forms_for_tags
 from art_unsloth.audit.probes import Answers
 from art_unsloth.audit.programs import program_answers
+from art_unsloth.audit.references import grading_reward, unpaid_references
 from art_unsloth.audit.terms import Finding
 from art_unsloth.audit.trials import Trial, try_task
 from art_unsloth.config import Config
@@ -88,6 +89,10 @@ def _audit(
     is_whole = not env.is_users and not any(r.weight for r in rewards if r.name in skipped)
     is_shown_more = env.is_users or env.max_turns > 1 or config.sft.data or config.model.adapter
     findings = list(find_faults(trials, tried, unreachable, is_whole, not is_shown_more))
+    explained = {name for finding in findings for name in finding.rewards}
+    grader = grading_reward(tried)
+    if grader and grader.name not in explained | (unreachable - {"correctness"}):
+        findings += unpaid_references(tasks, grader)
     constant = None if "code" in uses.values() else commonest_answer(tasks)
     if constant and constant.share >= _LOPSIDED:
         findings.append(_lopsided(constant, tasks, rewards))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from art_unsloth.audit.forms import Form, instructions
+from art_unsloth.data.choices import options_in
 from art_unsloth.rewards.answers import compare, final_answer, whole_object
 from art_unsloth.types import Task
 
@@ -45,7 +46,13 @@ class Answers:
         if not (references := _references(task)):
             return None
         right = _short(references[0])
-        candidates = [*_altered(right), *(_short(r) for t in others for r in _references(t)[:1])]
+        letters = [x for x in options_in(task.question) if x != right] if len(right) == 1 else []
+        candidates = [
+            *letters,
+            *task.labels[:5],
+            *_altered(right),
+            *(_short(r) for t in others for r in _references(t)[:1]),
+        ]
         wrong: list[str] = []
         for text in dict.fromkeys([*candidates, "something else entirely"]):
             marked = final_answer(f"<answer>{text}</answer>")

@@ -64,9 +64,17 @@ def _describe(result: dict[str, Any], column: str | None) -> str:
     if passes and result["samples"] > 1:
         decoding = Decoding(**result["pass_at_k_decoding"])
         lines.append(f"For pass@k, each task was answered {result['samples']} times {decoding}.")
-    if column is not None:
-        slices = {" ".join(value.split())[:60] or "(empty)": x for value, x in result["by"].items()}
-        lines += ["", *_table(column, slices)]
+    for key, title in {"sources": "source", "classes": "label", "by": column or ""}.items():
+        slices = {
+            " ".join(name.split())[-60:] or "(empty)": x for name, x in result.get(key, {}).items()
+        }
+        lines += ["", *_table(title, slices)] if slices else []
+    if confusions := result.get("confusions"):
+        cells = (
+            [f"{x['answer']} -> {x['given'] or '(no label)'}", str(x["before"]), str(x["after"])]
+            for x in confusions
+        )
+        lines += ["", *aligned([["commonest confusions", "before", "after"], *cells])]
     for side in ("better", "worse"):
         lines += ["", f"Tasks that got {side}: {len(result[side])}"]
         for task in result[side][:_TASKS_SHOWN]:

@@ -28,7 +28,9 @@ _OPTIONS = [
     ),
     click.option("--model", metavar="NAME", help="qwen, llama, a hub id or a folder."),
     click.option("--test-mode", is_flag=True, help="qwen-test, or a smoke test of another run."),
-    click.option("--train-file", type=Path, metavar="FILE", help="Your own tasks."),
+    click.option(
+        "--train-file", type=Path, metavar="FILE", multiple=True, help="Your own tasks. Repeatable."
+    ),
     click.option("--eval-file", type=Path, metavar="FILE", help="Your own evaluation tasks."),
     click.option("--output-dir", type=Path, metavar="DIR", help="The run folder itself."),
     click.option("--max-steps", metavar="N", help="Sets grpo.max_steps, or the command's."),
@@ -63,7 +65,7 @@ class SharedOptions:
     assignments: tuple[str, ...]
     model: str | None
     test_mode: bool
-    train_file: Path | None
+    train_file: tuple[Path, ...]
     eval_file: Path | None
     output_dir: Path | None
     max_steps: str | None
@@ -84,10 +86,13 @@ class SharedOptions:
         # For `sft`, the file holds the transcripts, whichever the preset names.
         overrides: dict[str, Any] = {"sft.data": None} if kind == "sft" and self.train_file else {}
         overrides |= map(parse_assignment, self.assignments)
+        if kind == "adapt" and self.train_file[1:]:
+            raise InputError("`adapt` reads one file of problems.", "Join the files into one.")
+        files = list(self.train_file) if self.train_file[1:] else next(iter(self.train_file), None)
         flags: dict[str, Any] = dict(
             zip(
                 _FLAG_KEYS[kind],
-                (self.train_file, self.max_steps, self.learning_rate, self.max_samples),
+                (files, self.max_steps, self.learning_rate, self.max_samples),
                 strict=True,
             )
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from art_unsloth.errors import excerpt
 from art_unsloth.testtime.reporting import conclusions, problem_table
 from art_unsloth.training.conducting import RunResult, program_name
 from art_unsloth.training.job import Report
@@ -45,6 +46,7 @@ def describe_report(report: Report) -> str:
         lines.append(
             f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out"
         )
+    lines += describe_first_task(facts)
     if facts.get("coding_problems"):
         lines.append(f"Problems to adapt to: {facts['coding_problems']}")
     if "transcripts" in facts:
@@ -60,6 +62,18 @@ def describe_report(report: Report) -> str:
     count = len(report.problems)
     lines.append(f"{count} problem{'s' * (count > 1)} found." if count else "No problems found.")
     return "\n".join(lines)
+
+
+def describe_first_task(facts: dict[str, Any]) -> list[str]:
+    if "first_task" not in facts:
+        return []
+    lines = ["The first task, as the model sees it:"]
+    lines += [f"  | {line}" for line in facts["first_task"].splitlines()]
+    if facts["first_answer"] is not None:
+        lines.append(f"Its answer: {excerpt(facts['first_answer'], 200)}")
+    if unused := facts["unused_columns"]:
+        lines.append(f"Columns that are in neither the prompt nor the answer: {', '.join(unused)}")
+    return [*map(as_plain_text, lines)]
 
 
 def _describe_plan(plan: dict[str, Any]) -> list[str]:
@@ -85,6 +99,9 @@ def describe_result(result: RunResult) -> str:
         lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
     lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
     lines += describe_conditions(summary["eval"])
+    for source, comparison in summary.get("sources", {}).items():
+        lines.append(describe_gain(comparison, f"held-out tasks of {source}"))
+    lines += map(describe_gain, summary.get("fields", {}).values())
     if best := summary.get("best"):
         lines.append(
             f"Best checkpoint: step {best['step']}, chosen on {best['selection']['n']} of those "

@@ -1,24 +1,37 @@
 """The commands around a training run."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from art_unsloth import dispatch
 from art_unsloth.backends.launch import Launch
 from art_unsloth.cli.options import SharedOptions, shared_options
-from art_unsloth.cli.output import chatter_to_stderr, describe_report, describe_result
+from art_unsloth.cli.output import (
+    chatter_to_stderr,
+    describe_first_task,
+    describe_report,
+    describe_result,
+)
+from art_unsloth.config import Config
 from art_unsloth.data.sources import load_completions
+from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, collecting
+from art_unsloth.model_files import is_at_hand
+from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.testtime.verifying import verify_references
 from art_unsloth.training import workload
 from art_unsloth.training.job import Report
+from art_unsloth.training.preview import preview
 from art_unsloth.training.terminal import as_plain_text
 from art_unsloth.training.transcripts import read_conversations
-from art_unsloth.types import Kind
+from art_unsloth.types import Kind, Task
 
 _force_option = click.option(
     "--force", is_flag=True, help="Start even if the plan says it cannot fit."
@@ -118,7 +131,10 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
             written = read_conversations(shared.load(kind="sft"), workload.NOTHING_GIVEN)
             rows = ({"messages": each.messages, "tools": each.tools} for each in written)
         else:
-            read = workload.read_training_tasks(dispatch.with_tasks(shared.load()))
+            config = dispatch.with_tasks(shared.load())
+            read = workload.read_training_tasks(config)
+            if config.data.train_name not in BUILT_IN_TASKS:
+                print(*describe_first_task(_preview(config, read)), sep="\n")
             rows = (
                 {"prompt": t.prompt, "answer": t.answer, "info": t.info}
                 | ({} if t.prompt else {"seed": t.seed})  # all that tells such tasks apart
@@ -126,6 +142,15 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
             )
     for row in rows:
         print(to_json(row))
+
+
+def _preview(config: Config, read: list[Task]) -> dict[str, Any]:
+    """The chat template is not downloaded only for this."""
+    chat, env = None, EnvSpec()
+    with suppress(InputError, ValueError):  # `check` names what is wrong with them
+        env = workload.choose_env(config)
+        chat = ChatFormat.load(config.model.source) if is_at_hand(config.model.name) else None
+    return preview(config, read, env, chat)
 
 
 @click.command()

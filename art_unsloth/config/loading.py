@@ -83,11 +83,14 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     else:
         field = Config.model_fields.get(key)
     is_text = field is not None and field.annotation in (str, str | None)
+    is_text |= key in ("data.train", "data.answer_column") and not value.startswith("[")
     is_quoted = _QUOTED.fullmatch(value)  # as a whole, unlike "Yes" or "No"
     if is_text and not is_quoted and value not in ("null", ""):
         return key, value
     parsed = parse_yaml(value, f"--set {key}")
-    is_list = key == "rewards" or (field is not None and field.annotation == list[str])
+    is_list = key == "rewards" or (
+        field is not None and field.annotation in (list[str], list[str] | None)
+    )
     if is_list and isinstance(parsed, str | int | float):
         return key, [item.strip() for item in (str(parsed) if is_quoted else value).split(",")]
     return key, parsed

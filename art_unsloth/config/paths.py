@@ -31,7 +31,9 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         return str(absolute_path(value, folder)) if is_path else value
 
     def sources(value: Any) -> Any:
-        return list(map(source, value)) if isinstance(value, list | tuple) else value
+        if isinstance(value, dict) and "source" in value:
+            return {**value, "source": source(value["source"])}
+        return list(map(sources, value)) if isinstance(value, list | tuple) else source(value)
 
     def file(value: Any) -> Any:
         return source(Path(value)) if value and isinstance(value, str | Path) else value
@@ -73,7 +75,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         ("data", "database", file),
         ("benchmark", "data_path", file),
         ("env", "tools", code),
-        ("data", "train", source),
+        ("data", "train", sources),
         ("data", "eval", source),
         ("eval", "also", sources),
         ("env", "use", code),

@@ -1,8 +1,9 @@
 """The settings, each with its default, bounds and help. Names follow TRL's and PEFT's."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from art_unsloth.config.adapt_schema import AdaptSettings, BenchmarkSettings
 from art_unsloth.config.section import Float, Int, Section
@@ -163,17 +164,40 @@ class SftSettings(Section):
     """Steps between checkpoints."""
 
 
-class DataSettings(Section):
-    train: str = Field(default="countdown", min_length=1)
+class SourceSettings(Section):
+    source: str = Field(min_length=1)
     """A file, a hub data set or a built-in task."""
+    weight: Float | None = Field(default=None, gt=0)
+    """Its share of the steps, beside the others' weights. If no entry has one, sizes decide."""
+    subset: str | None = None
+    """In place of data.subset."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}:{self.subset}" if self.subset else self.source
+
+
+class DataSettings(Section):
+    train: str | list[str | SourceSettings] = Field(default="countdown", min_length=1)
+    """A file, a hub data set or a built-in task. Or a list of them, or of {source, weight}."""
     eval: str | None = None
     """Evaluation tasks. Unset, up to a fifth of the training tasks are held out."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message of its own."""
     prompt_column: str | None = None
-    """Unset, it is the first of prompt, messages, question and problem."""
-    answer_column: str | None = None
-    """Unset, it is answer or else solution."""
+    """Unset, it is found by a usual name, such as prompt, question or text."""
+    prompt_template: str | None = None
+    """Builds the prompt from columns, which it names in braces, as in "{title}: {body}"."""
+    answer_column: str | list[str] | None = Field(default=None, min_length=1)
+    """Unset, it is found by a usual name. A list names the fields of a JSON object to ask for."""
+    labels: list[str] | None = Field(default=None, min_length=2)
+    """All the possible answers. Unset, they are found if the answers come from a small set."""
+    answer_format: Literal["auto", "text", "index_from_0", "index_from_1"] = "auto"
+    """What a number means as the answer to a multiple-choice question."""
+    decimal_comma: bool | None = None
+    """Whether the answer 1,5 is one and a half. Unset, the whole column decides."""
+    as_written: bool = False
+    """Read only a prompt column and an answer column, and add nothing to the prompts."""
     subset: str | None = None
     """The configuration of a hub data set, such as main for openai/gsm8k."""
     train_split: str = "train"
@@ -186,6 +210,27 @@ class DataSettings(Section):
     """Use a sample of this many tasks, drawn from the whole of data.train."""
     seed: Int = Field(default=0, ge=0)
     """Fixes built-in tasks and which tasks are sampled or held out, so runs can be compared."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _paths_as_text(cls, value: Any) -> Any:
+        is_list = isinstance(value, list | tuple)
+        return [str(x) if isinstance(x, Path) else x for x in value] if is_list else value
+
+    @property
+    def sources(self) -> list[SourceSettings]:
+        listed = [self.train] if isinstance(self.train, str) else self.train
+        return [SourceSettings(source=x) if isinstance(x, str) else x for x in listed]
+
+    @property
+    def train_name(self) -> str:
+        """The one source, or all their names."""
+        return " + ".join(each.source for each in self.sources)
+
+    @property
+    def answer_columns(self) -> list[str]:
+        named = self.answer_column or []
+        return [named] if isinstance(named, str) else named
 
 
 class EnvSettings(Section):

@@ -69,6 +69,9 @@ def _remove(settings: Settings, location: tuple[Any, ...]) -> None:
 def _explain(detail: ErrorDetails) -> Problem:
     section, path = _locate(detail["loc"])
     key, name = ".".join(path), path[-1]
+    if key == "data.train" and isinstance(detail["input"], list):
+        fix = "Give each as a name, or as {source: NAME, weight: 2} with a weight above 0."
+        return Problem(f"{excerpt(detail['input'])} is not a list of sources.", fix, key)
     if detail["type"] in ("extra_forbidden", "invalid_key"):
         if section is Config and "." in key:
             fix = "Nest it in its section, as in `lora: {r: 8}`. Dotted keys are for overrides."

@@ -1,53 +1,23 @@
-"""Which columns of a row are its prompt, answer and seed, and the task that they make."""
+"""Finding a row's cells by name, and reading them as chat messages."""
 
 import ast
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.rows import Row, check_nesting, is_blank, located
+from art_unsloth.data.rows import Row, check_nesting, located
 from art_unsloth.errors import InputError, excerpt, suggest
-from art_unsloth.types import Message, Task, as_messages, name_key, spelling_of
+from art_unsloth.types import Message, as_messages, name_key, spelling_of
 
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
-ANSWER_COLUMNS = ("answer", "solution")
-
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_USUAL_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*["']content["']\s*:""", re.S)
-
-
-def prompt_names(settings: DataSettings) -> tuple[str, ...]:
-    return (settings.prompt_column,) if settings.prompt_column else PROMPT_COLUMNS
-
-
-def answer_names(settings: DataSettings) -> tuple[str, ...]:
-    return (settings.answer_column,) if settings.answer_column else ANSWER_COLUMNS
-
-
-def task_from_row(row: Row, index: int, settings: DataSettings) -> Task:
-    columns = find_columns(row, prompt_names(settings))
-    answer_columns = find_columns(row, answer_names(settings))
-    answer = row.values[answer_columns[0]] if answer_columns else None
-    if not columns and not settings.prompt_column and find_columns(row, ("environment",)):
-        # As in TRL, its reset() will ask.
-        return Task([], None if is_blank(answer) else answer, row.values, _seed(row, index))
-    prompt = _prompt(row, columns, settings)
-    if prompt[-1]["role"] == "assistant":  # a worked example: the model must not see the reply
-        reply = prompt.pop()
-        if not answer_columns:
-            answer = reply["content"]
-    if all(is_blank(message["content"]) for message in prompt):
-        raise _empty_prompt(row)
-    return Task(
-        with_system_prompt(prompt, settings.system_prompt),
-        answer=None if is_blank(answer) else answer,
-        info=row.values,
-        seed=_seed(row, index),
-    )
+_ROLES = ("system", "user", "assistant", "tool")
+_USUAL_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
+_USUAL_ROLES |= dict.fromkeys(("function", "ipython", "observation", "function_response"), "tool")
+_WRITTEN_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:).*["'](?:content|value)["']\s*:""", re.S
+)
 
 
 def with_system_prompt(prompt: list[Message], system_prompt: str | None) -> list[Message]:
@@ -75,70 +45,66 @@ def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(own for name in names if (own := spelling_of(name, columns)) is not None)
 
 
+def cell(values: Any, name: str) -> Any:
+    """`a.b` is also the key b inside the column a. It raises KeyError if there is no such cell."""
+    values = {str(i): x for i, x in enumerate(values)} if isinstance(values, list) else values
+    if isinstance(values, Mapping) and (own := spelling_of(name, values)) is not None:
+        return values[own]
+    if not isinstance(values, Mapping) or "." not in name:
+        raise KeyError(name)
+    outer, _, inner = name.partition(".")
+    return cell(cell(values, outer), inner)
+
+
+def missing_column(row: Row, wanted: str, key: str) -> InputError:
+    inner = [f"{k}.{name}" for k, x in row.values.items() if isinstance(x, dict) for name in x]
+    fix = suggest(wanted, [*map(str, row.values), *inner])
+    return InputError(f"{row.where}: there is no column {wanted!r}.", fix, key)
+
+
 def messages_in(row: Row, column: str, role: str) -> list[Message]:
     """The cell as chat messages. Plain text, or a reply that is a number, is one from `role`."""
-    value = row.values[column]
+    value, where = cell(row.values, column), f"{row.where}, column {column!r}"
     if role == "assistant" and isinstance(value, int | float):
         value = str(value)
-    may_be_written_out = row.text_only or name_key(column) == "messages"
+    may_be_written_out = row.text_only or name_key(column) in ("messages", "conversations")
     if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
-        value = _parse_messages(value, f"{row.where}, column {column!r}")
+        if (value := written_list(value)) is None:
+            fix = 'Write it as [{"role": "user", "content": "2 + 2?"}].'
+            raise InputError(f"{where}: these messages are not valid JSON.", fix)
         check_nesting(value, row.where)
     try:
-        return [with_known_role(message) for message in as_messages(value, role)]
-    except InputError as error:
-        raise located(error, f"{row.where}, column {column!r}") from None
-
-
-def missing_column(where: str, wanted: str, columns: Sequence[object], key: str) -> InputError:
-    fix = suggest(wanted, map(str, columns))
-    return InputError(f"{where}: there is no column {wanted!r}.", fix, key)
-
-
-def _prompt(row: Row, columns: tuple[str, ...], settings: DataSettings) -> list[Message]:
-    if not columns and settings.prompt_column:
-        raise missing_column(row.where, settings.prompt_column, [*row.values], "data.prompt_column")
-    if not columns:
-        raise InputError(
-            f"{row.where}: there is no prompt among the columns {excerpt([*row.values], 200)}.",
-            f"Call its column one of {', '.join(PROMPT_COLUMNS)}, or set data.prompt_column to it. "
-            "A table needs a header row.",
-            "data.prompt_column",
+        listed = (
+            value if isinstance(value, list | tuple) else as_messages(_from_sharegpt(value), role)
         )
-    for column in columns:
-        if not is_blank(row.values[column]) and (messages := messages_in(row, column, "user")):
-            return messages
-    raise _empty_prompt(row)
+        return [with_known_role(each) for each in as_messages([*map(_from_sharegpt, listed)])]
+    except InputError as error:
+        raise located(error, where) from None
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    if not (isinstance(turn, Mapping) and {"from", "value"} <= turn.keys()):
+        return turn
+    rest = {key: item for key, item in turn.items() if key not in ("from", "value")}
+    if turn["from"] != "function_call":
+        return {"role": turn["from"], "content": turn["value"], **rest}
+    calls = written_list(turn["value"]) if isinstance(turn["value"], str) else turn["value"]
+    functions = [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
+    return {"role": "assistant", "tool_calls": functions, **rest}
 
 
 def with_known_role(message: Message) -> Message:
     """Some chat templates leave out a message whose role they do not know."""
-    role = name_key(message["role"])
+    role = _USUAL_ROLES.get(name_key(message["role"]), name_key(message["role"]))
     if role not in _ROLES:
         raise InputError(f"{excerpt(message['role'])} is not a chat role.", suggest(role, _ROLES))
-    message["role"] = _USUAL_ROLES.get(role, role)
+    message["role"] = role
     return message
 
 
-def _parse_messages(text: str, where: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes lists in Python's notation
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise InputError(
-        f"{where}: {excerpt(text)} begins like a list of messages, but is not valid JSON.",
-        'Write it as [{"role": "user", "content": "2 + 2?"}].',
-    )
-
-
-def _seed(row: Row, index: int) -> int:
-    for column in find_columns(row, ("seed",)):
-        # pandas writes 7 as 7.0 once the column has a gap.
-        if whole := re.fullmatch(r"\s*([-+]?[0-9]{1,40})(\.0+)?\s*", str(row.values[column])):
-            return int(whole[1])
-    return index
-
-
-def _empty_prompt(row: Row) -> InputError:
-    return InputError(f"{row.where}: the prompt is empty.", "Fill it in, or delete the row.")
+def written_list(text: str) -> Any:
+    """A list or a mapping that a cell holds as text, or None. pandas uses Python's notation."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return value if isinstance(value := parse(text.strip()), list | dict) else None
+    return None

@@ -1,24 +1,35 @@
 """Written conversations to learn from: OpenAI-style `messages`, or a prompt and its completion."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.columns import (
-    answer_names,
     find_columns,
     messages_in,
-    prompt_names,
+    shared_system_prompt,
     with_system_prompt,
 )
+from art_unsloth.data.layout import Layout, as_text
 from art_unsloth.data.rows import Row, is_blank, located
-from art_unsloth.data.sources import source_rows
+from art_unsloth.data.sources import is_rejected, laid_out, source_rows
 from art_unsloth.data.tables import is_parquet
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Message, Task, ToolCall, ToolSchema, opening_length
+from art_unsloth.types import (
+    Message,
+    Task,
+    ToolCall,
+    ToolSchema,
+    as_messages,
+    name_key,
+    opening_length,
+)
+
+logger = logging.getLogger(__name__)
 
 _REPLY_COLUMNS = ("completion", "response")
 
@@ -38,12 +49,12 @@ class Conversation:
         return {call.name for message in self.messages for call in ToolCall.all_in(message)}
 
 
-def load_conversations(source: str, settings: DataSettings, split: str) -> Iterable[Conversation]:
-    is_arrow = is_parquet(Path(source)) or not Path(source).is_file()
-    for row in source_rows(source, settings, split, ("messages", *_REPLY_COLUMNS)):
-        if is_arrow:  # it pads each call's arguments with the keys of all the others
-            row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
-        yield _conversation(row, settings)
+def load_conversations(source: str, settings: DataSettings, split: str) -> list[Conversation]:
+    rows = list(source_rows(source, settings, split, ("messages", *_REPLY_COLUMNS)))
+    for row in rows if is_parquet(Path(source)) or not Path(source).is_file() else ():
+        # Arrow pads each call's arguments with the keys of all the others.
+        row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
+    return _conversations(rows, settings)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -55,23 +66,56 @@ def _without_nulls(value: Any) -> Any:
 def conversations_from_python(items: Iterable[Any], settings: DataSettings) -> list[Conversation]:
     """Each is a row as in a file, or a list of messages."""
     rows = ({**item} if isinstance(item, Mapping) else {"messages": item} for item in items)
-    return [_conversation(Row(row, f"transcripts[{i}]"), settings) for i, row in enumerate(rows)]
+    return _conversations([Row(row, f"transcripts[{i}]") for i, row in enumerate(rows)], settings)
 
 
-def _conversation(row: Row, settings: DataSettings) -> Conversation:
-    def first_filled(names: tuple[str, ...], role: str) -> list[Message]:
-        filled = [c for c in find_columns(row, names) if not is_blank(row.values[c])]
-        return messages_in(row, filled[0], role) if filled else []
+def _conversations(rows: list[Row], settings: DataSettings) -> list[Conversation]:
+    kept = list(filter(None, (_conversation(*each) for each in laid_out(rows, settings))))
+    if dropped := len(rows) - len(kept):
+        logger.warning("%d transcripts are marked as not to be learned, and are left out.", dropped)
+    return kept
 
-    messages = first_filled(("messages", *prompt_names(settings)), "user")
-    if messages and messages[-1]["role"] != "assistant":
-        reply = first_filled((*_REPLY_COLUMNS, *answer_names(settings)), "assistant")
-        if reply:  # replies inside a prompt are context, and not what is to be learned
-            messages = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages]
-        messages += reply
+
+def _reply(row: Row, layout: Layout, answer: Any) -> list[Message]:
+    """A worked solution teaches more than the final answer beside it."""
+    named = layout.settings.answer_columns
+    worked = () if layout.options or named[1:] else named or ("answer", "solution")
+    for column in find_columns(row, (*_REPLY_COLUMNS, *worked)):
+        if isinstance(value := row.values[column], list) and {*map(type, value)} == {str}:
+            is_paragraphs = name_key(column) == "solution"  # any other list holds alternatives
+            return as_messages(as_text(value if is_paragraphs else value[0]), "assistant")
+        if not is_blank(value):
+            return messages_in(row, column, "assistant")
+    answer = next(iter(answer), None) if isinstance(answer, list) else answer
+    return [] if answer is None else as_messages(as_text(answer), "assistant")
+
+
+def _with_chosen(messages: list[Message], chosen: list[Message]) -> list[Message]:
+    """Preference data gives the better reply alone, or the whole conversation that it ends."""
+    if all(message["role"] != "user" for message in chosen):
+        return _as_context(messages) + chosen
+    return with_system_prompt(chosen, shared_system_prompt([messages]))
+
+
+def _conversation(row: Row, layout: Layout, answer: Any) -> Conversation | None:
+    """None if the row says that it is not to be learned."""
+    prompts = [*find_columns(row, ("messages",)), *layout.prompts]
+    messages, is_plain = replace(layout, prompts=prompts).messages(row), layout.settings.as_written
+    for column in () if is_plain else find_columns(row, ("chosen",)):
+        messages = _with_chosen(messages, messages_in(row, column, "assistant"))
+    is_answered = messages and messages[-1]["role"] == "assistant"
+    if is_rejected(row, layout) and (is_answered or not layout.is_labelled):
+        return None
+    if messages and not is_answered and (reply := _reply(row, layout, answer)):
+        messages = _as_context(messages) + reply
+    marked = [m for m in messages if False in (m.get("loss"), m.get("train")) and not is_plain]
+    for message in marked:
+        message["weight"] = 0
     later = messages[opening_length(messages) :]
     replies = [m for m in later if m["role"] == "assistant" and m.get("weight") != 0]
     if not any(reply["content"].strip() or reply.get("tool_calls") for reply in replies):
+        if marked:
+            return None
         raise InputError(
             f"{row.where}: there is no prompt with a reply to learn, in {excerpt([*row.values])}.",
             "Give `messages` with a user's and an assistant's turn, or `prompt` and `completion`.",
@@ -82,7 +126,12 @@ def _conversation(row: Row, settings: DataSettings) -> Conversation:
         tools = _tools(row)
     except InputError as error:
         raise located(error, row.where) from error
-    return Conversation(with_system_prompt(messages, settings.system_prompt), tools)
+    return Conversation(with_system_prompt(messages, layout.settings.system_prompt), tools)
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    """Replies inside a prompt are not what is to be learned."""
+    return [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 
 def _tools(row: Row) -> list[ToolSchema] | None:

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 from art_unsloth.data.rows import Row, check_length
@@ -19,7 +20,7 @@ _WIDE_TITLE_ROWS = 3
 _FOOTER_ROWS = 3
 _TOTAL = re.compile(
     r"\W*((grand |sub-? ?)?totals?|sum|average|mean|count|summe|gesamt|totale|totaal|somme|suma)"
-    r"\W*",
+    r"(?: \(.*\))?\W*",
     re.IGNORECASE,
 )
 _RULE = re.compile(r"\s*(:?-{3,}:?\s*)?")  # as under the header of a Markdown table
@@ -84,7 +85,7 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
     names, keys = _column_names(top[index]), top[index].keys
     spellings = {name_key(name): name for name in names} | {name: name for name in names}
     warned_of_short_row = warned_of_error = False
-    last: deque[Record] = deque(maxlen=_FOOTER_ROWS + 1)
+    last: list[Row] = []  # held back until it is known whether they end the table
     for record in chain(top[index + 1 :], records):
         cells, where = record
         if not (first := next(filter(str.strip, cells), None)):
@@ -109,9 +110,10 @@ def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) ->
         if not warned_of_error and (errors := _FORMULA_ERRORS.intersection(cells)):
             warned_of_error = True
             logger.warning("%s: %s is a formula's error, and is read as text.", where, min(errors))
-        last.append(record)
-        yield Row(_name_cells(names, cells), where, text_only=True)
-    _warn_of_footer([*last])
+        last.append(Row(_name_cells(names, cells), where, text_only=True))
+        if len(last) > _FOOTER_ROWS + 1:
+            yield last.pop(0)
+    yield from _with_footer_marked(last)
 
 
 def _repeats(record: Record, header: set[str], expected: set[str]) -> bool:
@@ -122,18 +124,20 @@ def _repeats(record: Record, header: set[str], expected: set[str]) -> bool:
     return keys == header or (is_alike and len(keys) == record.filled)
 
 
-def _warn_of_footer(last: list[Record]) -> None:
-    """It is kept, as "Total" may as well be a word to translate."""
-    for above, record in pairwise(last):
-        label = next(cell for cell in record.cells if cell.strip())
-        is_note = record is last[-1] and record.filled == 1 < min(r.filled for r in last[:-1])
-        if is_note or (_TOTAL.fullmatch(label) and label not in above.cells):
-            logger.warning(
-                "%s: %s looks like a total or a note below the table, but is read as a row. "
-                "Delete it if it is not one.",
-                record.where,
-                excerpt(label),
-            )
+def _with_footer_marked(rows: list[Row]) -> list[Row]:
+    """A total has only figures beside its label. "Total" may also be a word to translate."""
+    cells = [[cell for cell in row.values.values() if cell.strip()] for row in rows]
+    for place in range(len(rows) - 1, 0, -1):
+        label, *others = cells[place]
+        is_total = _TOTAL.fullmatch(label) and label not in cells[place - 1]
+        if is_total and not any(re.match(r"\W*[^\W\d]{2}", cell) for cell in others):
+            rows[place] = replace(rows[place], is_total=True)
+        elif not others and min(map(len, cells[:place])) > 1:
+            cause = f"{excerpt(label)} looks like a note below the table, but is read as a row."
+            logger.warning("%s: %s Delete it if it is not one.", rows[place].where, cause)
+        else:
+            break
+    return rows
 
 
 def _column_names(header: Record) -> list[str]:

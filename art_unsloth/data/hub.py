@@ -11,10 +11,16 @@ from art_unsloth.errors import InputError, UnreachableError, suggest
 from art_unsloth.model_files import NEW_TOKEN, hub_reason, is_token_refused
 
 
-def hub_rows(name: str, subset: str | None, split: str, split_key: str) -> Iterator[Row]:
-    """`split_key` is the setting that a message about the split names."""
+def hub_rows(
+    name: str, subset: str | None, split: str, split_key: str, as_written: bool
+) -> Iterator[Row]:
+    """`split_key` is the setting that a message about the split names. Classes get their names."""
     try:
-        for number, values in enumerate(_load(name, subset, split, split_key), 1):
+        rows = _load(name, subset, split, split_key)
+        classes = getattr(rows.features.get("label"), "names", None)
+        for number, values in enumerate(rows, 1):
+            if classes and "label_text" not in values and not as_written:
+                values["label_text"] = dict(enumerate(classes)).get(values["label"])
             yield Row(json_value(values), f"{name}, split {split}, row {number}")
     except InputError:
         raise

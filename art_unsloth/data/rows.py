@@ -15,6 +15,8 @@ class Row:
     values: dict[str, Any]
     where: str  # such as "tasks.csv, line 7"
     text_only: bool = False  # from a format whose cells can hold a list only as text
+    has_semicolons: bool = False  # as a CSV from a country that writes a decimal comma
+    is_total: bool = False  # a spreadsheet's sum, below the table
 
 
 def is_blank(value: object) -> bool:

@@ -1,29 +1,29 @@
 """Tasks from a file, a hub data set or Python objects."""
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.columns import (
-    answer_names,
-    find_columns,
-    messages_in,
-    missing_column,
-    prompt_names,
-    task_from_row,
-    with_system_prompt,
-)
+from art_unsloth.data.choices import letters
+from art_unsloth.data.columns import find_columns, messages_in, missing_column, with_system_prompt
+from art_unsloth.data.decimal_commas import with_decimal_points
 from art_unsloth.data.hub import hub_rows
+from art_unsloth.data.layout import Layout, expected_columns
 from art_unsloth.data.rows import Row, is_blank, without_empty
 from art_unsloth.data.tables import has_file_suffix, iter_rows
 from art_unsloth.data.workbook import SheetChoice
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Rollout, Task
+from art_unsloth.types import Rollout, Task, name_key
+
+logger = logging.getLogger(__name__)
 
 _USUAL_SPLITS = ("train", "test")
-Sample = Callable[[Iterable[tuple[int, Row]]], list[tuple[int, Row]]]
+_FLAG_COLUMNS, _FALSE = ("label", "kto_tag"), ("false", "0", "0.0", "-1", "no")
 
 
 def is_file_source(source: str) -> bool:
@@ -32,24 +32,28 @@ def is_file_source(source: str) -> bool:
     return has_file_suffix(Path(source)) or os.path.exists(source)  # noqa: PTH110
 
 
-def load_tasks(
-    source: str, settings: DataSettings, *, split: str, sample: Sample = list
-) -> list[Task]:
-    """Of a file, or of a split of a hub data set or a folder. `sample` chooses among its rows."""
-    return _tasks(sample(enumerate(source_rows(source, settings, split))), source, settings)
+def load_tasks(source: str, settings: DataSettings, *, split: str) -> list[Task]:
+    """Of a file, or of a split of a hub data set or a folder."""
+    return _tasks(list(source_rows(source, settings, split)), source, settings)
 
 
 def source_rows(
     source: str, settings: DataSettings, split: str, replies: tuple[str, ...] = ()
-) -> Iterable[Row]:
+) -> Iterator[Row]:
     """A workbook's splits are its sheets. `replies` are columns to look for beside a task's."""
     path = Path(source)
     split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
-    is_folder = os.path.isdir(source)  # noqa: PTH112
-    if not is_folder and (path.is_absolute() or is_file_source(source)):
-        sheet = SheetChoice(split, None if split in _USUAL_SPLITS else split_key, replies)
-        return iter_rows(path, expected=(*_expected_columns(settings), *replies), sheet=sheet)
-    return without_empty(hub_rows(source, settings.subset, split, split_key))
+    if os.path.isdir(source) or not (path.is_absolute() or is_file_source(source)):  # noqa: PTH112
+        yield from without_empty(
+            hub_rows(source, settings.subset, split, split_key, settings.as_written)
+        )
+        return
+    sheet = SheetChoice(split, None if split in _USUAL_SPLITS else split_key, replies)
+    for row in iter_rows(path, expected=(*expected_columns(settings), *replies), sheet=sheet):
+        if row.is_total and not settings.as_written:
+            logger.warning("%s: left out, as it is a total below the table.", row.where)
+        else:
+            yield row
 
 
 def tasks_from_python(
@@ -64,16 +68,27 @@ def tasks_from_python(
             'Pass a list, one split of a data set, or frame.to_dict("records"). '
             "A file's path goes in data.train.",
         )
-    return _tasks(enumerate(_python_rows(items, settings)), "The list of tasks", settings)
+    rows = [_python_row(item, f"tasks[{index}]", settings) for index, item in enumerate(items)]
+    return _tasks(rows, "The list of tasks", settings)
+
+
+def _python_row(item: object, where: str, settings: DataSettings) -> Row | Task:
+    if isinstance(item, Task):
+        return replace(item, prompt=with_system_prompt(item.prompt, settings.system_prompt))
+    if isinstance(item, str):
+        return Row({settings.prompt_column or "prompt": item}, where)
+    if not isinstance(item, Mapping):
+        fix = 'Give a Task, a string, or a dict such as {"prompt": "2 + 2?", "answer": "4"}.'
+        raise InputError(f"{where}: {excerpt(item)} is not a task.", fix)
+    return Row(dict(item), where)
 
 
 def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
     """Rows that have a `completion` beside the task, as rollouts to score."""
-    rows, completions = [], []
-    sheet = SheetChoice(replies=("completion",))
-    for row in iter_rows(path, expected=(*_expected_columns(settings), "completion"), sheet=sheet):
-        columns = find_columns(row, sheet.replies)
-        if not columns:
+    own = settings.model_copy(update={"train_split": "train"})
+    rows, completions = list(source_rows(str(path.absolute()), own, "train", ("completion",))), []
+    for row in rows:
+        if not (columns := find_columns(row, ("completion",))):
             raise InputError(
                 f"{row.where}: there is no completion among {excerpt([*row.values], 200)}.",
                 "Put the reply to score, as text or messages, in a column named completion.",
@@ -82,51 +97,67 @@ def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
         is_missing = is_blank(value) and not isinstance(value, str)
         completions.append([] if is_missing else messages_in(row, columns[0], "assistant"))
         del row.values[columns[0]]
-        rows.append(row)
-    tasks = _tasks(enumerate(rows), str(path), settings)
+    tasks = _tasks(rows, str(path), settings)
     return [Rollout.of(task, reply or "") for task, reply in zip(tasks, completions, strict=True)]
 
 
-def _expected_columns(settings: DataSettings) -> tuple[str, ...]:
-    return (*prompt_names(settings), *answer_names(settings))
-
-
-def _python_rows(items: Iterable[object], settings: DataSettings) -> Iterator[Row | Task]:
-    for index, item in enumerate(items):
-        where = f"tasks[{index}]"
-        if isinstance(item, Task):
-            prompt = with_system_prompt(item.prompt, settings.system_prompt)
-            yield Task(prompt, item.answer, item.info, item.seed)
-        elif isinstance(item, Mapping):
-            yield Row(dict(item), where)
-        elif isinstance(item, str):
-            yield Row({prompt_names(settings)[0]: item}, where)
-        else:
-            raise InputError(
-                f"{where}: {excerpt(item)} is not a task.",
-                'Give a Task, a string, or a dict such as {"prompt": "2 + 2?", "answer": "4"}.',
-            )
-
-
-def _tasks(
-    rows: Iterable[tuple[int, Row | Task]], source: str, settings: DataSettings
-) -> list[Task]:
-    tasks: list[Task] = []
-    last_row, has_answers = None, False
-    for index, row in rows:
-        if isinstance(row, Task):
-            tasks.append(row)
-        else:
-            tasks.append(task_from_row(row, index, settings))
-            last_row = row
-            has_answers = has_answers or bool(find_columns(row, answer_names(settings)))
-    if not tasks:
-        raise InputError(
-            f"{source} has no rows.", "Add at least one task. A table needs a header row above it."
-        )
+def laid_out(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row, Layout, Any]]:
+    """Each row with its layout and its answer, which is read in the light of all the others."""
+    by_columns = {tuple(row.values): row for row in rows}
+    flags = {name_key(row.values[x]) for row in rows for x in find_columns(row, _FLAG_COLUMNS)}
+    has_flags = (
+        flags <= {*_FALSE, "true", "1", "1.0", "yes", "", "none"} and not settings.as_written
+    )
+    layouts = {
+        columns: replace(Layout.of(row, settings), has_flags=has_flags)
+        for columns, row in by_columns.items()
+    }
+    pairs = [(row, layouts[tuple(row.values)]) for row in rows]
     # Some rows may lack an answer, but a named column that no row has is a misspelling.
-    if settings.answer_column and last_row and not has_answers:
-        raise missing_column(
-            source, settings.answer_column, [*last_row.values], "data.answer_column"
-        )
-    return tasks
+    for name in settings.answer_columns if rows else ():
+        if not any(name in layout.answers for layout in layouts.values()):
+            raise missing_column(rows[-1], name, "data.answer_column")
+    answers = [layout.answer(row) for row, layout in pairs]
+    chosen = {
+        place: (options, answers[place])
+        for place, (row, layout) in enumerate(pairs)
+        if answers[place] is not None and (options := layout.options_of(row))
+    }
+    for place, letter in zip(
+        chosen, letters([*chosen.values()], settings.answer_format), strict=True
+    ):
+        answers[place] = letter
+    if rows and not settings.as_written:
+        answers = with_decimal_points(answers, rows[0], settings.decimal_comma)
+    return ((*pair, answer) for pair, answer in zip(pairs, answers, strict=True))
+
+
+def is_rejected(row: Row, layout: Layout) -> bool:
+    """KTO's data marks a reply that is not to be learned with a false label."""
+    flags = (name_key(row.values[column]) for column in find_columns(row, _FLAG_COLUMNS))
+    return layout.has_flags and any(flag in _FALSE for flag in flags)
+
+
+def _tasks(rows: Sequence[Row | Task], source: str, settings: DataSettings) -> list[Task]:
+    if not rows:
+        fix = "Add at least one task. A table needs a header row above it."
+        raise InputError(f"{source} has no rows.", fix)
+    read = laid_out([row for row in rows if isinstance(row, Row)], settings)
+    return [row if isinstance(row, Task) else _task(*next(read), i) for i, row in enumerate(rows)]
+
+
+def _task(row: Row, layout: Layout, answer: Any, index: int) -> Task:
+    for column in find_columns(row, ("seed",)):  # pandas writes 7 as 7.0 once the column has a gap
+        if whole := re.fullmatch(r"\s*([-+]?[0-9]{1,40})(\.0+)?\s*", str(row.values[column])):
+            index = int(whole[1])
+    has_own_prompt = layout.prompts or layout.settings.prompt_column
+    if not has_own_prompt and find_columns(row, ("environment",)):  # as in TRL, its reset() asks
+        return Task([], answer, row.values, index)
+    prompt = layout.messages(row)
+    if prompt and prompt[-1]["role"] == "assistant":  # the model must not see the reply
+        reply = prompt.pop()["content"]
+        if not layout.answers or layout.is_labelled:
+            answer = None if is_blank(reply) or is_rejected(row, layout) else reply
+    if all(is_blank(m["content"]) or m["content"] == layout.settings.system_prompt for m in prompt):
+        raise layout.no_prompt(row)
+    return Task(prompt, answer, row.values, index)

@@ -66,8 +66,15 @@ class Split:
 
         At most `size` distinct tasks and a fifth of the rows are held out, each with its copies.
         """
-        keys = [self.key(task) for task in tasks]
-        held = self._choose(keys, self.were_seen(tasks), size, rows=len(tasks) // 5)
+        keys, were_seen = [self.key(task) for task in tasks], self.were_seen(tasks)
+        counts, held = Counter(task.source for task in tasks), set[Hashable]()
+        for done, source in enumerate(sorted(counts, key=counts.__getitem__)):
+            # Each source gets an even share, and a small one leaves the rest to the larger.
+            own = [place for place, task in enumerate(tasks) if task.source == source]
+            share = (size - len(held)) // (len(counts) - done)
+            held |= self._choose(
+                [keys[i] for i in own], [were_seen[i] for i in own], share, len(own) // 5
+            )
         training = [task for task, key in zip(tasks, keys, strict=True) if key not in held]
         return training, self._once(t for t, key in zip(tasks, keys, strict=True) if key in held)
 

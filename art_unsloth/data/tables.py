@@ -14,7 +14,7 @@ from art_unsloth.text_files import read_text
 from art_unsloth.types import name_key
 
 _JSON = {".jsonl", ".ndjson", ".json"}
-_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+_DELIMITED = {".csv", ".tsv", ".txt"}
 _PARQUET = {".parquet", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm"}
 _UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".arrow", ".yaml", ".yml"}
@@ -34,14 +34,9 @@ def iter_rows(
 
 
 def has_file_suffix(path: Path) -> bool:
-    return path.suffix.lower() in {
-        *_JSON,
-        *_DELIMITERS,
-        *_PARQUET,
-        *_WORKBOOKS,
-        *_UNSUPPORTED,
-        ".gz",
-    }
+    return path.suffix.lower() in {".gz"}.union(
+        _JSON, _DELIMITED, _PARQUET, _WORKBOOKS, _UNSUPPORTED
+    )
 
 
 def is_parquet(path: Path) -> bool:
@@ -62,4 +57,4 @@ def _parse(path: Path, expected: set[str], sheet: SheetChoice) -> Iterator[Row]:
     text = read_text(path)
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows(text, path.name, expected)
-    return delimited_rows(text, path.name, expected, _DELIMITERS.get(suffix, ","))
+    return delimited_rows(text, path.name, expected)

@@ -99,7 +99,7 @@ def _records(sheet: Any, path: Path) -> Iterator[Record]:
 def _cell_text(cell: Any) -> str:
     if isinstance(cell.value, str):  # openpyxl leaves Excel's escape for a carriage return
         return cell.value.replace("_x000D_", "\r").replace("\r\n", "\n")
-    return spreadsheet_text(cell.value, cell.number_format)
+    return spreadsheet_text(cell.value, cell.number_format or "")
 
 
 def _cell_rows(sheet: Any) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from art_unsloth.errors import ExplainedError, InputError, excerpt
+from art_unsloth.rewards.main_thread import share_math_verify
 from art_unsloth.types import Reward, Rollout, Score
 from art_unsloth.user_code import (
     KEEP_ON_MAIN_THREAD,
@@ -33,6 +34,8 @@ def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
     ]
     for rollout in itertools.chain(*groups):
         rollout.scores |= dict.fromkeys(reward.name for reward in rewards)
+    if any(reward.is_async and not reward.model for reward in rewards):
+        share_math_verify()
     # Async rewards are started first, for all the groups at once, and wait while the others work.
     begun: dict[str, Future[Any]] = {}
     try:

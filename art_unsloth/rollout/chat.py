@@ -104,7 +104,10 @@ class ChatFormat:
 
     def reply_text(self, token_ids: Sequence[int]) -> str:
         shown = [i for i in token_ids if i not in self._hidden_ids and i not in self.stop_ids]
-        return self._tokenizer.decode(shown, skip_special_tokens=False)
+        return self.text_of(shown)
+
+    def text_of(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
 
     def transcript(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()

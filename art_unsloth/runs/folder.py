@@ -162,6 +162,16 @@ class RunFolder:
         info = self.info()
         return info.get("split_version", info.get("format_version", FORMAT_VERSION))
 
+    @property
+    def reads_as_written(self) -> bool:
+        """A run from before layouts were recognised keeps the prompts that it began with."""
+        return (
+            self.info()
+            .get("settings", {})
+            .get("data", {"as_written": False})
+            .get("as_written", True)
+        )
+
     def revision_for(self, model: ModelSettings) -> str | None:
         """The hub commit that the run loaded, unless `model` has been changed to name another."""
         info = self.info()

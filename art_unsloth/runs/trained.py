@@ -60,6 +60,7 @@ class Trained:
         own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
         config = load_config(self.folder.config_source(), {**own_engine, **(overrides or {})})
         config.model.revision = self.folder.revision_for(config.model)
+        config.data.as_written |= self.folder.reads_as_written
         self._require_same_weights(Path(config.model.name))
         return config
 

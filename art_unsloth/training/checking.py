@@ -95,8 +95,8 @@ class _Check:
     def run(self, kind: Kind) -> None:
         self.check_model()
         self.work.check_env()
-        source = self.config.data.train
-        is_local = source in BUILT_IN_TASKS or is_file_source(source)
+        sources = (each.source for each in self.config.data.sources)
+        is_local = all(source in BUILT_IN_TASKS or is_file_source(source) for source in sources)
         if self.is_planned_unseen() and not (self.vram or is_local):
             self.notes.append(
                 "The data set is not fetched either, so its prompts are taken as short."

@@ -16,7 +16,7 @@ from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.job import Job
 from art_unsloth.training.metrics import tool_metrics
-from art_unsloth.training.verdict import compare
+from art_unsloth.training.verdict import compare, score_names
 from art_unsloth.training.workload import TOTAL
 from art_unsloth.types import Request, Reward, Rollout, Sample, Sampler, Sampling, derive_seed
 
@@ -56,7 +56,6 @@ def evaluate(
     for rollout in rollouts:
         add_up([rollout], job.rules.rewards)
     conditions = {
-        "source": config.data.eval or config.data.train,
         "decoding": asdict(job.decoding),
         **({"judge": config.judge.model} if judge_of(job.rules.rewards) else {}),
     }
@@ -66,6 +65,7 @@ def evaluate(
             "task": job.split.digest(rollout.task),
             "cut_off": _is_cut_off(rollout),
             "needed_room": not config.eval.max_completion_length and _needed_room(rollout),
+            "source": rollout.task.source or config.data.eval or config.data.train_name,
             **conditions,
         }
         for rollout in rollouts
@@ -157,8 +157,7 @@ def measuring_half(items: Sequence[T]) -> Sequence[T]:
 
 
 def evaluation_metrics(rows: Sequence[Row], rewards: Sequence[Reward] = ()) -> dict[str, float]:
-    names = [*rows[0]["scores"], TOTAL]
-    means = {name: compare(rows, rows, name, rewards)["after"] for name in names}
+    means = {name: compare(rows, rows, name, rewards)["after"] for name in score_names(rows)}
     means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
     if "cut_off" in rows[0]:
         means["completions/clipped_ratio"] = statistics.fmean(row["cut_off"] for row in rows)

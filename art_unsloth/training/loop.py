@@ -37,7 +37,8 @@ class GrpoLoop:
     def __init__(self, place: Workplace, link: Link | None = None) -> None:
         self._place, self._job, self._sampler = place, place.job, place.backend.sampler
         self._grpo = self._job.config.grpo
-        self._schedule = Schedule(self._job.tasks, self._grpo.seed, self._grpo.curriculum)
+        weights = {x.name: x.weight for x in self._job.config.data.sources if x.weight}
+        self._schedule = Schedule(self._job.tasks, self._grpo.seed, self._grpo.curriculum, weights)
         self._trainer = place.backend.make_trainer(self._job.config)
         self._team = link and Team(link, self._job, place.backend, self._trainer)
         self._stage = Stage(

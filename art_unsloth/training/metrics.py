@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 from art_unsloth.rewards.scoring import Group, is_dead, mean_of_scored
@@ -31,8 +32,11 @@ def rollout_metrics(groups: Sequence[Group], metric: str = "total") -> dict[str,
         metrics |= tool_metrics([rollout.completion for rollout in rollouts])
         for kind in get_args(ToolError):
             metrics[f"tools/errors/{kind}"] = mean(r.tool_errors.count(kind) for r in rollouts)
-    for name in rollouts[0].scores:
-        scores = [rollout.scores[name] for rollout in rollouts]
+    for source in {rollout.task.source for rollout in rollouts} - {""}:
+        own = (rollout.total for rollout in rollouts if rollout.task.source == source)
+        metrics[f"sources/{Path(source).name}/reward"] = mean(own)
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.scores):
+        scores = [rollout.scores.get(name) for rollout in rollouts]
         if (average := mean_of_scored(scores)) is not None:
             metrics[f"rewards/{name}/mean"] = average
         metrics[f"rewards/{name}/unscored"] = scores.count(None)

@@ -10,6 +10,7 @@ from art_unsloth.data.split import Split
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError
 from art_unsloth.training import workload
+from art_unsloth.training.instructions import asked_like, instructed
 from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Reward, Task
 
@@ -57,7 +58,8 @@ def read_regression_set(
 def _like_training(
     config: Config, given: Given, env: EnvSpec, training: list[Task]
 ) -> RegressionSet:
-    tasks = workload.asked_like(training, workload.read_evaluation_tasks(config, given) or [])
+    read = workload.read_evaluation_tasks(config, given) or []
+    tasks = asked_like(training, read, config.data, workload.is_graded(config, given))
     workload.require_like_tasks(config, given, tasks)
     rewards = workload.choose_rewards(config, tasks, given, env)
     split = workload.with_identity(Split(config.data.seed), tasks, env)
@@ -69,6 +71,7 @@ def _as_questions(config: Config) -> RegressionSet:
     """With none of the run's columns, system prompt, tools or rewards."""
     source, seed = str(config.data.eval), config.data.seed
     plain = Config(data=DataSettings(train=source, eval=source, seed=seed), eval=config.eval)
-    tasks = workload.read_evaluation_tasks(plain, NOTHING_GIVEN) or []
+    read = workload.read_evaluation_tasks(plain, NOTHING_GIVEN) or []
+    (tasks,) = instructed([read], plain.data, is_graded=True)
     rewards = workload.choose_rewards(plain, tasks)
     return RegressionSet(source, tasks, Split(seed), EnvSpec(), rewards, "correctness")

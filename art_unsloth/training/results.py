@@ -13,7 +13,7 @@ from art_unsloth.training.best import report_best
 from art_unsloth.training.evaluation import evaluate, evaluate_constant
 from art_unsloth.training.regression_sets import RegressionSet
 from art_unsloth.training.stage import Workplace, read_evaluation
-from art_unsloth.training.verdict import Comparison, compare, direction
+from art_unsloth.training.verdict import Comparison, compare, direction, parts
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def _gains(place: Workplace) -> dict[str, Any]:
     if constant := evaluate_constant(job, before, after):
         _keep(place, "constant", constant)
     gains = {"eval": compare(before, after, job.metric, rewards, constant)}
+    gains |= parts(before, after, job.metric, rewards)
     if job.has_win_rate:
         gains["eval"]["win_rate"] = gains["eval"]["after"]
     elif job.warms_up:

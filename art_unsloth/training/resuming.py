@@ -22,6 +22,7 @@ MAY_CHANGE = (
     *(f"health.{name}" for name in SECTIONS["health"].model_fields),
     *(f"judge.{name}" for name in SECTIONS["judge"].model_fields),  # a failed one has to be mended
     *(f"grpo.{name}" for name in SECTIONS["grpo"].model_fields if name.startswith("vllm_")),
+    "data.as_written",  # the tasks themselves are compared
     "eval.every",
     "eval.retention",
     "eval.also",
@@ -54,6 +55,7 @@ def with_own_start(config: Config, resume: RunFolder | None) -> Config:
             config.model.adapter = str(stage.start_adapter)  # the original may be gone
     if resume:
         config.model.revision = resume.revision_for(config.model)
+        config.data.as_written |= resume.reads_as_written
     if resume and config.model.load_in_4bit == "auto":
         config.model.load_in_4bit = resume.settings().model.load_in_4bit
     return config

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from art_unsloth.types import Task, derive_seed
@@ -12,6 +12,7 @@ _SHARE_REPLAYED = 0.5
 _CHANCE_OF_PASSING_OVER = 0.8  # never 1: a task that was too hard may come within reach
 # Until this many tasks wait their turn, none is replayed: a few would be learned by heart.
 _LEAST_WAITING = 8
+_LEAST_WEIGHTED_EPOCH = 100  # so that rounding leaves the shares as they were asked
 
 
 class Schedule:
@@ -20,7 +21,20 @@ class Schedule:
     What `take` hands out counts only from `commit`, so a step that is broken off leaves no trace.
     """
 
-    def __init__(self, tasks: Sequence[Task], seed: int, curriculum: bool = False) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        seed: int,
+        curriculum: bool = False,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """`weights` are the shares of the tasks' sources."""
+        self._sources: dict[str, list[int]] = {}
+        for index, task in enumerate(tasks if weights else ()):
+            self._sources.setdefault(task.source, []).append(index)
+        shares = {source: (weights or {}).get(source, 1) for source in self._sources}
+        a_share = max(len(tasks), _LEAST_WEIGHTED_EPOCH) / (sum(shares.values()) or 1)
+        self._quotas = {source: max(1, round(a_share * x)) for source, x in shares.items()}
         self._tasks, self._seed, self._curriculum = tasks, seed, curriculum
         self._epoch = -1
         self._order: list[int] = []
@@ -73,9 +87,19 @@ class Schedule:
         return index
 
     def _in_order(self) -> int:
-        epoch, place = divmod(self._position, len(self._tasks))
+        epoch, place = divmod(self._position, sum(self._quotas.values()) or len(self._tasks))
         self._position += 1
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, list(range(len(self._tasks)))
+            self._epoch, self._order = epoch, self._weighted(epoch) or list(range(len(self._tasks)))
             random.Random(derive_seed(self._seed, "order", epoch)).shuffle(self._order)
         return self._order[place]
+
+    def _weighted(self, epoch: int) -> list[int]:
+        """Each source goes on from where the last epoch left it, and starts again at its end."""
+        order = []
+        for source, quota in self._quotas.items():
+            own = random.Random(self._seed).sample(
+                self._sources[source], len(self._sources[source])
+            )
+            order += [own[place % len(own)] for place in range(epoch * quota, (epoch + 1) * quota)]
+        return order

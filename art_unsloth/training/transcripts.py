@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from art_unsloth.config import Config
-from art_unsloth.config.schema import FROM_PYTHON
+from art_unsloth.config.schema import FROM_PYTHON, SourceSettings
 from art_unsloth.data.conversations import (
     Conversation,
     conversations_from_python,
@@ -52,31 +52,41 @@ def brings_no_tasks(config: Config, given: Given) -> bool:
     """Whether the `sft` command has only transcripts, and so is evaluated on some of those."""
     if given.tasks is not None:
         return False
-    is_own_data = config.data.train not in BUILT_IN_TASKS and not _is_run(config.data.train)
+    is_own_data = config.data.train_name not in BUILT_IN_TASKS and not _is_run(
+        config.data.train_name
+    )
     return given.transcripts is not None or (config.sft.data is None and is_own_data)
 
 
 def read_conversations(config: Config, given: Given) -> list[Conversation]:
-    source = config.sft.data or config.data.train
-    found: Iterable[Conversation]
+    sources = [SourceSettings(source=config.sft.data)] if config.sft.data else config.data.sources
     if given.transcripts is not None:
         found = conversations_from_python(given.transcripts, config.data)
-    elif source == FROM_PYTHON:
+    else:
+        found = [each for source in sources for each in _read(source, config)]
+    if not (conversations := given.split(config).sample(found, config.sft.max_samples)):
+        raise InputError(
+            f"{config.sft.data or config.data.train_name} has no transcripts to learn.",
+            "Add at least one.",
+        )
+    return conversations
+
+
+def _read(entry: SourceSettings, config: Config) -> Iterable[Conversation]:
+    source, data = entry.source, config.data.model_copy()
+    data.subset = entry.subset or data.subset
+    if source == FROM_PYTHON:
         cause = "These transcripts were handed over as Python objects."
         raise InputError(cause, "Pass them again, or name a file.")
-    elif source in BUILT_IN_TASKS:
-        found = demonstrations(source, config)
-    elif _is_run(source):
+    if source in BUILT_IN_TASKS:
+        return demonstrations(source, config)
+    if _is_run(source):
         best_first = best_rollouts(RunFolder.existing(Path(source)), config.sft.top_share)
-        found = best_first[: config.sft.max_samples]
-    elif "/" in source or is_file_source(source):
-        found = load_conversations(source, config.data, config.data.train_split)
-    else:
-        cause = f"{source!r} is not a file, a run, a built-in task or a hub data set."
-        raise InputError(cause, suggest(source, _demonstrable()))
-    if not (conversations := given.split(config).sample(found, config.sft.max_samples)):
-        raise InputError(f"{source} has no transcripts.", "Add at least one.")
-    return conversations
+        return best_first[: config.sft.max_samples]
+    if "/" in source or is_file_source(source):
+        return load_conversations(source, data, data.train_split)
+    cause = f"{source!r} is not a file, a run, a built-in task or a hub data set."
+    raise InputError(cause, suggest(source, _demonstrable()))
 
 
 def demonstrations(name: str, config: Config) -> Iterator[Conversation]:

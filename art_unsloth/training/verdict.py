@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from art_unsloth.errors import excerpt
+from art_unsloth.rewards.builtin.correctness import FIELD
 from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.interval import gain_interval
@@ -57,6 +58,38 @@ def compare(
     return comparison
 
 
+def score_names(rows: Sequence[Row]) -> list[str]:
+    return [*dict.fromkeys(name for row in rows for name in row["scores"]), TOTAL]
+
+
+def compare_by(
+    value_of: Callable[[Row], str],
+    before: Sequence[Row],
+    after: Sequence[Row],
+    metric: str,
+    rewards: Sequence[Reward],
+) -> dict[str, Comparison]:
+    """The comparison for each value, the commonest first."""
+    groups: dict[str, list[tuple[Row, Row]]] = {}
+    for pair in zip(before, after, strict=True):
+        groups.setdefault(value_of(pair[1]), []).append(pair)
+    return {
+        value: compare([old for old, _ in own], [new for _, new in own], metric, rewards)
+        for value, own in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
+    }
+
+
+def parts(
+    before: Sequence[Row], after: Sequence[Row], metric: str, rewards: Sequence[Reward]
+) -> dict[str, Any]:
+    """The comparison for each source of tasks and each field of the answers, if there are any."""
+    sources = compare_by(lambda row: row.get("source", ""), before, after, metric, rewards)
+    names = [name for name in score_names(after) if name.startswith(FIELD)]
+    fields = {name.removeprefix(FIELD): compare(before, after, name, rewards) for name in names}
+    found = {"sources": sources if len(sources) > 1 else {}, "fields": fields}
+    return {key: comparisons for key, comparisons in found.items() if comparisons}
+
+
 def with_spans(rewards: Sequence[Reward], rollouts: Iterable[Row]) -> list[Reward]:
     """A run's rollouts show how far a user's own reward goes, if they cover enough tasks."""
     extremes, groups = {r.name: (0.0, 0.0) for r in rewards if r.span is None}, set()
@@ -87,7 +120,7 @@ def pairs_by_task(
 
 
 def _score(row: Row, metric: str) -> float | None:
-    return None if "error" in row else row["scores"].get(metric, row[TOTAL])
+    return None if "error" in row else row[TOTAL] if metric == TOTAL else row["scores"].get(metric)
 
 
 def _complete_totals(

@@ -1,13 +1,11 @@
 """The tasks and rewards that the settings ask for. None of this needs the model."""
 
-import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from art_unsloth.config import Config
-from art_unsloth.config.schema import FROM_PYTHON
-from art_unsloth.data.columns import shared_system_prompt, with_system_prompt
+from art_unsloth.config.schema import FROM_PYTHON, SourceSettings
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
 from art_unsloth.data.split import FirstSplit, Split
 from art_unsloth.envs.building import GYM, build_env
@@ -18,6 +16,7 @@ from art_unsloth.rewards.scoring import assign_advantages, score_groups
 from art_unsloth.rollout.tool_calls import with_calls_read
 from art_unsloth.runs.folder import FORMAT_VERSION
 from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, RANDOM_LAKE, BuiltInTask, MapOf
+from art_unsloth.training.instructions import instructed
 from art_unsloth.types import Reward, Rollout, Task
 
 TOTAL = "total"
@@ -46,19 +45,39 @@ NOTHING_GIVEN = Given()
 
 
 def built_in_task(config: Config, given: Given) -> BuiltInTask | None:
-    return BUILT_IN_TASKS.get(config.data.train) if given.tasks is None else None
+    return BUILT_IN_TASKS.get(config.data.train_name) if given.tasks is None else None
 
 
 def read_training_tasks(config: Config, given: Given = NOTHING_GIVEN) -> list[Task]:
-    """As they are read, before any is held out."""
-    data = config.data
+    """As the model is asked them, before any is held out."""
+    data, sources = config.data, config.data.sources
     if given.tasks is not None:
-        tasks = given.split(config).sample(tasks_from_python(given.tasks, data), data.max_samples)
+        read = [tasks_from_python(given.tasks, data)]
+    elif built_in_task(config, given):
+        return _read(data.train_name, config, given, data.max_samples, held_out=False)
     else:
-        tasks = _read(data.train, config, given, limit=data.max_samples, held_out=False)
-    if not tasks:
-        raise InputError("There are no tasks.", "Give at least one.", "data.train")
-    return tasks
+        read = [_read_one_of(each, config, given) for each in sources]
+    tasks = [task for own in instructed(read, data, is_graded(config, given)) for task in own]
+    return given.split(config).sample(tasks, data.max_samples)
+
+
+def _read_one_of(entry: SourceSettings, config: Config, given: Given) -> list[Task]:
+    built_in, is_alone = BUILT_IN_TASKS.get(entry.source), len(config.data.sources) == 1
+    if built_in and (built_in.columns or built_in.env != "single_turn" or entry.source == "seeds"):
+        cause = f"{entry.source} has its own reward or environment, so it cannot be mixed."
+        raise InputError(cause, "Train on it in a run of its own.")
+    own = config.model_copy(deep=True)
+    own.data.subset = entry.subset or own.data.subset
+    tasks = _read(entry.source, own, given, None, held_out=False)
+    return tasks if is_alone else [replace(task, source=entry.name) for task in tasks]
+
+
+def is_graded(config: Config, given: Given) -> bool:
+    """Whether `correctness` reads the replies, and nothing else says what form they take."""
+    rewards = config.rewards if given.rewards is None else given.rewards
+    uses = [*map(named_use, rewards)] if isinstance(rewards, list | tuple) else ["correctness"]
+    has_own_env = (given.env or config.env.use) not in (None, "single_turn", "sql")
+    return "correctness" in uses and "format" not in uses and not has_own_env
 
 
 def read_evaluation_tasks(config: Config, given: Given) -> list[Task] | None:
@@ -68,7 +87,7 @@ def read_evaluation_tasks(config: Config, given: Given) -> list[Task] | None:
         return []
     if given.eval_tasks is not None:
         return tasks_from_python(given.eval_tasks, config.data)
-    source = config.data.eval or (config.data.train if built_in_task(config, given) else None)
+    source = config.data.eval or (config.data.train_name if built_in_task(config, given) else None)
     if source is None:
         return None
     limit = size if source in BUILT_IN_TASKS else None
@@ -95,8 +114,7 @@ def _read(
             suggest(source, BUILT_IN_TASKS),
         )
     split = data.eval_split if held_out else data.train_split
-    sample = functools.partial(given.split(config).sample, size=limit)
-    return load_tasks(source, data, split=split, sample=sample)
+    return load_tasks(source, data, split=split)
 
 
 def _lake_maps(built_in: BuiltInTask, config: Config, given: Given) -> MapOf | None:
@@ -132,15 +150,6 @@ def with_identity(split: Split, tasks: Sequence[Task], env: EnvSpec) -> Split:
     by_columns = replace(split, identity="columns")
     are_distinct = len(set(map(by_columns.key, tasks))) > 1
     return by_columns if are_distinct else replace(split, identity="seed")
-
-
-def asked_like(training: Sequence[Task], others: Sequence[Task]) -> list[Task]:
-    """Under the system message that all training tasks have, where they have none of their own."""
-    system = shared_system_prompt(task.prompt for task in training)
-    return [
-        Task(with_system_prompt(t.prompt, system), t.answer, t.info, t.seed) if t.prompt else t
-        for t in others
-    ]
 
 
 def separate(
@@ -199,7 +208,9 @@ def require_like_tasks(config: Config, given: Given, evaluation: Sequence[Task])
     evaluated = BUILT_IN_TASKS.get(config.data.eval or "") if given.eval_tasks is None else None
     if trained and not _has_columns(trained, evaluation):
         columns = ", ".join(sorted(trained.columns))
-        cause = f"{config.data.train} is scored by the columns {columns}, which these tasks lack."
+        cause = (
+            f"{config.data.train_name} is scored by the columns {columns}, which these tasks lack."
+        )
         raise InputError(cause, "Add them, or leave it unset.", "data.eval")
     if evaluated and evaluated.columns and evaluated is not trained and evaluation:
         cause = f"{config.data.eval} has its own reward, which cannot score the training tasks."
@@ -223,10 +234,12 @@ def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
 
 def score_completions(config: Config, rollouts: Sequence[Rollout]) -> None:
     """Score rollouts that no run played. Those with one prompt and answer form a group."""
-    tasks = [rollout.task for rollout in rollouts]
-    for task in tasks:
+    (labelled,) = instructed([[rollout.task for rollout in rollouts]], config.data, is_graded=False)
+    for rollout, like in zip(rollouts, labelled, strict=True):
+        task = rollout.task = replace(rollout.task, labels=like.labels)  # its prompt stays
         if isinstance(nested := task.info.get("info"), dict):  # as the `tasks` command prints it
             task.info.update({**nested, **task.info})
+    tasks = [rollout.task for rollout in rollouts]
     built_in = built_in_task(config, NOTHING_GIVEN)
     # A built-in task's own rewards can only score rows that have its columns.
     is_its_own = built_in and _has_columns(built_in, tasks)

@@ -4,18 +4,24 @@ from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from art_unsloth.audit.probes import reference_answer
+from art_unsloth.audit.references import grading_reward, unpaid_references
 from art_unsloth.backends.architecture import Architecture
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
-from art_unsloth.errors import InputError, Problem
+from art_unsloth.errors import InputError, Problem, excerpt
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import fit_context, opening_of
+from art_unsloth.training.instructions import asked_like, with_instruction
 from art_unsloth.training.job import Report
 from art_unsloth.training.planning import estimated_prompt_tokens
+from art_unsloth.training.preview import preview
 from art_unsloth.training.regression_sets import RegressionSet, read_regression_set
 from art_unsloth.training.workload import Given
-from art_unsloth.types import Kind, Reward, Task
+from art_unsloth.types import Kind, Reward, Task, name_key
+
+_LONG_ANSWER = 20  # words
 
 
 class WorkloadCheck:
@@ -73,8 +79,9 @@ class WorkloadCheck:
                 self.tasks = workload.read_training_tasks(config, given)
         with self._part("data.eval"):
             self.evaluation = given.only_evaluated or workload.read_evaluation_tasks(config, given)
-            if self.evaluation and given.split_version > 1:
-                self.evaluation = workload.asked_like(self.tasks, self.evaluation)
+            if self.evaluation and given.split_version > 1 and not given.only_evaluated:
+                graded = workload.is_graded(config, given)
+                self.evaluation = asked_like(self.tasks, self.evaluation, config.data, graded)
             if self.tasks and self.evaluation:
                 workload.require_like_tasks(config, given, self.evaluation)
         if self.env and self.env.tools and self.env.max_turns == 1:
@@ -99,7 +106,8 @@ class WorkloadCheck:
         config, notes = self._config, self._notes
         with self._part("data.train"):
             self.split = split = workload.with_identity(self.split, self.tasks, self.env)
-            tasks, held = self.tasks, self._given.only_evaluated
+            first = tasks = self.tasks
+            held = self._given.only_evaluated
             if held is None:
                 tasks, held = workload.separate(
                     tasks, self.evaluation, split, config.eval.size, notes
@@ -107,12 +115,15 @@ class WorkloadCheck:
             if self.rewards:
                 self._check_side("training", tasks)
                 self._check_side("evaluation", held)
+                self._check_answers(tasks)
             if self._architecture and self._chat:
                 tasks, held, self.prompt_tokens, self.mean_prompt_tokens = fit_context(
                     tasks, held, self._chat, self.env, config, self._architecture, notes
                 )
             self.tasks, self.evaluation = tasks, held
             self._facts |= {"training_tasks": len(tasks), "evaluation_tasks": len(held)}
+            if self._given.only_evaluated is None:
+                self._facts |= preview(config, first, self.env, self._chat)
 
     def _check_side(self, side: str, tasks: list[Task]) -> None:
         """A column that only the other side has would fail once the model is loaded."""
@@ -127,9 +138,36 @@ class WorkloadCheck:
         if unanswered and any(reward.name == "correctness" for reward in self.rewards):
             self._notes.append(f"{unanswered} of {len(tasks)} {side} tasks have no answer.")
 
+    def _check_answers(self, tasks: list[Task]) -> None:
+        """Whether `correctness` can ever be earned."""
+        grader, labels = grading_reward(self.rewards), self._config.data.labels
+        if self._given.only_evaluated or not grader or grader.span is None:
+            return
+        known = {name_key(label) for label in labels or ()}
+        answers = [task.answer for task in tasks if isinstance(task.answer, str | int)]
+        if labels and (odd := [answer for answer in answers if name_key(answer) not in known]):
+            cause = f"{len(odd)} tasks have an answer that is no label, such as {excerpt(odd[0])}."
+            self._problems.append(Problem(cause, "Add it, or correct those tasks.", "data.labels"))
+        if self._config.health.audit:
+            self._problems += [
+                Problem(x.cause, x.fix, "rewards") for x in unpaid_references(tasks, grader)
+            ]
+        lengths = sorted(len((reference_answer(task) or "").split()) for task in tasks[:100])
+        if (words := lengths[len(lengths) // 2]) > _LONG_ANSWER and answers:
+            self._notes.append(
+                f"A typical answer has {words} words, and correctness pays only for an exact "
+                "match. Name a column of short answers in data.answer_column, score with a judge, "
+                "or use `sft`."
+            )
+
     def _check_transcripts(self, has_tasks: bool) -> None:
         config = self._config
         conversations = transcripts.read_conversations(config, self._given)
+        if len(added := {task.instruction for task in self.tasks}) == 1:  # as GRPO will ask
+            text = added.pop()
+            conversations = [
+                replace(x, messages=with_instruction(x.messages, text)) for x in conversations
+            ]
         whole = [Task(each.messages) for each in conversations] if self._chat is None else []
         self.transcript_tokens = estimated_prompt_tokens(whole, self.env)
         if self._architecture and self._chat and self.env:

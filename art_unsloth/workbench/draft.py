@@ -108,7 +108,7 @@ class Draft:
         """As written here, else as inherited, else the task's own."""
         listed = self._written().get("rewards") or self._settings.get("rewards")
         if not (listed and isinstance(listed, list)):
-            listed = _own_rewards(self.config.data.train if self.config else "")
+            listed = _own_rewards(self.config.data.train_name if self.config else "")
         return [_as_entry(each) for each in listed]
 
     def set_reward(self, index: int, key: str, value: Any) -> None:

@@ -11,6 +11,7 @@ from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, collecting
 from art_unsloth.rewards.building import ENV, closing_models
 from art_unsloth.runs.folder import rollout_row
+from art_unsloth.runs.kept_tasks import task_row
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training import workload
 from art_unsloth.training.checking import check_job
@@ -32,11 +33,7 @@ def first_tasks(settings: Settings, count: int) -> dict[str, Any]:
         tasks = workload.read_training_tasks(config)
     if problems:
         raise InputError.of(problems)
-    rows = [
-        {"prompt": task.prompt, "answer": task.answer, "info": task.info, "seed": task.seed}
-        for task in tasks[:count]
-    ]
-    return {"total": len(tasks), "rows": rows}
+    return {"total": len(tasks), "rows": [task_row(task) for task in tasks[:count]]}
 
 
 def score(settings: Settings, task: Row, completions: list[Row]) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """The settings as a form sees them. Labels, help and bounds all come from the schema."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from art_unsloth.config.loading import parse_assignment
 from art_unsloth.config.schema import SECTIONS
+from art_unsloth.errors import InputError
 from art_unsloth.workbench.yaml_edits import number
 
 Kind = Literal["text", "number", "list", "switch", "choice"]
@@ -37,7 +41,12 @@ class Field:
         if isinstance(value, bool):
             return str(value).lower()
         if isinstance(value, list):
-            return ", ".join(map(str, value))
+            is_text = self.kind == "text"  # a field that may also take a list shows it as JSON
+            return (
+                json.dumps(value, ensure_ascii=False, default=str)
+                if is_text
+                else ", ".join(map(str, value))
+            )
         return "" if value is None else str(value)
 
     def parsed(self, typed: str | bool | None) -> Any:
@@ -47,6 +56,9 @@ class Field:
             return [item.strip() for item in typed.split(",") if item.strip()]
         if not typed.strip():
             return None
+        if self.key in ("data.train", "data.answer_column") and typed.startswith("["):
+            with suppress(InputError):  # it is still being typed
+                return parse_assignment(f"{self.key}={typed}")[1]
         if self.kind == "choice" and typed in ("true", "false"):
             return typed == "true"
         return number(typed.strip()) if self.kind == "number" else typed.strip()
@@ -56,7 +68,7 @@ def field(key: str) -> Field:
     section, name = key.split(".")
     schema = SECTIONS[section].model_json_schema()["properties"][name]
     options = schema.get("anyOf", [schema])
-    shape = {**schema, **options[0]}
+    shape = {"type": "string", **schema, **options[0]}  # text or a list is typed as text
     if shape["type"] == "boolean" and (word := options[-1].get("const")):  # such as auto
         shape["enum"] = [word, "true", "false"]
     declared = SECTIONS[section].model_fields[name]

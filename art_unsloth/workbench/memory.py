@@ -27,7 +27,7 @@ def quick_plan(config: Config, vram: float | None) -> Plan | None:
     if kind_of(config) == "adapt":
         prompt = estimated_prompt_tokens([], None) + prompt_room(config)
         return plan_memory(as_training(config), Load(shape, target, prompt))
-    built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train)
+    built_in = None if config.data.database else BUILT_IN_TASKS.get(config.data.train_name)
     tasks = built_in.generate(3, config.data, held_out=False) if built_in else []
     prompt = estimated_prompt_tokens(tasks, None) + len(config.data.system_prompt or "") // 3
     transcript = prompt + config.grpo.max_completion_length if config.sft.data else 0

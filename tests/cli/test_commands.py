@@ -143,6 +143,7 @@ def test_check_gives_json_even_for_an_unreadable_preset(run):
 def test_tasks_prints_each_as_read(run):
     Path("t.csv").write_text("q,answer\nBond?,007\nBond?,007\nBond?,007\n")
     options = "--set data.prompt_column=q --set data.system_prompt=Hi --max-samples 2"
+    options += " --set rewards=length"
     prompt = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Bond?"}]
     task = {"prompt": prompt, "answer": "007", "info": {"q": "Bond?", "answer": "007"}}
     assert lines(run(f"tasks --train-file t.csv {options}")) == [task, task]

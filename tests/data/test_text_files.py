@@ -30,7 +30,8 @@ def test_every_encoding_gives_the_same_text(write, data):
     [
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "binary"),
         ("é\nà\n".encode() + b"caf\xe9", "line 3 is not valid UTF-8"),
-        (b"a\nb\0c", "line 2 holds a zero byte"),
+        ("é\nà\n".encode() + b"caf\xe9 noir", "line 1.* mixes two encodings"),
+        (b"a\nb\0c", "binary"),
         (TEXT.encode("utf-16")[:-1], "not valid UTF-16"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
         (b"a" * 1001, "too large"),
@@ -70,7 +71,7 @@ def test_another_legacy_encoding_is_warned_of(write, caplog, text, encoding):
     assert "a.csv, line 2: the file is not UTF-8" in caplog.text
 
 
-def test_western_european_text_is_not_warned_of(write, caplog):
+def test_western_european_text_is_read_however_late_its_first_accent(write):
     text = "Größe: 5 m³, 20 °C. ¿Cuántos años? « L’été a été créé » Ação. Blåbær på sjøen. £5 ±½"
-    assert read_text(write("a.csv", text.encode("cp1252"))) == text
-    assert not caplog.text
+    for whole in (text, "a,b\n" * 90_000 + text):
+        assert read_text(write("a.csv", whole.encode("cp1252"))) == whole

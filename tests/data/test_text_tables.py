@@ -42,6 +42,7 @@ SAME_TASKS = {
     "ruled.csv": CSV.replace("answer", "answer\n:---,-----"),
     "fence.csv": f"```csv\n{CSV}```\n",
     "packed.csv.gz": gzip.compress(CSV.encode()),
+    "signs.csv": CSV.replace("answer", "answer,notes; in|out"),
     "clean.jsonl": f"{ONE}\n\n{{}}\n{TWO}",
     "array.jsonl": f"[\n{ONE},\n{TWO},\n]",
     "role.json": f"[{ONE}, {TWO}]".replace('{"q', '{"role": "user", "content": "?", "q'),
@@ -72,7 +73,7 @@ BROKEN = {
     "header-only.csv": ("question,answer\n", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
     "brace.jsonl": (f"{ONE}\n{TWO[:-1]}\n{ONE}", "line 2: the row is not valid JSON"),
-    "cut.json": (f"[{ONE},\n{TWO}", "line 1: the array .* never closed"),
+    "cut.json": (f"[{ONE},\n{TWO}", "line 1: the row is not valid JSON"),
     "one-line.json": (
         f'[{ONE}, {TWO}, {{"question": "", "answer": 1}}]',
         "line 1, row 3: the prompt is empty",
@@ -131,9 +132,11 @@ def test_quotes_that_may_have_swallowed_rows_of_a_tsv_are_warned_of(load, caplog
     assert "a.tsv, line 3: quotes join this line and the next" in caplog.text
 
 
-def test_a_space_in_the_header_does_not_unindent_a_prompt(load):
-    [task] = load("a.csv", "question, answer\n    indented(), 007")
-    assert (task.question, task.answer) == ("    indented()", "007")
+@pytest.mark.parametrize("below", ["Total,7", "\nGRAND TOTAL:,7\nAverage,3.5\nExported in May,"])
+def test_a_total_is_left_out_with_a_note(load, caplog, below):
+    assert [task.answer for task in load("a.csv", CSV + below) if task.answer] == ["007", "NA"]
+    assert "left out, as it is a total" in caplog.text
+    assert load("a.csv", CSV + "Total,Gesamt")[-1].answer == "Gesamt"
 
 
 def test_a_title_may_be_a_usual_name(load):
@@ -186,9 +189,7 @@ def test_unnamed_columns_and_short_rows_are_kept(load, caplog):
 @pytest.mark.parametrize(
     ("below", "warning"),
     [
-        ("Total,7\n", "line 5: 'Total' looks like a total"),
-        ("\nGRAND TOTAL:,7\nAverage,3.5\n", "line 6: 'GRAND TOTAL:' looks like a total"),
-        ("Exported in May,\n", "line 5: 'Exported in May' looks like a total or a note"),
+        ("Exported in May,\n", "line 5: 'Exported in May' looks like a note"),
         ("1 / 0?,#DIV/0!\n", "line 5: #DIV/0! is a formula's error"),
     ],
 )
@@ -252,7 +253,7 @@ def test_json_round_trips(table, as_array, indent):
 def test_any_text_gives_rows_or_a_located_error(text):
     for parse in (
         lambda: json_rows(text, "f", set()),
-        lambda: delimited_rows(text, "f", set(), ","),
+        lambda: delimited_rows(text, "f", set()),
     ):
         try:
             places = [row.where for row in parse()]

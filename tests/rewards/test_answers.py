@@ -77,6 +77,15 @@ def test_a_reply_may_mark_nothing(reply):
         (r"\boxed{2}", "2x", 0),
         (r"\boxed{3 xy}", "3 + 0x", 0),
         (r"\boxed{\frac{}", "x + 1", 0),
+        (r"\boxed{e^{-50}}", "e^{-40}", 0),
+        (r"\boxed{0.0}", "e^{-40}", 0),
+        (r"\boxed{(1, 2^{-71})}", "(1, 2^{-70})", 0),
+        (r"\boxed{\frac{1}{e^{40}}}", "e^{-40}", 1),
+        (r"\boxed{x^2+4=0}", "x^2+1=0", 0),
+        (r"\boxed{2x^2=-2}", "x^2+1=0", 1),
+        (r"\boxed{5 - 1i}", "5 - i", 1),
+        (r"\boxed{2} and \boxed{5}", "2, 5", 1),
+        (r"\boxed{2}, \boxed{3} and \boxed{5}", "2, 5", 0),
     ],
 )
 def test_maths_equivalence(reply, reference, expected):
@@ -98,10 +107,9 @@ def test_an_endless_calculation_is_stopped_off_the_main_thread(bomb, monkeypatch
     assert list(scores) == [0, 1]
 
 
-def test_a_stuck_process_is_replaced(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(maths, "_STUCK_SECONDS", 0)
-        assert "too long" in as_maths("(10^{9})!", r"\sqrt{2}").reason
+def test_a_process_that_dies_is_replaced():
+    maths._worker().kill()
+    assert "too long" in as_maths("(10^{9})!", r"\sqrt{2}").reason
     assert as_maths("1 + x", "x + 1") == 1
 
 

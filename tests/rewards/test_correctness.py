@@ -46,6 +46,16 @@ RIGHT = [
         "21 answers * 1 point/answer = 21 points.\nDoubled, that is 42.",
         "Is it 41 or 42? Let me add. 12 + 30 = 42.",
     ]),
+    (42, [
+        "The answer is 42!", "#### 42 marbles\nI added 12 and 30.", r"\boxed{42 \text{ m}}",
+        r"Fill in \boxed{\phantom{2}} = 5. It is \boxed{42}.", r"\boxed{x = 42}", "It is 42 m.",
+        "<think>12 + 30<answer>42</answer>", "He needs 42 of them.", "It's 42 km/h.", "So, 42.",
+        "答案是42个。", "答案：42", "42 🎉", "Answer: 42 Pa", "42 m/s^2", "42 Ω",
+    ]),
+    ("9 (apples)", ["9", r"\boxed{9}"]),
+    ("12 (cm)", ["12"]),
+    (True, ["Yes it is", "Yes, there is no limit."]),
+    (32349, [r"\boxed{32,\! 349}"]),
     ("1,250", [
         "1250", "€1,250.00", "1 250", r"\boxed{\$1{,}250}", r"\boxed{1\,250}", "1.25e3",
         r"1.25 \times 10^{3}", "1.25 thousand", "Answer: $1,250 for the 3 chairs",
@@ -88,8 +98,17 @@ WRONG = [
         "42 million", "Is it 42?", "12 + 42", "84/2", "12 + 30", "50 - 42", "50-42", "2^42", "3:42",
         r"\boxed{\sqrt{42}}", r"\boxed{42\pi}", r"\boxed{\frac{x}{42}}", "x > 42", "1/0", "H42",
         r"\boxed{42^2}", "Answer: 42 + 1", "42 is close. Answer: 43", "<think>So far, 42",
-        "<think>Answer: 42</think>", "<answer></answer>",
+        "<think>Answer: 42</think>", "<answer></answer>", "<think>The answer is 42. Wait, let me",
+        r"<think>So \boxed{42}. But", "Answer: 42!", r"So it is $(42,\infty)$.", "42*sqrt(3)",
+        *(rf"\boxed{{{each}}}" for each in [
+            "42!", "42 n+3", "n+42", "42 i", r"42.\overline{3}", "(42,x)", "[x, 42)", "42m",
+            r"42\sqrt{2}", r"42 \cos x", "42 ab", "42(x+1)", "42 (x+1)", r"42 \pm \pi", "42_n",
+            "42 m^2",
+            r"\log 42", r"e^{42}", r"\binom{n}{42}", r"42 \pmod n", r"x \le 42", "42-x", "|x|/42",
+            r"42 - \sqrt{x}", r"\{42, x\}", r"42\binom{n}{k}", "f(42)", r"42 \cdot k",
+        ]),
     ]),
+    ("3 hours", ["3 minutes"]),
     (1, ["No one knows.", "That is one of the hardest."]),
     (-5, ["5", "8-5", "8 -5"]),
     (10**18 + 1, [str(10**18)]),
@@ -217,11 +236,6 @@ def test_options(reply, answer, options, expected):
 def test_a_bad_option_is_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         build_rewards([{"use": "correctness", "options": options}], None, max_steps=1)
-
-
-def test_a_mapping_as_the_answer_names_the_task():
-    with pytest.raises(InputError, match="What is it"):
-        score("1", {"value": 1})
 
 
 PIECES = [

@@ -142,9 +142,12 @@ def test_prompts_that_are_too_long_are_counted_and_left_out(check):
     def of_length(*lengths):  # the tiny tokenizer has a token for each byte
         return [au.Task("x" * length, answer="1") for length in lengths]
 
-    exact = check(tasks=of_length(50)).job.rules.context_length
+    plain = {"data.as_written": True}
+    exact = check(plain, tasks=of_length(50)).job.rules.context_length
     report = check(
-        {"model.max_seq_length": exact}, tasks=of_length(9, 50, 51, 99), eval_tasks=of_length(8, 52)
+        plain | {"model.max_seq_length": exact},
+        tasks=of_length(9, 50, 51, 99),
+        eval_tasks=of_length(8, 52),
     )
     assert report.job.tasks + report.job.eval_tasks == of_length(9, 50, 8)
     assert report.notes[0].startswith("2 of 4 training prompts are too long")

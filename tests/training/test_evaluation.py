@@ -127,6 +127,7 @@ def test_a_model_that_only_learned_the_commonest_label_is_not_better(
         "grpo__max_steps": 1,
     }
     changes |= {"data__max_samples": None, "eval__size": 40, "grpo__learning_rate": 0}
+    changes |= {"data__as_written": True}  # or the system prompt on the card would list the labels
     config = short_run(tiny_qwen, data__train=mostly_billing, **changes)
     run = au.train(config, transcripts=lessons, output_dir=tmp_path / "run")
     gain = run.summary["warm_start"]

@@ -30,7 +30,7 @@ wandb_log.UPLOAD_SECONDS = 600
 log = wandb_log.WandbLog(WandbSettings(), folder=here, config={}, run_id="a", logged_through=None)
 log.log_step(1, {"reward": 0.5})
 begin(Sandbox(SandboxSettings(unconfined=True)).run, "import time; time.sleep(600)", "", 600)
-are_equivalent("x", "x")
+are_equivalent("x", "x", 0)
 os.environ["PYTHONPATH"] = str(here / "stuck")
 begin(asyncio.run, LocalModel("chat", str(here / "stuck"), "cpu").request())
 while not (here / "loading").exists():

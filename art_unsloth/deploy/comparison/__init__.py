@@ -72,7 +72,9 @@ def compare_models(
     result = {
         "models": {"before": names[0], "after": names[1]},
         "checkpoint": {"name": trained.adapter.name, "step": trained.step},
-        "source": FROM_PYTHON if given.eval_tasks is not None else after[0]["source"],
+        "source": FROM_PYTHON
+        if given.eval_tasks is not None
+        else " + ".join(dict.fromkeys(row["source"] for row in after)),
         **summarise(job, before, after, kept(constant) * rounds[0][1]),
         "samples": attempts,
         "pass_score": None if job.has_win_rate else pass_score,

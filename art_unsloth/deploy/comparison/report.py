@@ -1,32 +1,37 @@
 """What two models' attempts at the same tasks show."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from art_unsloth.errors import InputError, suggest
+from art_unsloth.rewards.builtin.correctness import GIVEN_LABEL
 from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.step_log import Row
 from art_unsloth.training.job import Job
 from art_unsloth.training.verdict import (
     Comparison,
     compare,
+    compare_by,
     mean_pair,
     paired,
     pairs_by_task,
+    parts,
+    score_names,
     verdict,
 )
-from art_unsloth.training.workload import TOTAL
 from art_unsloth.types import Columns, Task, name_key
 
 Rows = Sequence[Row]  # of every attempt at every task, in the same order for both models
+_CONFUSIONS = 10
 
 
 def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, Any]:
     metric, rewards = job.metric, job.rules.rewards
     gains = {
         name: compare(before, after, name, rewards, constant if name == metric else ())
-        for name in [*after[0]["scores"], TOTAL]
+        for name in score_names(after)
     }
     if job.has_win_rate:
         gains[metric]["win_rate"] = gains[metric]["after"]
@@ -43,9 +48,26 @@ def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, 
         "eval": gains[metric],
         "verdict": verdict(gains[metric]),
         "rewards": gains,
+        **parts(before, after, metric, rewards),
+        **(_classes(job, before, after) if any(task.labels for task in job.eval_tasks) else {}),
         "better": [each for each in changes if each["after"] > each["before"]],
         "worse": [each for each in changes if each["after"] < each["before"]],
     }
+
+
+def _classes(job: Job, before: Rows, after: Rows) -> dict[str, Any]:
+    """The result for each label, and what each model took it for."""
+
+    def confused(rows: Rows) -> Counter[tuple[str, str | None]]:
+        wrong = (row for row in rows if row["scores"].get("correctness") == 0)
+        return Counter((str(row["answer"]), row["reasons"].get(GIVEN_LABEL)) for row in wrong)
+
+    earlier = confused(before)
+    confusions = [
+        {"answer": answer, "given": given, "before": earlier[answer, given], "after": count}
+        for (answer, given), count in confused(after).most_common(_CONFUSIONS)
+    ]
+    return {"classes": by_column(job, before, after, "answer"), "confusions": confusions}
 
 
 def require_column(tasks: Sequence[Task], column: str) -> None:
@@ -58,17 +80,13 @@ def require_column(tasks: Sequence[Task], column: str) -> None:
 
 def by_column(job: Job, before: Rows, after: Rows, column: str) -> dict[str, Comparison]:
     """The comparison for each value of the column, the commonest first."""
-    places: dict[str, list[int]] = {}
-    for place, row in enumerate(after):
-        fallback = row["answer"] if name_key(column) == "answer" else None
-        value = Columns(row["info"]).get(column, fallback)
-        places.setdefault("" if value is None else str(value).strip(), []).append(place)
-    return {
-        value: compare(
-            [before[i] for i in own], [after[i] for i in own], job.metric, job.rules.rewards
-        )
-        for value, own in sorted(places.items(), key=lambda item: (-len(item[1]), item[0]))
-    }
+
+    def value_of(row: Row) -> str:
+        is_answer = name_key(column) == "answer"
+        value = row["answer"] if is_answer else Columns(row["info"]).get(column)
+        return "" if value is None else str(value).strip()
+
+    return compare_by(value_of, before, after, job.metric, job.rules.rewards)
 
 
 def pass_at_k(

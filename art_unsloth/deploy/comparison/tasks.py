@@ -17,6 +17,7 @@ from art_unsloth.runs.trained import Trained
 from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
 from art_unsloth.training import workload
 from art_unsloth.training.checking import check_job
+from art_unsloth.training.instructions import asked_like
 from art_unsloth.training.job import Job
 from art_unsloth.training.seen import unseen_places
 from art_unsloth.training.transcripts import brings_no_tasks
@@ -42,7 +43,7 @@ def unseen_job(
     if are_new:
         if "data.system_prompt" not in changed:
             config.data.system_prompt = _system_prompt(run, own, config, given)
-        given = replace(given, only_evaluated=_new_tasks(config, given, notes))
+        given = replace(given, only_evaluated=_new_tasks(config, given, own, notes))
     elif own and not any(key.startswith(("data.", "eval.size")) for key in changed):
         given = replace(given, only_evaluated=own)
         config.data.eval = run.settings().data.eval  # the record names the file that they are from
@@ -71,7 +72,7 @@ def _kept(run: RunFolder, config: Config, given: Given) -> list[Task]:
     """Format 1 kept no tasks. Its evaluations hold them, unless an environment made the prompts."""
     if run.eval_tasks.exists() or run.split_version > 1 or not run.evaluation(0).exists():
         return kept_tasks(run.eval_tasks)
-    is_from_python = FROM_PYTHON in (config.data.train, config.data.eval)
+    is_from_python = FROM_PYTHON in (config.data.train_name, config.data.eval)
     if is_from_python or workload.choose_env(config, given).is_users:
         return []
     rows = json.loads(run.evaluation(0).read_bytes())
@@ -86,7 +87,7 @@ def _system_prompt(run: RunFolder, own: list[Task], config: Config, given: Given
     return shared or config.data.system_prompt
 
 
-def _new_tasks(config: Config, given: Given, notes: list[str]) -> list[Task]:
+def _new_tasks(config: Config, given: Given, own: list[Task], notes: list[str]) -> list[Task]:
     """All of a file's. The training tasks are not read, so their file may be gone."""
     problems: list[Problem] = []
     is_endless = config.data.eval in BUILT_IN_TASKS
@@ -103,6 +104,8 @@ def _new_tasks(config: Config, given: Given, notes: list[str]) -> list[Task]:
             f"Both models get the run's system prompt, {excerpt(system['content'])}. "
             "To leave it out, add --set data.system_prompt=null."
         )
+    like = [replace(task, prompt=[]) for task in own]  # the system prompt is settled already
+    tasks = asked_like(like, tasks, config.data, workload.is_graded(config, given))
     split = workload.with_identity(Split(), tasks, workload.choose_env(config, given))
     if copies := len(tasks) - len(distinct := split.pick(tasks, len(tasks))):
         notes.append(f"{copies} of {len(tasks)} tasks are copies of others, and count once.")

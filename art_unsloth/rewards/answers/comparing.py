@@ -4,12 +4,18 @@ import re
 from functools import lru_cache
 from typing import Literal
 
+from art_unsloth.data.choices import options_in
 from art_unsloth.errors import excerpt
 from art_unsloth.rewards.answers import maths
-from art_unsloth.rewards.answers.choices import lone_letter, stated_letter
+from art_unsloth.rewards.answers.choices import TRUTH, stated_letter, stated_truth
 from art_unsloth.rewards.answers.finding import FinalAnswer, final_answer
-from art_unsloth.rewards.answers.numerals import Numeral, are_close
-from art_unsloth.rewards.answers.numeric import lone_number, stated_number
+from art_unsloth.rewards.answers.numbers import (
+    Numeral,
+    are_close,
+    has_other_unit,
+    lone_number,
+    stated_number,
+)
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
     HEDGED,
@@ -18,8 +24,8 @@ from art_unsloth.rewards.answers.prose import (
     plain,
     sentences,
 )
-from art_unsloth.rewards.answers.structured import closing_object, whole_object
-from art_unsloth.rewards.answers.words import TRUTH, normalised, stated_truth, stated_words
+from art_unsloth.rewards.answers.structured import only_object, whole_object
+from art_unsloth.rewards.answers.words import normalised, stated_words
 from art_unsloth.types import Score
 
 Kind = Literal["auto", "number", "math", "choice", "text"]
@@ -32,6 +38,12 @@ def compare(
     expected, kind = _read_reference(reference, kind)
     if whole_object(expected) is None:
         answer = _only_field(answer)
+    if kind == "math" and "," in expected and answer.boxes[1:]:  # a box for each of several roots
+        answer = FinalAnswer(", ".join(dict.fromkeys(answer.boxes)), marked=True)
+    if options := options_in(question):
+        letters = [x for x, words in options.items() if plain(words) == expected]
+        letter = expected if expected in options else "".join(letters)
+        expected, kind = (letter, "choice") if len(letter) == 1 else (expected, kind)
     if answer.contradicted:
         return Score(0, HEDGED)
     if not answer.text:
@@ -40,14 +52,14 @@ def compare(
         if answer.text in (expected, reference.strip()):
             is_right, given = True, answer.text
         elif (fields := whole_object(expected)) is not None:
-            is_right, given = closing_object(answer.text) == fields, answer.text
+            is_right, given = only_object(answer.text) == fields, answer.text
         elif kind == "number":
             is_right, given = _as_number(answer, expected, tolerance)
         elif kind == "math":
             is_right, given = _as_maths(answer, expected, tolerance)
         elif kind == "choice":
-            given = stated_letter(answer.text)
-            is_right = given == lone_letter(expected)
+            given = stated_letter(answer.text, options)
+            is_right = given == expected.strip("().").upper()
         else:
             is_right, given = _as_text(answer, expected, question)
     except NoAnswerError as error:
@@ -73,7 +85,7 @@ def _read_reference(reference: str, kind: Kind) -> tuple[str, Kind]:
     expected = plain(marked.text if marked.marked else reference) or reference.strip()
     if kind == "auto":
         kind = _kind_of(expected)
-    if kind == "choice" and not lone_letter(expected):
+    if kind == "choice" and not re.fullmatch(r"\(?[A-Za-z]\)?\.?", expected):
         kind = "number" if lone_number(expected) else "text"
     if kind == "number" and not _expected_number(expected):
         kind = "text"
@@ -102,8 +114,13 @@ def _expected_number(expected: str) -> Numeral | None:
 
 
 def _as_number(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
+    if answer.boxes and re.search(
+        r"\d ?[A-Za-z](?:\^.*)?$", answer.text
+    ):  # a unit would be \text{m}
+        raise NoAnswerError("gives an expression where a worked-out number is wanted")
     wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked)
-    return bool(wanted and are_close(wanted, given, tolerance)), given.text
+    is_close = wanted and are_close(wanted, given, tolerance)
+    return bool(is_close and not has_other_unit(expected, answer.text)), given.text
 
 
 def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
@@ -115,16 +132,10 @@ def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[boo
     given = re.split(r"\b(?:is|are|equals|get|gives|to)\b:? |[a-z]{2}: ", statement)[-1].rstrip(".")
     if given.replace(" ", "") == expected.replace(" ", ""):
         return True, given
-    # Letters after a number may be variables here, so they are left to the library.
-    wanted, number = (
-        None if re.search(r"\d ?[a-z]\b|\d[a-z]", text) else lone_number(text)
-        for text in (expected, given)
-    )
-    if wanted and number:
-        return are_close(wanted, number, tolerance), given
-    if wanted and re.search(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3}", given):
+    has_words = re.search(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3}", given)
+    if has_words and lone_number(expected):
         return _as_number(answer, expected, tolerance)
-    return maths.are_equivalent(expected.rstrip("."), given), given
+    return maths.are_equivalent(expected.rstrip("."), given, tolerance), given
 
 
 def _as_text(answer: FinalAnswer, expected: str, question: str) -> tuple[bool, str]:
@@ -132,8 +143,7 @@ def _as_text(answer: FinalAnswer, expected: str, question: str) -> tuple[bool, s
     if normalised(whole) == wanted:
         return True, whole
     if wanted in TRUTH:
-        truth = stated_truth(answer.text, question)
-        return truth == TRUTH[wanted], "yes" if truth else "no"
+        return (truth := stated_truth(answer.text)) == TRUTH[wanted], truth
     claims = stated_words(answer.text, question)
     if wanted in claims:
         return True, wanted

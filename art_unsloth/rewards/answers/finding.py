@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from art_unsloth.rewards.answers.numerals import numerals, with_plain_numerals
-from art_unsloth.rewards.answers.numeric import stated_number
+from art_unsloth.rewards.answers.numbers import numerals, stated_number, with_plain_numerals
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
     BULLET,
@@ -22,8 +21,11 @@ _THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.I | re.S)
 _ANY_TAG = re.compile(r"</?[A-Za-z_]{2,20}>")
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]")
+_BLANK_TO_FILL = re.compile(r"(?:[.…?_ ]|\\(?:h?phantom\{.*\}|q?quad|square|[,; ]))*")
 _HASHES = re.compile(r"(?<!#)#### ?([^#\n][^\n]*+)")
-_JSON_FIELD = re.compile(r'"(?:final_)?answer" ?: ?(?:"((?:[^"\\]|\\.)++)"|([-\w.]++))', re.I)
+_JSON_FIELD = re.compile(
+    r'"(?:(?:final_)?answer|label)" ?: ?(?:"((?:[^"\\]|\\.)++)"|([-\w.]++))', re.I
+)
 _LEADS_TO_A_LABEL = re.compile(r"\b(?:the|my|our|final|correct) \Z", re.I)
 _CONCLUDES = re.compile(r"(?:therefore|so|thus|hence|actually|wait)\b.*\d", re.I)
 _LABEL = re.compile(
@@ -46,6 +48,7 @@ class FinalAnswer:
     text: str  # the marked answer or, with no mark, all that the reply says after its thinking
     marked: bool = False
     contradicted: bool = False  # another answer is marked, or offered beside the mark
+    boxes: tuple[str, ...] = ()  # what each \boxed{} holds
 
     @property
     def hedged(self) -> bool:
@@ -62,7 +65,7 @@ class _Mark:
 
 def final_answer(text: str) -> FinalAnswer:
     """Read <answer> tags, \\boxed{}, ####, a JSON field or "Answer:"; else "the answer is"."""
-    text, is_thinking = _after_thinking(text)
+    text = after_thinking(text)
     text = re.sub(r"[^\S\n]+", " ", text[-MAX_CHARACTERS:].replace("\r", "")).strip()
     tags = [_Mark(m[1].strip(), *m.span()) for m in _TAGGED.finditer(text)]
     tags = [tag for tag in tags if tag.text.strip(".… ")][-MAX_MARKS:]
@@ -70,22 +73,22 @@ def final_answer(text: str) -> FinalAnswer:
     inner = [_untagged_answer(tag.text) for tag in tags]
     outer = _untagged_answer(outside, only_firm=bool(tags))
     if not tags:
-        # Thinking that was cut off has reached no conclusion.
-        return FinalAnswer("") if is_thinking and not outer.marked else outer
+        return outer
     answers = [*inner, outer] if outer.marked else inner
     contradicted = (
         any(answer.contradicted for answer in answers)
         or _disagree([answer.text for answer in answers])
         or _has_guess_beside(text, tags[-1])
     )
-    return FinalAnswer(inner[-1].text, True, contradicted)
+    return FinalAnswer(inner[-1].text, True, contradicted, inner[-1].boxes)
 
 
-def _after_thinking(text: str) -> tuple[str, bool]:
-    """What follows the last thinking tag, and whether that tag was left open."""
+def after_thinking(text: str) -> str:
+    """Thinking that was cut off has reached no conclusion, whatever it mused on the way."""
     tags = list(_THINKING.finditer(text))
-    closed = [tag.end() for tag in tags if tag[1]]
-    return text[closed[-1] if closed else 0 :], bool(tags) and not tags[-1][1]
+    if tags and not tags[-1][1] and not text.rstrip().endswith("</answer>"):
+        return ""
+    return text[max((tag.end() for tag in tags if tag[1]), default=0) :]
 
 
 def _blanked(text: str, marks: list[_Mark]) -> str:
@@ -109,7 +112,7 @@ def _untagged_answer(text: str, only_firm: bool = False) -> FinalAnswer:
         or _has_guess_beside(text, marks[-1])
         or (not firm and _concludes_otherwise(rest, marks[-1]))
     )
-    return FinalAnswer(marks[-1].text, True, contradicted)
+    return FinalAnswer(marks[-1].text, True, contradicted, tuple(box.text for box in boxes))
 
 
 def _boxes(text: str) -> list[_Mark]:
@@ -123,7 +126,7 @@ def _boxes(text: str) -> list[_Mark]:
         elif match[0] == "}" and opened and (box := opened.pop())[1]:
             content = text[box.end() : match.start()].strip()
             is_outer = boxes and boxes[-1].start > box.start()
-            if content.strip(".… ") and not is_outer:
+            if not (_BLANK_TO_FILL.fullmatch(content) or is_outer):
                 boxes.append(_Mark(content, box.start(), match.end()))
     return boxes[-MAX_MARKS:]
 
@@ -133,7 +136,7 @@ def _hashes(text: str) -> list[_Mark]:
     return [
         _Mark(match[1].strip(), *match.span())
         for match in list(_HASHES.finditer(text))[-MAX_MARKS:]
-        if re.fullmatch(r"[-$*\d.,/% ]+", match[1])
+        if re.fullmatch(r"[-$*\d.,/% ]+(?:[a-z]+ ?){0,2}\.?", match[1])
         or (match.end() == len(text) and "\0" not in match[1] and not _LABEL.search(match[1]))
     ]
 
@@ -159,6 +162,7 @@ def _labels(text: str) -> tuple[list[_Mark], list[_Mark], list[_Mark]]:
             continue  # "Answer: The final answer is 5"
         end = text.index(following[0], label.end()) + len(following[0])
         content = without_explanation(following[0]).rstrip(".").strip("*_ ").rstrip(".")
+        content = content.rstrip("!") if label["verb"] else content  # in prose it is no factorial
         mark = _Mark(content, label.start(), end)
         goes_on = any(re.search(r"\d", sentence) for sentence in following[1:])
         if _is_a_value(plain(content), goes_on):

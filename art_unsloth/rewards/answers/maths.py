@@ -4,13 +4,13 @@ Its own time limit needs the main thread, and a thread that is working out 9^9^9
 stopped. A process can be, and it keeps SymPy out of the trainer's memory.
 """
 
-import atexit
+import functools
 import json
 import re
-import select
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from art_unsloth.errors import RunError
@@ -18,8 +18,7 @@ from art_unsloth.rewards.answers.prose import NoAnswerError
 
 MAX_LENGTH = 500  # characters in a reply's expression
 CPU_SECONDS = 2.0  # for one comparison; not wall time, so a busy machine gives the same scores
-_STUCK_SECONDS = 20.0
-_START_SECONDS = 120.0
+_lock = threading.Lock()
 
 _FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp|pi"
 _UNIT = re.compile(r"(?<=[\d}]) (?:[ckm]m|kg|ft|(?:square )?[a-z]{4,})(?:\^\{[23]\})?$")
@@ -40,10 +39,10 @@ def looks_like_maths(text: str) -> bool:
     return bool(has_operator or symbols == "1" != text) and not has_words
 
 
-def are_equivalent(expected: str, given: str) -> bool:
+def are_equivalent(expected: str, given: str, tolerance: float) -> bool:
     if len(given) > MAX_LENGTH:
         raise NoAnswerError(f"gives an expression of more than {MAX_LENGTH} characters")
-    verdict = _WORKER.ask(_as_latex(expected), _as_latex(given))
+    verdict = _ask(CPU_SECONDS, _as_latex(expected), _as_latex(given), tolerance)
     if verdict is None:
         raise NoAnswerError("gives an expression that takes too long to check")
     return verdict
@@ -54,61 +53,31 @@ def _as_latex(text: str) -> str:
     text = text.translate(_SYMBOLS).replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")
     text = re.sub(rf"(?<![A-Za-z\\])({_FUNCTIONS})(?![a-z])", r"\\\1", text)
     text = re.sub(r"(\\sqrt|\^) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(-?\d++))", r"\1{\2\3}", text)
-    text = _UNIT.sub("", text)
+    text = re.sub(r"(?<![\w.^])1 ?(?=[a-z]\b)", "", _UNIT.sub("", text))  # it cannot read 1i
     return re.sub(r",? \b(?:or|and)\b", ",", text)
 
 
-class _Worker:
-    """Started on first use, shared by all threads, and replaced if it sticks or dies."""
+@functools.cache
+def _worker() -> "subprocess.Popen[str]":
+    """It ends when its input closes, however this process ends."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))]
+    pipe = subprocess.PIPE  # in its own session, as Ctrl-C lets the trainer finish its step
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, expected: str, given: str) -> bool | None:
-        with self._lock:
-            verdict = b""
-            try:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
-                assert self._process and self._process.stdin
-                request = json.dumps([expected, given, CPU_SECONDS]) + "\n"
-                self._process.stdin.write(request.encode())
-                verdict = self._read_line(_STUCK_SECONDS)
-            except BrokenPipeError:
-                pass
-            finally:
-                if not verdict:  # after Ctrl-C too, or a late verdict would answer the next request
-                    self.stop()
-            return json.loads(verdict or "null")
-
-    def _start(self) -> None:
-        self.stop()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the trainer, which may finish its step
-        )
-        if not self._read_line(_START_SECONDS):
-            raise RunError(
-                "The process that compares maths answers did not start.",
-                'Check that `python -c "import math_verify"` works, and reinstall it if not.',
-            )
-
-    def _read_line(self, seconds: float) -> bytes:
-        assert self._process and self._process.stdout
-        poller = select.poll()
-        poller.register(self._process.stdout, select.POLLIN)
-        return self._process.stdout.readline() if poller.poll(seconds * 1000) else b""
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with process:
+def _ask(*request: object) -> bool | None:
+    with _lock:
+        process, verdict = _worker(), ""
+        try:
+            with suppress(BrokenPipeError):
+                print(json.dumps(request), file=process.stdin, flush=True)
+                verdict = process.stdout.readline() if process.stdout else ""
+        finally:
+            if not verdict:  # after Ctrl-C too, or a late verdict would answer the next request
+                _worker.cache_clear()
                 process.kill()
-
-
-_WORKER = _Worker()
-atexit.register(_WORKER.stop)
+                process.communicate()
+        if verdict.startswith("{"):
+            cause = f"Maths answers cannot be compared: {json.loads(verdict)['failure']}"
+            raise RunError(cause, "Reinstall math-verify.")
+        return json.loads(verdict or "null")

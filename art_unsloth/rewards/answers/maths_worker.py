@@ -41,7 +41,8 @@ def forbid_evaluation() -> None:
     sympy_parser.eval_expr = refuse
 
 
-def are_equivalent(expected: str, given: str) -> bool:
+def are_equivalent(expected: str, given: str, tolerance: float = 0) -> bool:
+    import sympy
     from math_verify import LatexExtractionConfig, parse, verify
 
     # LaTeX only: the library's reader of plain expressions is built on eval. Its list of units
@@ -52,33 +53,48 @@ def are_equivalent(expected: str, given: str) -> bool:
         parse(f"$${text}$$", [config], "no_fallback", "first_match", parsing_timeout=0)
         for text in (expected, given)
     )
-    return bool(verify(gold, target, timeout_seconds=None))
+    pair = [*gold[:1], *target[:1]]
+    if [isinstance(each, sympy.Expr) and each.is_number for each in pair] == [True, True]:
+        size, gap = (abs(complex(x.evalf(30))) for x in (pair[0], pair[0] - pair[1]))
+        if 0 < size < 1e-3 and gap > size / 100:  # the library takes all tiny numbers for 0
+            return False
+        if gap <= tolerance and any(each.has(sympy.Float) for each in pair):
+            return True
+    is_equal = verify(gold, target, numeric_precision=100, timeout_seconds=None)
+    # The library compares two equations by their real roots, even if neither has any.
+    if is_equal and all(isinstance(each, sympy.Eq) for each in pair) and not sympy.solve(pair[0]):
+        return sympy.simplify((pair[0].lhs - pair[0].rhs) / (pair[1].lhs - pair[1].rhs)).is_number
+    return bool(is_equal)
 
 
-def _within(seconds: float, expected: str, given: str) -> bool | None:
+def _within(seconds: float, *request: Any) -> bool | None:
     try:
         try:
             signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)
-            return are_equivalent(expected, given)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 5 * seconds)  # ends the process if that cannot
+            return are_equivalent(*request)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
     except (_OutOfTime, MemoryError):
         return None
+    except (ArithmeticError, TypeError, ValueError, NotImplementedError):  # SymPy's, on nonsense
+        return False
 
 
 def main() -> None:
     verdicts, sys.stdout = sys.stdout, sys.stderr
     logging.disable()  # math-verify warns that its own time limit is off
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in case SymPy loads NumPy: threads reserve memory
-    forbid_evaluation()
-    are_equivalent(r"\frac{x}{2} + \sin(x)", "0.5x")  # loading must not count against a reply
+    try:
+        forbid_evaluation()
+        are_equivalent(r"\frac{x}{2} + \sin(x)", "0.5x")  # loading must not count against a reply
+    except ImportError as error:
+        print(json.dumps({"failure": str(error)}), file=verdicts, flush=True)
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[0] < 0:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, _interrupt)
-    print("ready", file=verdicts, flush=True)
     for line in sys.stdin:
-        expected, given, seconds = json.loads(line)
-        print(json.dumps(_within(seconds, expected, given)), file=verdicts, flush=True)
+        print(json.dumps(_within(*json.loads(line))), file=verdicts, flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ ALTERNATIVE = re.compile(
     rf"{OR}|\b(?:alternatively|maybe|perhaps|possibly|(?:could|might|may) (?:also )?be)\b", re.I
 )
 NEGATION = r"(?:\b(?:not|never|cannot|neither|nor|except|anything but)|n't)\b"
+SECOND_THOUGHT = re.compile(r"\b(?:actually|really|instead|rather|but|however|answer)\b", re.I)
 EXPLANATION = re.compile(
     r",? (?:because|since)\b"
     r"|, (?:as|not(?= [A-Z])|which(?! (?:means|makes|gives|leaves|equals|rounds)))\b"
@@ -28,7 +29,7 @@ _DECORATION = re.compile(
 )
 _LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad)|~")
 _SENTENCE_END = re.compile(
-    r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Rs|vs)\.)(?<!\bMrs\.) (?![a-z])"
+    r"\n|(?<=[.!?])(?<!\\!)(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Rs|vs)\.)(?<!\bMrs\.) (?![a-z])"
 )
 BULLET = re.compile(r"^ ?(?:[-*•]|\d{1,2}[.)]) (?=\S)", re.M)
 
@@ -37,7 +38,7 @@ def plain(text: str) -> str:
     """One line, without Markdown, dollar signs or the LaTeX that only decorates."""
     text = _STARS.sub(r"\1", text.translate(_SIGNS))
     text = _UNDERSCORES.sub(r"\1", text)
-    text = _TEXT_COMMAND.sub(r" \1", text.replace("{,}", ","))
+    text = _TEXT_COMMAND.sub(r" \1", re.sub(r"\{,\}|,\\! ?", ",", text))
     return " ".join(_LATEX_SPACE.sub(" ", _DECORATION.sub("", text)).split())
 
 

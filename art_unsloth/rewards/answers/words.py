@@ -8,13 +8,12 @@ from art_unsloth.rewards.answers.prose import (
     BULLET,
     HEDGED,
     NEGATION,
+    SECOND_THOUGHT,
     NoAnswerError,
     plain,
     sentences,
     without_explanation,
 )
-
-TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 
 # Punctuation is dropped. Other signs are kept, or C++ would be C and "a < b" would be "a > b".
 _TOKEN = re.compile(r"(?:(?<!\w)-)?\d++(?:[.:]\d++)*+|[^\W\d]++|[^\w\s.,;:!?'\"“”«»。—-]")
@@ -29,13 +28,11 @@ _DENIAL = re.compile(
     rf"{NEGATION}|\b(?:no|wrong|incorrect|false|doubt|unlikely|if|whether)\b", re.I
 )
 _REMARK = re.compile(r"(?:It|Its|He|She|They|Their|This)\b(?:\S* ){4}")
-_SECOND_THOUGHT = re.compile(r"\b(?:actually|really|instead|rather|but|however|answer)\b", re.I)
-_VERDICT = re.compile(r"(?:^|(?<=[,/] )|(?<=/)|(?<=and ))(yes|no|true|false)(?= ?(?:[^\w ]|$|and))")
 
 
 def normalised(text: str) -> str:
     """Plain `text` without case, punctuation or an opening "the"."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
     text = re.sub(r"(?<=\b[a-z])\.(?=[a-z]\b)", "", text)  # U.S.A.
     return " ".join(_TOKEN.findall(text)).removeprefix("the ") or text
 
@@ -61,7 +58,7 @@ def stated_words(text: str, question: str) -> set[str]:
 def _without_remarks(said: list[str], question: str) -> list[str]:
     """Chat models answer and go on: "The capital of France is Paris. It lies on the Seine"."""
     first, *rest = said or [""]
-    doubts = (ALTERNATIVE, _DENIAL, _SECOND_THOUGHT)
+    doubts = (ALTERNATIVE, _DENIAL, SECOND_THOUGHT)
     if not rest or not all(_REMARK.match(s) and not any(d.search(s) for d in doubts) for s in rest):
         return said
     frame = set(normalised(_split(plain(first), question)[0]).split()) - _COMMON
@@ -99,21 +96,3 @@ def _is_another_guess(frame: str, claim: str, previous: str, question: str) -> b
     if earlier_frame != frame or normalised(earlier_claim) == normalised(claim):
         return False
     return bool(frame) or (len(previous.split()) <= 2 and not _FILLER.match(previous))
-
-
-def stated_truth(text: str, question: str) -> bool:
-    """A yes or a no, which unlike other answers usually comes before its reasons."""
-    lines = [plain(sentence).casefold() for sentence in sentences(BULLET.sub("", text))]
-    if any(re.search(r"\b(?:yes|no|true|false),? (?:or|maybe)\b", line) for line in lines):
-        raise NoAnswerError(HEDGED)
-    verdicts = {
-        TRUTH[word] for line in lines if not line.endswith("?") for word in _VERDICT.findall(line)
-    }
-    try:
-        verdicts |= {TRUTH[claim] for claim in stated_words(text, question) if claim in TRUTH}
-    except NoAnswerError as error:
-        if not verdicts or str(error) == HEDGED:
-            raise
-    if len(verdicts) != 1:
-        raise NoAnswerError(HEDGED if verdicts else "says neither yes nor no")
-    return verdicts.pop()

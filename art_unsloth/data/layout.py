@@ -1,0 +1,189 @@
+"""Which columns of a row make its prompt, and which is its answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from art_unsloth.config.schema import DataSettings
+from art_unsloth.data.choices import OPTION_COLUMN, Options, options_in
+from art_unsloth.data.columns import (
+    cell,
+    find_columns,
+    messages_in,
+    missing_column,
+    with_system_prompt,
+)
+from art_unsloth.data.rows import Row, is_blank
+from art_unsloth.errors import InputError, excerpt
+from art_unsloth.types import Message, name_key
+
+_PLAIN_PROMPTS = ("prompt", "messages", "question", "problem")
+_PLAIN_ANSWERS = ("answer", "solution")
+_TEXTS = ("text", "sentence", "input")  # a thing to label, and not a request
+_PROMPTS = (*_PLAIN_PROMPTS, "conversations", "conversation", "instruction", "query", *_TEXTS)
+_ANSWERS = (
+    *("final_answer", "answer", "reward_model.ground_truth", "ground_truth", "answerKey"),
+    *("correct_answer", "answers.text", "solution", "expected_output", "output", "target"),
+)
+LABELS = ("label_text", "label", "category", "class", "intent", "sentiment")
+_ASKS_ABOUT_CONTEXT = ("question", "problem", "instruction", "query")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\n(?![a-z])")  # a shell leaves \n as typed
+
+
+def expected_columns(settings: DataSettings) -> list[str]:
+    """They tell a table's header from a title above it."""
+    named = filter(None, _PLACEHOLDER.findall(settings.prompt_template or ""))
+    prompts = [settings.prompt_column] if settings.prompt_column else _PROMPTS
+    return [*named, *prompts, *(settings.answer_columns or (*_ANSWERS, *LABELS))]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each part holds the columns that may give it, the likeliest first."""
+
+    settings: DataSettings
+    prompts: Sequence[str]
+    answers: Sequence[str]
+    systems: Sequence[str] = ()
+    before: Sequence[str] = ()  # the passage that a question is about
+    after: Sequence[str] = ()  # Alpaca's input
+    options: Sequence[str] = ()
+    has_flags: bool = False  # KTO's, which say whether a reply is to be learned
+
+    @classmethod
+    def of(cls, row: Row, settings: DataSettings) -> "Layout":
+        def having(*names: str | None) -> list[str]:
+            return [name for name in names if name and _has(row, name)]
+
+        plain, named = settings.as_written, settings.answer_columns
+        prompts = having(settings.prompt_column)
+        if not settings.prompt_column:
+            prompts = [*find_columns(row, _PLAIN_PROMPTS if plain else _PROMPTS)]
+            prompts = [name for name in prompts if name_key(name) not in _TEXTS] or prompts[:1]
+        if template := settings.prompt_template:
+            prompts = [name for name in _PLACEHOLDER.findall(template) if name]
+        if plain:
+            return cls(settings, prompts, having(*named or _PLAIN_ANSWERS))
+        kind = name_key(prompts[0]) if prompts else ""
+        options = [name for name in map(str, row.values) if OPTION_COLUMN.fullmatch(name)]
+        options = having("choices", "options")[:1] or options * (len(options) > 1)
+        answers = [
+            *_ANSWERS,
+            *["correct", "answer_index"] * bool(options),
+            *["response"] * (kind == "instruction"),
+        ]
+        if not having("completion", "response", "chosen"):  # beside a reply, a label rates it
+            answers += LABELS if kind in (*_TEXTS, "query") or template else LABELS[:2]
+        is_request = kind in _ASKS_ABOUT_CONTEXT and not template
+        return cls(
+            settings,
+            prompts,
+            having(*named or answers),
+            systems=having("system", "system_prompt") * (kind not in _TEXTS),
+            before=having("context", "passage", "body", "article", "paragraph") * is_request,
+            after=having("input") * is_request,
+            options=options
+            * (not template or bool({*map(name_key, prompts)} & {*map(name_key, options)})),
+        )
+
+    @property
+    def is_labelled(self) -> bool:
+        return any(name in LABELS for name in self.answers[:1])
+
+    def unused(self, row: Row) -> list[str]:
+        settings = self.settings
+        used = [*self.prompts[: None if settings.prompt_template else 1], "seed", *self.systems]
+        used += [*self.answers[: len(settings.answer_columns) or 1], *self.before, *self.after]
+        keys = {name_key(x) for name in (*used, *self.options) for x in (name, name.split(".")[0])}
+        return [str(column) for column in row.values if name_key(column) not in keys]
+
+    def options_of(self, row: Row) -> Options | None:
+        return Options.read([cell(row.values, name) for name in self.options], row.where)
+
+    def messages(self, row: Row) -> list[Message]:
+        """With any replies that the row holds."""
+        options, settings = self.options_of(row), self.settings
+        if settings.prompt_template:
+            messages = [{"role": "user", "content": self._filled_in(row, options)}]
+        else:
+            filled = (name for name in self.prompts if not is_blank(cell(row.values, name)))
+            messages = next(filter(None, (messages_in(row, name, "user") for name in filled)), [])
+        for asking in [message for message in messages if message["role"] == "user"][-1:]:
+            question = asking["content"]
+            before, after = (_texts(row, names) for names in (self.before, self.after))
+            parts = [*(x for x in before if x not in question), question, *after]
+            is_listed = options and [*options_in(question).values()] == options.texts
+            if options and not (settings.prompt_template or is_listed):
+                parts.append(str(options))
+            asking["content"] = "\n\n".join(parts)
+        history = row.values.get("history") if self.after else None  # Alpaca's earlier turns
+        for asked, answered in reversed(history) if isinstance(history, list) else ():
+            earlier = [
+                {"role": "user", "content": asked},
+                {"role": "assistant", "content": answered},
+            ]
+            messages[:0] = earlier
+        system = next(iter(_texts(row, self.systems)), settings.system_prompt)
+        return with_system_prompt(messages, system) if messages else []
+
+    def answer(self, row: Row) -> Any:
+        """As the row has it. A list of answer columns gives a mapping."""
+        if isinstance(self.settings.answer_column, list):
+            fields = {name: cell(row.values, name) for name in self.answers}
+            return None if all(map(is_blank, fields.values())) else fields
+        answer = cell(row.values, self.answers[0]) if self.answers else None
+        if not self.settings.as_written and isinstance(answer, dict):
+            answer = answer.get("ground_truth", answer)
+        if not self.settings.as_written and isinstance(answer, dict):
+            if {"value", "aliases"} <= answer.keys():  # as in TriviaQA
+                answer = [answer["value"], *answer["aliases"]]
+            elif answer.keys() == {"target"}:
+                answer = answer["target"]
+        if isinstance(answer, list) and self.answers[0] == "final_answer":  # all its parts
+            answer = ", ".join(map(str, answer))
+        return None if is_blank(answer) else answer
+
+    def no_prompt(self, row: Row) -> InputError:
+        if self.prompts:
+            return InputError(
+                f"{row.where}: the prompt is empty.", "Fill it in, or delete the row."
+            )
+        if named := self.settings.prompt_column:
+            return missing_column(row, named, "data.prompt_column")
+        return InputError(
+            f"{row.where}: there is no prompt among the columns {excerpt([*row.values], 200)}.",
+            "Call its column prompt, or name it in data.prompt_column or data.prompt_template. "
+            "A table needs a header row.",
+            "data.prompt_column",
+        )
+
+    def _filled_in(self, row: Row, options: Options | None) -> str:
+        def text(found: re.Match[str]) -> str:
+            if not (name := found[1]):
+                return "\n" if found[0] == "\\n" else found[0][0]
+            if not _has(row, name):
+                raise missing_column(row, name, "data.prompt_template")
+            is_options = options and [name_key(name)] == self.options
+            return str(options) if is_options else "".join(_texts(row, [name]))
+
+        return _PLACEHOLDER.sub(text, str(self.settings.prompt_template))
+
+
+def _has(row: Row, name: str) -> bool:
+    with suppress(KeyError):
+        return bool(find_columns(row, (name,))) or cell(row.values, name) is not None
+    return False
+
+
+def _texts(row: Row, names: Sequence[str]) -> list[str]:
+    values = (cell(row.values, name) for name in names)
+    return [as_text(value) for value in values if not is_blank(value)]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,305 @@
+"""The ways to write a number, and which one an answer commits to."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+
+from art_unsloth.rewards.answers.prose import (
+    ALTERNATIVE,
+    BULLET,
+    HEDGED,
+    NEGATION,
+    NoAnswerError,
+    plain,
+    sentences,
+    without_explanation,
+)
+
+MAX_LENGTH = 1000  # characters; a longer numeral has no value, and can only match as text
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_NUMERAL = re.compile(
+    r"""
+    (?: (?P<minus> (?<![\w)}%-])- | (?:^|(?<==\ ))-\  | \b(?:negative|minus)\ ) [€£¥₹]?
+      | (?<![A-Za-z\d_]) (?<!\d\.) )
+    (?P<digits>
+        (?:(?P<whole>\d++)\ )? (?P<top>\d++) \ ?/\ ? (?P<bottom>\d++) (?![.,]\d)
+      | (?: [1-9]\d{0,2} (?: (?:,\d{3})+ | (?:,\d\d)+,\d{3} | (?:\ \d{3})+ ) (?!\d) | \d++ )
+        (?:\.\d++)?
+      | (?<![\w.])\.\d++ )
+    (?: (?: [eE] | \ ?(?:[x×*]|\\times|\\cdot)\ ?10\^\{? ) (?P<power>[-+]?\d{1,3}) (?!\d) \}? )?
+    (?: \ ?(?P<percent>%|percent\b) | \ (?P<scale>hundred|thousand|million|billion)\b )?
+    """,
+    re.X,
+)
+_LATEX_FRACTION = re.compile(
+    r"(?P<sign>-?)\\[dt]?frac ?(?:\{(?P<minus>-?)(?P<top>\d++)\}|(?P<digit>\d))(\{\d++\}|\d)"
+)
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_UNIT_POWER = re.compile(r"(?<![A-Za-z\\])(m|(?<=/)s|[a-z]{2,12}) ?(?:\^\{?[23]\}?|[²³])")
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NAMED = {word: value for value, word in enumerate(_SMALL.split())}
+_NAMED |= {word: 10 * value for value, word in enumerate(_TENS.split(), start=2)}
+_NAME = re.compile(
+    rf"\b(?:({_TENS.replace(' ', '|')})[- ](?={'|'.join(_SMALL.split()[1:10])}))?"
+    rf"({'|'.join(_NAMED)})\b",
+    re.I,
+)
+_BEFORE_A_COUNT = ("is ", "has ", "have ", "only ", "or ", ": ")
+_CONTEXT = 40  # characters on either side that can change what a numeral means
+_HAS_DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
+_NEGATED = re.compile(rf"(?:{NEGATION}(?: be| equal(?: to)?)?|≠|!=|\\neq?) ?$", re.I)
+_LIST_GAP = re.compile(r"[ ,;|&/()\[\]\"'€£¥₹]*+(?:(?:and|to) [€£¥₹]?)?")
+_UNIT = re.compile(r" ?([A-Za-z]+)")
+_OPENING_PHRASE = re.compile(r"(?:so,? )?(?:in|on|of|out|after|by|at|if|from|for|with)\b", re.I)
+_MEASURE = re.compile(
+    r" ?(second|minute|hour|day|week|month|year|cent|dollar|dozen|inch|f[eo]{2}t|yard|mile|ounce"
+    r"|pound|cup|gallon|(?:kilo|centi|milli)?(?:met|gram|lit)|[kcm]?[mgl]\b)"
+)
+# A number stands alone if only these signs lie between it and the nearest words.
+_WORD = re.compile(
+    r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|mod|plus|minus|times|divided|squared|cubed)\b)"
+    r"(?:[A-Za-z']{3,}|[^\W\0-\u052fⁿ₀-₉]+|[À-žА-я]+|(?<!divided )by\b|[aI](?= (?:\d|$))"
+    r"|(?i:[aio][fnst]|[dgnst]o|[bhmw]e|or|up"
+    r"|[acmkp]m|[km]g|ml|ft|lb|oz|hr|mi|yd|sq|ms|kw|hz|rs|[nr]d|st|th)\b)"
+)
+_SIGNS_BEFORE = re.compile(
+    r"(?:.*(?:(?<![<>!])=|[≈→⇒]|[-=]>|\\(?:approx|[Rr]ightarrow|implies|therefore)|[,;:] ))?"
+    r"[-—.,:：，\s\"'“(\[€£¥₹#+]*"
+)
+_SIGNS_AFTER = re.compile(
+    r"(?:(?: ?[mgslhkKL]| [A-ZΩμ][a-zΩ]?)(?:/[a-z])?)?"
+    r"[-—/.,;:!\s\"'”)\]€£¥₹。，✅✓\U0001f000-\U0001ffff]*"
+    r"(?:(?<= )[(=][^a-z]*|(?<=[,;] )[^a-z]*)?"
+)
+_BOLD = re.compile(r"\*\*([^*=]{1,40})\*\*")
+_ASIDE = re.compile(r"(?<=[\w%]) \([^()]*+\)[.!]?$")
+
+
+@dataclass(frozen=True)
+class Numeral:
+    value: Fraction | None  # None for 1/0 and for endless digits
+    text: str
+    start: int
+    end: int
+    percent: bool
+    is_division: bool  # such as 84/2, a whole number that is not worked out
+
+
+def with_plain_numerals(text: str) -> str:
+    """Fractions as 1/2, and no digits that belong to a unit such as cm^2."""
+    text = _LATEX_FRACTION.sub(_slashed, text)
+    text = _VULGAR_FRACTION.sub(
+        lambda m: " " + unicodedata.normalize("NFKC", m[0]).replace("⁄", "/"), text
+    )
+    return " ".join(_UNIT_POWER.sub(r"\1", text).split())
+
+
+def _slashed(match: re.Match[str]) -> str:
+    sign = "-" if bool(match["sign"]) != bool(match["minus"]) else ""
+    return f" {sign}{match['top'] or match['digit']}/{match[5].strip('{}')} "
+
+
+def with_digits(text: str) -> str:
+    """The words from zero to ninety-nine as digits."""
+
+    def digits(match: re.Match[str]) -> str:
+        start = match.start()
+        if match[0].lower() == "one":
+            counts = text.endswith(_BEFORE_A_COUNT, 0, start) or len(text.strip(" .*\n")) == 3
+            if not counts or text.startswith(" of", match.end()):
+                return match[0]  # "no one knows"
+        return str(sum(_NAMED.get(word.lower(), 0) for word in match.groups("")))
+
+    return _NAME.sub(digits, text)
+
+
+def numerals(text: str) -> list[Numeral]:
+    found = []
+    for match in _NUMERAL.finditer(text):
+        value = _value(match)
+        divides = value is not None and value.denominator == 1 and int(match["bottom"] or 1) > 1
+        found.append(
+            Numeral(value, match[0], match.start(), match.end(), bool(match["percent"]), divides)
+        )
+    return found
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    if len(match["digits"]) > MAX_LENGTH:
+        return None
+    if match["bottom"] is None:
+        value = Fraction(match["digits"].replace(",", "").replace(" ", ""))
+    elif int(match["bottom"]):
+        value = int(match["whole"] or 0) + Fraction(int(match["top"]), int(match["bottom"]))
+    else:
+        return None
+    if match["power"]:
+        value *= Fraction(10) ** int(match["power"])
+    if match["scale"]:
+        value *= _SCALES[match["scale"]]
+    return -value if match["minus"] else value
+
+
+def are_close(expected: Numeral, given: Numeral, tolerance: float) -> bool:
+    """50% is right for both 50 and 0.5, since references are written both ways."""
+    if expected.value is None or given.value is None:
+        return False
+    if _within(expected.value, given.value, tolerance):
+        return True
+    if expected.percent == given.percent:
+        return False
+    as_expected = given.value * 100 if expected.percent else given.value / 100
+    return _within(expected.value, as_expected, tolerance)
+
+
+def _within(expected: Fraction, given: Fraction, tolerance: float) -> bool:
+    if expected == given:
+        return True
+    # Absolute, so that large numbers cannot be off by one; but 0 must not pass for 6.6e-34.
+    allowed = Fraction(str(tolerance))
+    if 0 < abs(expected) <= allowed:
+        allowed *= abs(expected)
+    return abs(expected - given) <= allowed
+
+
+def lone_number(text: str) -> Numeral | None:
+    """The number, if plain `text` is nothing else apart from a currency and a unit."""
+    text = with_plain_numerals(re.sub(r" \([A-Za-z][A-Za-z /]*\)$", "", text))  # as in "9 (apples)"
+    found = numerals(text)
+    if len(found) != 1 or found[0].value is None or _is_operand(text, found[0]):
+        return None
+    before, after = text[: found[0].start], text[found[0].end :]
+    has_only_a_unit = re.fullmatch(r" ?(?:[€£¥₹]|[a-z/]++(?: [a-z]++){0,2})?\.?", after)
+    return found[0] if before.strip() in ("", *"+€£¥₹") and has_only_a_unit else None
+
+
+def has_other_unit(expected: str, given: str) -> bool:
+    """True of "3 hours" and "3 minutes". A symbol such as kg may stand for any name."""
+    found = (re.search(rf"\d{_MEASURE.pattern}", text) for text in (expected, given))
+    names = {each[1] for each in found if each and len(each[1]) > 2}
+    return len(names) > 1 and len(numerals(given)) == 1
+
+
+def stated_number(text: str, marked: bool) -> Numeral:
+    """The last number of the last sentence that has one, unless another is set apart."""
+    if not _HAS_DIGIT.search(text):
+        text = with_digits(text)
+    if not marked or "\n" in text:
+        text = BULLET.sub("", text)
+    numbered = [sentence for sentence in sentences(text) if _HAS_DIGIT.search(sentence)]
+    if not numbered:
+        raise NoAnswerError("gives no number")
+    sentence = with_plain_numerals(plain(numbered[-1]))
+    if sentence.endswith("?"):
+        raise NoAnswerError("ends with a question")
+    found = _asserted(sentence)
+    if not found:
+        raise NoAnswerError("gives no number")
+    chosen = _choose(sentence, found, marked, _BOLD.findall(numbered[-1]))
+    if _offers_several(sentence, found, chosen):
+        raise NoAnswerError(HEDGED)
+    if len(numbered) > 1 and _is_another_guess(sentence, chosen, numbered[-2]):
+        raise NoAnswerError(HEDGED)
+    if _is_operand(sentence, chosen) or chosen.is_division:
+        raise NoAnswerError("gives an expression where a worked-out number is wanted")
+    return chosen
+
+
+def _before(sentence: str, numeral: Numeral) -> str:
+    return sentence[max(0, numeral.start - _CONTEXT) : numeral.start]
+
+
+def _asserted(sentence: str) -> list[Numeral]:
+    return [n for n in numerals(sentence) if not _NEGATED.search(_before(sentence, n))]
+
+
+def _is_operand(sentence: str, numeral: Numeral) -> bool:
+    """Whether it is only a part of an expression, as 7 is of 7*sqrt(3), 7! and (x, 7)."""
+    *words_before, before = _WORD.split(_before(sentence, numeral))
+    after, *words_after = _WORD.split(sentence[numeral.end : numeral.end + _CONTEXT])
+    is_subtracted = sentence[numeral.start] in "-m" and re.search(r"(?:[\d)]|\b[a-z]) $", before)
+    is_factorial = after[:1] == "!" and not (words_before or words_after)
+    ends_a_tuple = re.search(r"[(\[][^)\]]*,", before)
+    stands_alone = _SIGNS_BEFORE.fullmatch(before) and _SIGNS_AFTER.fullmatch(after)
+    return bool(is_subtracted or is_factorial or ends_a_tuple or not stands_alone)
+
+
+def _choose(sentence: str, found: list[Numeral], marked: bool, bold: list[str]) -> Numeral:
+    if len(found) == 1:
+        return found[0]
+    # "42 (12 + 30)" and "42, because he has 3 boxes" both give 42.
+    claim = without_explanation(_ASIDE.sub("", sentence))
+    claimed = [n for n in found if n.end <= len(claim)]
+    reasons = {n.value for n in found[len(claimed) :]}
+    # In "42 because 42 - 30 = 12" the sum is a check; in "... because 12 + 30 = 42" it concludes.
+    if not claimed or ("=" in sentence[len(claim) :] and claimed[-1].value not in reasons):
+        claim, claimed = sentence, found
+    found = claimed
+    if "=" in claim:
+        results = [n for n in found if n.start > claim.rindex("=")] or found[-1:]
+        goes_on = re.search(r", |\b(?:so|and)\b", claim[results[0].end : results[-1].start])
+        return results[-1 if goes_on else 0]  # "12 + 30 = 42 apples in 3 boxes" gives 42
+    if marked and found[0].start <= 1 and not _is_operand(sentence, found[0]):
+        return found[0]  # "Answer: $1,250 for the 3 chairs"
+    stressed = {n.value for span in bold for n in numerals(with_plain_numerals(plain(span)))}
+    if len(stressed) == 1:
+        return next((n for n in reversed(found) if n.value in stressed), found[-1])
+    return found[-1]
+
+
+def _offers_several(sentence: str, found: list[Numeral], chosen: Numeral) -> bool:
+    for left, right in pairwise(found):
+        if _are_one_quantity(sentence, left, right):
+            continue
+        gap = sentence[left.end : right.start]
+        # "twice 83, or 2 * 83 = 166" restates; "3 + 4 = 7, or 3 + 5 = 8" hedges.
+        restates = gap != " or " and sentence.find("=") > right.end and _is_operand(sentence, right)
+        if ALTERNATIVE.search(gap) and not restates:
+            return True
+        if chosen in (left, right) and _are_listed(sentence, left, right, len(found)):
+            return True
+    return False
+
+
+def _are_one_quantity(sentence: str, left: Numeral, right: Numeral) -> bool:
+    """True of "1/2 or 0.5", "0.5 or 50%" and "120 minutes, or 2 hours"."""
+    if left.value == right.value:
+        return True
+    if left.percent != right.percent:
+        return are_close(left, right, tolerance=0)
+    first, second = (_MEASURE.match(sentence, n.end) for n in (left, right))
+    return bool(first and second and first[1] != second[1])
+
+
+def _are_listed(sentence: str, left: Numeral, right: Numeral, count: int) -> bool:
+    gap = sentence[left.end : right.start]
+    first, second = (_UNIT.match(sentence, n.end) for n in (left, right))
+    if first and second and first[1] == second[1] and "=" not in sentence:
+        gap = gap.removeprefix(first[0])  # "12 apples, 13 apples"
+    if gap == ", " and second and count <= 3 and _OPENING_PHRASE.match(sentence):
+        return False  # "Out of 50, 42 are left."
+    if gap.endswith("(") and not sentence.startswith(")", right.end):
+        return False  # "42 (12 + 30)"
+    return bool(_LIST_GAP.fullmatch(gap))
+
+
+def _is_another_guess(sentence: str, chosen: Numeral, previous: str) -> bool:
+    """True of "It is 12. Or 13.", and of one wording repeated with another number."""
+    previous = with_plain_numerals(plain(previous))
+    earlier = numerals(previous)
+    if not earlier or earlier[-1].value == chosen.value:
+        return False
+    if ALTERNATIVE.search(sentence, 0, chosen.start) and len(numerals(sentence)) == 1:
+        return True
+    return _frame(previous, earlier[-1]) == _frame(sentence, chosen)
+
+
+def _frame(sentence: str, numeral: Numeral) -> str:
+    return (sentence[: numeral.start] + sentence[numeral.end :]).strip(" .,;!?").casefold()
