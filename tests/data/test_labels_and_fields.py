@@ -1,0 +1,184 @@
+"""What the model is told of labels and fields, and how its replies to them score."""
+
+import json
+
+import pytest
+
+import art_unsloth as au
+from art_unsloth.cli import main
+from tests.runs_on_disk import write_csv
+
+LABELS = "data.labels=[billing, shipping, technical, account, not_spam, spam]"
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ("This is a billing issue.", 1),
+        ("I would classify this as billing.", 1),
+        ("billing\n\nThe customer's account was charged twice.", 1),
+        ("Label: Billing", 1),
+        ("**Billing** - their account was charged twice", 1),
+        ("Billing, not shipping.", 1),
+        ("Their account was hit twice. This is a billing problem.", 1),
+        ('{"label": "billing"}', 1),
+        ("billing or shipping", 0),
+        ("not billing", 0),
+        ("billing\n\nThe ticket is about the account.", 1),
+        ('{"label": "billing", "reason": "account charged"}', 1),
+        ("They were charged twice on their account, so this is a billing issue.", 1),
+        ("I don't think this has anything to do with billing.", 0),
+        ("Please open the billing page and try again in an hour.", 0),
+        ("This is not a billing issue.", 0),
+        ("Shipping\nTechnical\nAccount\nBilling", 0),
+        ("billing, shipping", 0),
+        ("Is it billing?", 0),
+        ("It is billing. It is shipping.", 0),
+        ("non-billing", 0),
+        ("billing or something", 0),
+        ("", 0),
+    ],
+)
+def test_a_reply_names_one_label(command, reply, right):
+    row = {"text": "I was charged twice", "category": "billing", "completion": reply}
+    assert command("score", [row], LABELS)[0]["total"] == right
+
+
+def test_a_label_that_is_typed_in_several_ways_is_one_label(command):
+    spellings = ["card_lost", "Card lost.", " CARD_LOST ", "refund", "refund"]
+    rows = [{"text": f"T{n}", "label": x} for n, x in enumerate(spellings)]
+    assert command("tasks", rows)[0]["prompt"][0]["content"].endswith(": card_lost, refund")
+    scored = command("score", [row | {"completion": "card lost"} for row in rows])
+    assert [row["total"] for row in scored] == [1, 1, 1, 0, 0]
+
+
+def test_a_label_inside_another_is_not_mistaken_for_it(command):
+    rows = [
+        {"text": "Hi", "label": x, "completion": "It is not spam."} for x in ("not_spam", "spam")
+    ]
+    assert [row["total"] for row in command("score", rows, LABELS)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ('{"Category":"Billing","amount":"$1,250.00"}', 1),
+        ('Here:\n```json\n{"amount":1250,"category":"billing"}\n``` Done.', 1),
+        ('{"category":"billing","amount":12}', 0.5),
+        ('{"category":"billing"}', 0.5),
+        ("{}", 0),
+        ("billing", 0),
+        ('{"category":["billing","shipping"],"amount":"12 or 1250"}', 0),
+        ('{"category":"x"} {"category":"billing"}', 0),
+    ],
+)
+def test_each_field_earns_its_share(command, reply, right):
+    row = {"text": "Charged twice", "category": "billing", "amount": "1250", "completion": reply}
+    (scored,) = command("score", [row], "data.answer_column=[category, amount]")
+    assert (
+        scored["total"]
+        == right
+        == (scored["scores"]["field.category"] + scored["scores"]["field.amount"]) / 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("wanted", "given", "right"),
+    [
+        ("12 main street", "12 oak avenue", 0),
+        ("AB-12", "BA-12", 0),
+        ("10 kg", "10 lb", 0),
+        (["a", "b"], "a", 0),
+        (["a", "b"], ["B", "a"], 1),
+        ("", None, 1),
+        (True, "yes", 1),
+    ],
+)
+def test_a_field_is_right_only_as_a_whole(command, wanted, given, right):
+    row = {"text": "?", "a": wanted, "b": 1, "completion": json.dumps({"a": given})}
+    assert command("score", [row], "data.answer_column=[a, b]")[0]["scores"]["field.a"] == right
+
+
+TICKETS = "text,category,urgent\n" + "".join(
+    f"Ticket {n},{'ab'[n % 2]}_team,{n % 2 == 0}\n" for n in range(12)
+)
+SUMS = "question,answer\n" + "".join(f"{n} + 1?,{n % 3}\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("table", "settings", "system"),
+    [
+        (TICKETS, [], "Answer with one of these labels: a_team, b_team"),
+        (
+            TICKETS,
+            ["data.system_prompt=Route it."],
+            "Route it.\n\nAnswer with one of these labels: a_team, b_team",
+        ),
+        (TICKETS, ["data.system_prompt=A team or B team?"], "A team or B team?"),
+        (
+            TICKETS,
+            ["data.answer_column=[category, urgent]"],
+            "Reply with one JSON object that has these keys:\n"
+            '"category": one of a_team, b_team\n"urgent": one of False, True',
+        ),
+        (SUMS, [], 'End your reply with "Answer:" followed by your final answer.'),
+        (SUMS, [r"data.system_prompt=Use \boxed{}."], r"Use \boxed{}."),
+        (SUMS, ["rewards=length"], None),
+        (SUMS, ["data.as_written=true"], None),
+    ],
+)
+def test_the_model_is_told_what_the_prompt_leaves_out(command, table, settings, system):
+    for task in command("tasks", table, *settings):
+        assert [m["content"] for m in task["prompt"][:-1]] == [system] * bool(system)
+
+
+def test_the_reports_give_their_right_values(shared_data, capfd):
+    settings = {
+        "labels.jsonl": [LABELS],
+        "fields.jsonl": ["data.answer_column=[category, priority]"],
+    }
+    for name in ("answers.jsonl", "decimal_comma.csv", *settings):
+        file = shared_data.parent / "reports" / name
+        main(["score", f"--input={file}", *(f"--set={each}" for each in settings.get(name, ()))])
+        lines = file.read_text().splitlines()
+        right = (
+            [float(x[-1]) for x in lines[1:]]
+            if "csv" in name
+            else [json.loads(x)["right"] for x in lines]
+        )
+        assert [json.loads(line)["total"] for line in capfd.readouterr().out.splitlines()] == right
+
+
+def test_an_async_reward_scores_with_math_verify_as_a_sync_one_does(command, tmp_path):
+    body = """(completions, answer):
+    from math_verify import parse, verify
+    try:
+        pairs = [(parse(a), parse(c[0]["content"])) for c, a in zip(completions, answer)]
+        return [float(verify(*pair, timeout_seconds=1)) for pair in pairs]
+    except Exception:
+        return [0.0] * len(answer)
+"""
+    (tmp_path / "mine.py").write_text(f"def sync{body}async def later{body}")
+    rows = [
+        {"prompt": x, "answer": "$1/2$", "completion": x} for x in ("$0.5$", "$3$", "$9^{9^{9^9}}$")
+    ]
+    scored = command("score", rows, "rewards=[mine.py:later, mine.py:sync]")
+    assert [row["scores"] for row in scored] == [{"later": x, "sync": x} for x in (1, 0, 0)]
+
+
+def test_check_shows_the_first_task_and_finds_answers_that_cannot_be_earned(tiny_qwen, tmp_path):
+    def exact(completions, level):
+        return [
+            float(reply[0]["content"] == wanted)
+            for reply, wanted in zip(completions, level, strict=True)
+        ]
+
+    file = write_csv(
+        tmp_path / "a.csv", [f"Q{n},{n},easy" for n in range(10)], "question,answer,level"
+    )
+    config = au.load_config("smol-demo", {"model.name": str(tiny_qwen), "data.train": file})
+    facts = au.check(config).as_dict()
+    assert facts["ok"] and facts["unused_columns"] == ["level"]
+    assert facts["first_task"].endswith("<|im_start|>user\nQ0<|im_end|>\n<|im_start|>assistant\n")
+    (problem,) = au.check(config, rewards=[exact]).problems
+    assert "exact gives a task's own answer 0" in problem.cause
