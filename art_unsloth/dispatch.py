@@ -72,7 +72,8 @@ def check(
     # A run only warns of this for a reward of the user's, which may want another kind of reply.
     job = report.job
     is_tried = job and config.health.audit and not (job.rules.env.is_users or job.rules.env.tools)
-    if job and is_tried and (grader := grading_reward(job.rules.rewards)):
+    grader = grading_reward(job.rules.rewards) if job and is_tried else None
+    if job and grader and grader.span is None:  # check_job has tried the built-in one
         unpaid = unpaid_references(job.tasks, grader)
         report.problems += [Problem(each.cause, each.fix, "rewards") for each in unpaid]
     return report

@@ -82,6 +82,11 @@ class ChatFormat:
             cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
             raise InputError(cause, "Mend the template.", "model.name") from error
 
+    @property
+    def thinks(self) -> bool:
+        """Whether the model reasons in <think> tags before it answers."""
+        return "<think>" in self.template
+
     def prompt_ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> list[int]:

@@ -20,7 +20,7 @@ def choose_decoding(config: Config, chat: ChatFormat, length: int) -> Decoding:
         return Decoding(asked, grpo.top_p, grpo.top_k, max_completion_length=length)
     # Greedy decoding sends models that think into endless loops, and their publishers (Qwen3,
     # QwQ, DeepSeek-R1) warn of it. Other models' settings, such as Qwen2.5's, are only a taste.
-    if asked is None and "<think>" in chat.template:
+    if asked is None and chat.thinks:
         own = read_model_json(config.model.source, "generation_config.json")
         if own.get("do_sample") and (temperature := own.get("temperature", 1.0)):
             top_p, top_k = own.get("top_p") or 1.0, max(0, own.get("top_k") or 0)

@@ -43,8 +43,8 @@ def instructed(
             for other, theirs in zip(found, sources, strict=True)
             if _are_answered_from(other, tasks) or _are_answered_from(own, theirs)
         )
-        labels = tuple(dict.fromkeys(label for other in alike for label in other))
-        labels = labels if len(sources) > 1 else tuple(own)
+        shared = (label for other in alike for label in other)
+        labels = tuple(dict.fromkeys(shared) if len(sources) > 1 else own)
         is_wanted = is_graded or data.labels or isinstance(data.answer_column, list)
         text = _instruction(tasks, labels) if is_wanted and not data.as_written else ""
         done.append([_asked(task, labels, text) for task in tasks] if labels or text else tasks)

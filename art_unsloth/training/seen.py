@@ -19,6 +19,10 @@ def record_seen(folder: Path, job: Job, tasks: Iterable[Task], lessons: bool = T
     seen = set(map(Split(identity=job.split.identity).digest, tasks))
     seen.update(map(Split().digest, job.lessons.tasks if job.lessons and lessons else ()))
     seen.update(job.start.seen() if job.start else ())
+    write_seen(folder, seen)
+
+
+def write_seen(folder: Path, seen: set[str]) -> None:
     files.write_text(folder / SEEN_TASKS, "".join(f"{digest}\n" for digest in sorted(seen)))
 
 

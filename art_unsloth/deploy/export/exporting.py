@@ -28,8 +28,8 @@ from art_unsloth.errors import InputError
 from art_unsloth.model_files import name_and_revision, read_model_json
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs import files
-from art_unsloth.runs.folder import SEEN_TASKS
 from art_unsloth.runs.trained import Trained
+from art_unsloth.training.seen import write_seen
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class _Export:
         if self.options.format == "adapter":
             shutil.copyfile(self.adapter.weights, folder / WEIGHTS_FILE)
             if seen := seen_tasks(self.trained.adapter):
-                files.write_text(folder / SEEN_TASKS, "".join(f"{x}\n" for x in sorted(seen)))
+                write_seen(folder, seen)
             settings = read_model_json(str(self.adapter.weights.parent), "adapter_config.json")
             name, revision = name_and_revision(self.source)
             settings |= {"base_model_name_or_path": name, "revision": revision}
