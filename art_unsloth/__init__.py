@@ -1,13 +1,26 @@
 """Agent reinforcement trainer. Importing it loads no torch, so Unsloth can still come first."""
 
-from art_unsloth.api import adapt, check, evaluate, sft, train
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from art_unsloth.backends.hardware import share_cores
-from art_unsloth.config import Config, load_config
-from art_unsloth.deploy.export import export
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.privacy import switch_off_telemetry
-from art_unsloth.rewards.functions import group_reward, reward
 from art_unsloth.types import Env, Reward, Rollout, Score, Step, Task
+
+if TYPE_CHECKING:
+    from art_unsloth.api import (
+        Config,
+        adapt,
+        check,
+        evaluate,
+        export,
+        group_reward,
+        load_config,
+        reward,
+        sft,
+        train,
+    )
 
 switch_off_telemetry()
 share_cores()
@@ -32,3 +45,14 @@ __all__ = [
     "sft",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The rest is imported on first use, so that a child process starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("art_unsloth.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth import dispatch
+from art_unsloth.config import Config as Config
 from art_unsloth.config.loading import Source, load_config
 from art_unsloth.deploy.comparison import compare_models
+from art_unsloth.deploy.export import export as export
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import RewardSource
+from art_unsloth.rewards.functions import group_reward as group_reward
+from art_unsloth.rewards.functions import reward as reward
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.conducting import RunResult

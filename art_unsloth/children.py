@@ -1,18 +1,122 @@
-"""Child processes: ending them with their command, and seeing that a server is up."""
+"""Child processes: calling our own functions in one, and ending those that others start."""
 
 import atexit
 import ctypes
 import http.client
 import os
+import select
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import closing, suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import psutil
 
+from art_unsloth.errors import ExplainedError
+from art_unsloth.threads import Worker
+from art_unsloth.user_code import describe_failure
+
+T = TypeVar("T")
+
 _SET_PARENT_DEATH_SIGNAL = 1
+# The package's parent is on the path only for this import, as it may hold a folder named wandb.
+_START = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import art_unsloth.children as children; "
+    "del sys.path[0]; children.serve(int(sys.argv[2]), float(sys.argv[3]))"
+)
+
+
+class ChildError(Exception):
+    """The function raised an error in the child. The message describes it."""
+
+
+class ChildEndedError(ChildError):
+    """The child ended before it had answered."""
+
+
+class Child:
+    """A Python process that runs the functions it is sent, one after another.
+
+    Functions and results travel by pickle, so it must never run a model's code. The child is out of
+    Ctrl-C's reach. It ends `grace` seconds after this process at the latest, even after kill -9.
+    """
+
+    def __init__(
+        self, env: Mapping[str, str] | None = None, output: IO[Any] | int = 2, grace: float = 0
+    ) -> None:
+        self._pipe, theirs = Pipe()
+        self._thread = Worker()
+        arguments = (Path(__file__).parents[1], theirs.fileno(), grace)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        """An ExplainedError comes back as it is, and any other error as a ChildError."""
+
+        def exchange() -> T:
+            try:
+                self._pipe.send((function, arguments, options))
+                result, error = self._pipe.recv()
+            except (EOFError, OSError):
+                status = self.process.wait()
+                raise ChildEndedError(f"its process ended with status {status}") from None
+            if error:
+                raise error
+            return result
+
+        return self._thread.submit(exchange)
+
+    def call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+        return self.submit(function, *arguments, **options).result()
+
+    def close(self) -> None:
+        """End the child at once, with whatever it has started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._thread.submit(self._pipe.close)
+        self._thread.finish()
+
+
+def serve(descriptor: int, grace: float) -> None:
+    """The child's side."""
+
+    def end_with_parent() -> None:
+        watch = select.poll()
+        watch.register(descriptor, select.POLLHUP)
+        watch.poll()
+        time.sleep(grace)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    pipe = Connection(descriptor)
+    with suppress(EOFError, OSError):
+        while True:
+            function, arguments, options = pipe.recv()
+            try:
+                pipe.send((function(*arguments, **options), None))
+            except ExplainedError as error:
+                pipe.send((None, error))
+            except Exception as error:
+                pipe.send((None, ChildError(describe_failure(error))))
+    if not grace:
+        os.killpg(0, signal.SIGKILL)
 
 
 def dying_with_parent() -> Callable[[], object] | None:

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from art_unsloth.audit.forms import Form, instructions
-from art_unsloth.data.choices import options_in
-from art_unsloth.rewards.answers import compare, final_answer, whole_object
+from art_unsloth.data.answers import options_in
+from art_unsloth.rewards.answers.comparing import compare
+from art_unsloth.rewards.answers.finding import final_answer
+from art_unsloth.rewards.answers.prose import whole_object
 from art_unsloth.types import Task
 
 RIGHT, WORKED, WRONG = "a right answer", "a right answer with its working", "a wrong answer"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from art_unsloth.audit.forms import COMMON, Form, asked_forms, asks_for_working, unasked_signs
 from art_unsloth.audit.probes import CUT_OFF, RIGHT, WORKING, Answers, honest_replies, junk_replies
 from art_unsloth.errors import InputError
-from art_unsloth.rewards.answers import whole_object
+from art_unsloth.rewards.answers.prose import whole_object
 from art_unsloth.rewards.builtin.length import CHARACTERS_A_TOKEN
 from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.types import Reward, Rollout, Task

@@ -20,7 +20,7 @@ from art_unsloth.coding.statements import (
     function_named_in,
     statement_of,
 )
-from art_unsloth.data.columns import find_columns
+from art_unsloth.data.layout import find_columns
 from art_unsloth.data.rows import Row, is_blank
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.sandbox import values

@@ -16,8 +16,8 @@ from art_unsloth.coding.examples import shown_in
 from art_unsloth.coding.formats import TESTS, TEXTS, problem_from
 from art_unsloth.coding.problems import Problem, Suites
 from art_unsloth.config.schema import BenchmarkSettings
+from art_unsloth.data.files import iter_rows
 from art_unsloth.data.rows import Row
-from art_unsloth.data.tables import iter_rows
 from art_unsloth.errors import InputError, excerpt
 
 _BENCHMARK_COLUMNS = {"base_input", "private_test_cases"}

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.columns import (
+from art_unsloth.data.files import PARQUET
+from art_unsloth.data.layout import (
+    Layout,
+    as_text,
     find_columns,
     messages_in,
     shared_system_prompt,
     with_system_prompt,
 )
-from art_unsloth.data.layout import Layout, as_text
 from art_unsloth.data.rows import Row, is_blank, located
 from art_unsloth.data.sources import is_rejected, laid_out, source_rows
-from art_unsloth.data.tables import is_parquet
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import (
     Message,
@@ -51,7 +52,7 @@ class Conversation:
 
 def load_conversations(source: str, settings: DataSettings, split: str) -> list[Conversation]:
     rows = list(source_rows(source, settings, split, ("messages", *_REPLY_COLUMNS)))
-    for row in rows if is_parquet(Path(source)) or not Path(source).is_file() else ():
+    for row in rows if Path(source).suffix.lower() in PARQUET or not Path(source).is_file() else ():
         # Arrow pads each call's arguments with the keys of all the others.
         row.values.update({name: _without_nulls(cell) for name, cell in row.values.items()})
     return _conversations(rows, settings)

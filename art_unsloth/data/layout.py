@@ -1,24 +1,18 @@
-"""Which columns of a row make its prompt, and which is its answer."""
+"""Which columns of a row make its prompt and its answer, and reading them as chat messages."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.choices import OPTION_COLUMN, Options, options_in
-from art_unsloth.data.columns import (
-    cell,
-    find_columns,
-    messages_in,
-    missing_column,
-    with_system_prompt,
-)
-from art_unsloth.data.rows import Row, is_blank
-from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Message, name_key
+from art_unsloth.data.answers import OPTION_COLUMN, Options, options_in
+from art_unsloth.data.rows import Row, check_nesting, is_blank, located, written_list
+from art_unsloth.errors import InputError, excerpt, suggest
+from art_unsloth.types import Message, as_messages, name_key, spelling_of
 
 _PLAIN_PROMPTS = ("prompt", "messages", "question", "problem")
 _PLAIN_ANSWERS = ("answer", "solution")
@@ -31,6 +25,12 @@ _ANSWERS = (
 LABELS = ("label_text", "label", "category", "class", "intent", "sentiment")
 _ASKS_ABOUT_CONTEXT = ("question", "problem", "instruction", "query")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\n(?![a-z])")  # a shell leaves \n as typed
+_ROLES = ("system", "user", "assistant", "tool")
+_USUAL_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
+_USUAL_ROLES |= dict.fromkeys(("function", "ipython", "observation", "function_response"), "tool")
+_WRITTEN_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:).*["'](?:content|value)["']\s*:""", re.S
+)
 
 
 def expected_columns(settings: DataSettings) -> list[str]:
@@ -54,7 +54,7 @@ class Layout:
     has_flags: bool = False  # KTO's, which say whether a reply is to be learned
 
     @classmethod
-    def of(cls, row: Row, settings: DataSettings) -> "Layout":
+    def of(cls, row: Row, settings: DataSettings, has_flags: bool = False) -> "Layout":
         def having(*names: str | None) -> list[str]:
             return [name for name in names if name and _has(row, name)]
 
@@ -70,14 +70,12 @@ class Layout:
         kind = name_key(prompts[0]) if prompts else ""
         options = [name for name in map(str, row.values) if OPTION_COLUMN.fullmatch(name)]
         options = having("choices", "options")[:1] or options * (len(options) > 1)
-        answers = [
-            *_ANSWERS,
-            *["correct", "answer_index"] * bool(options),
-            *["response"] * (kind == "instruction"),
-        ]
+        answers = [*_ANSWERS, *["correct", "answer_index"] * bool(options)]
+        answers += ["response"] * (kind == "instruction")
         if not having("completion", "response", "chosen"):  # beside a reply, a label rates it
             answers += LABELS if kind in (*_TEXTS, "query") or template else LABELS[:2]
         is_request = kind in _ASKS_ABOUT_CONTEXT and not template
+        shows_options = not template or {*map(name_key, prompts)} & {*map(name_key, options)}
         return cls(
             settings,
             prompts,
@@ -85,8 +83,8 @@ class Layout:
             systems=having("system", "system_prompt") * (kind not in _TEXTS),
             before=having("context", "passage", "body", "article", "paragraph") * is_request,
             after=having("input") * is_request,
-            options=options
-            * (not template or bool({*map(name_key, prompts)} & {*map(name_key, options)})),
+            options=options * bool(shows_options),
+            has_flags=has_flags,
         )
 
     @property
@@ -121,11 +119,7 @@ class Layout:
             asking["content"] = "\n\n".join(parts)
         history = row.values.get("history") if self.after else None  # Alpaca's earlier turns
         for asked, answered in reversed(history) if isinstance(history, list) else ():
-            earlier = [
-                {"role": "user", "content": asked},
-                {"role": "assistant", "content": answered},
-            ]
-            messages[:0] = earlier
+            messages[:0] = as_messages(str(asked)) + as_messages(str(answered), "assistant")
         system = next(iter(_texts(row, self.systems)), settings.system_prompt)
         return with_system_prompt(messages, system) if messages else []
 
@@ -148,9 +142,7 @@ class Layout:
 
     def no_prompt(self, row: Row) -> InputError:
         if self.prompts:
-            return InputError(
-                f"{row.where}: the prompt is empty.", "Fill it in, or delete the row."
-            )
+            return InputError(f"{row.where}: the prompt is empty.", "Fill it in or delete the row.")
         if named := self.settings.prompt_column:
             return missing_column(row, named, "data.prompt_column")
         return InputError(
@@ -187,3 +179,84 @@ def as_text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n\n".join(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def with_system_prompt(prompt: list[Message], system_prompt: str | None) -> list[Message]:
+    if not system_prompt or any(message["role"] == "system" for message in prompt):
+        return prompt
+    return [{"role": "system", "content": system_prompt}, *prompt]
+
+
+def shared_system_prompt(prompts: Iterable[Sequence[Message]]) -> str | None:
+    """The system message that all of them begin with, if there is one."""
+    firsts = {p[0]["content"] if p and p[0]["role"] == "system" else None for p in prompts}
+    return firsts.pop() if len(firsts) == 1 else None
+
+
+def find_columns(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The row's own spellings of those of `names` that it has, in the order of `names`."""
+    try:
+        return _match(tuple(row.values), names)
+    except InputError as error:
+        raise located(error, row.where) from None
+
+
+@lru_cache(maxsize=256)  # most files have the same columns in every row
+def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(own for name in names if (own := spelling_of(name, columns)) is not None)
+
+
+def cell(values: Any, name: str) -> Any:
+    """`a.b` is also the key b inside the column a. It raises KeyError if there is no such cell."""
+    values = {str(i): x for i, x in enumerate(values)} if isinstance(values, list) else values
+    if isinstance(values, Mapping) and (own := spelling_of(name, values)) is not None:
+        return values[own]
+    if not isinstance(values, Mapping) or "." not in name:
+        raise KeyError(name)
+    outer, _, inner = name.partition(".")
+    return cell(cell(values, outer), inner)
+
+
+def missing_column(row: Row, wanted: str, key: str) -> InputError:
+    inner = [f"{k}.{name}" for k, x in row.values.items() if isinstance(x, dict) for name in x]
+    fix = suggest(wanted, [*map(str, row.values), *inner])
+    return InputError(f"{row.where}: there is no column {wanted!r}.", fix, key)
+
+
+def messages_in(row: Row, column: str, role: str) -> list[Message]:
+    """The cell as chat messages. Plain text, or a reply that is a number, is one from `role`."""
+    value, where = cell(row.values, column), f"{row.where}, column {column!r}"
+    if role == "assistant" and isinstance(value, int | float):
+        value = str(value)
+    may_be_written_out = row.text_only or name_key(column) in ("messages", "conversations")
+    if may_be_written_out and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
+        if (value := written_list(value)) is None:
+            fix = 'Write it as [{"role": "user", "content": "2 + 2?"}].'
+            raise InputError(f"{where}: these messages are not valid JSON.", fix)
+        check_nesting(value, row.where)
+    try:
+        is_list = isinstance(value, list | tuple)
+        turns = [*map(_from_sharegpt, value)] if is_list else _from_sharegpt(value)
+        return [with_known_role(message) for message in as_messages(turns, role)]
+    except InputError as error:
+        raise located(error, where) from None
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    if not (isinstance(turn, Mapping) and {"from", "value"} <= turn.keys()):
+        return turn
+    rest = {key: item for key, item in turn.items() if key not in ("from", "value")}
+    if turn["from"] != "function_call":
+        return {"role": turn["from"], "content": turn["value"], **rest}
+    calls = written_list(turn["value"]) if isinstance(turn["value"], str) else turn["value"]
+    functions = [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
+    return {"role": "assistant", "tool_calls": functions, **rest}
+
+
+def with_known_role(message: Message) -> Message:
+    """Some chat templates leave out a message whose role they do not know."""
+    role = _USUAL_ROLES.get(name_key(message["role"]), name_key(message["role"]))
+    if role not in _ROLES:
+        raise InputError(f"{excerpt(message['role'])} is not a chat role.", suggest(role, _ROLES))
+    message["role"] = role
+    return message

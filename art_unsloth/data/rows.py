@@ -1,7 +1,13 @@
-"""What every file format is read into, and the limits on one row."""
+"""What every file format is read into: rows of plain values, within limits."""
 
+import ast
+import json
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any
 
 from art_unsloth.errors import InputError
@@ -46,19 +52,12 @@ def too_long(where: str) -> InputError:
     )
 
 
-def check_nesting(value: object, where: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return
-    raise too_deep(where)
+def check_nesting(value: object, where: str, room: int = MAX_NESTING) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise too_deep(where)
+        for item in value.values() if isinstance(value, dict) else value:
+            check_nesting(item, where, room - 1)
 
 
 def too_deep(where: str) -> InputError:
@@ -66,3 +65,37 @@ def too_deep(where: str) -> InputError:
         f"{where}: lists and objects are nested deeper than the limit of {MAX_NESTING} levels.",
         "Flatten the value, or store it as text.",
     )
+
+
+def json_value(value: Any) -> Any:
+    """The value with whatever JSON cannot hold turned into text. NaN means missing."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else str(value) if math.isinf(value) else value
+    if isinstance(value, dict):
+        return {str(key): json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_value(item) for item in value]
+    return shown(value)
+
+
+def shown(value: object) -> str:
+    if isinstance(value, datetime):
+        is_whole_day = value.time() == time() and value.tzinfo is None
+        return value.date().isoformat() if is_whole_day else value.isoformat(" ")
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value)
+
+
+def written_list(text: str) -> Any:
+    """A list or a mapping that a cell holds as text, or None. pandas uses Python's notation."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return value if isinstance(value := parse(text.strip()), list | dict) else None
+    return None

@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.choices import letters
-from art_unsloth.data.columns import find_columns, messages_in, missing_column, with_system_prompt
-from art_unsloth.data.decimal_commas import with_decimal_points
+from art_unsloth.data.answers import letters, with_decimal_points
+from art_unsloth.data.files import SUFFIXES, iter_rows
 from art_unsloth.data.hub import hub_rows
-from art_unsloth.data.layout import Layout, expected_columns
+from art_unsloth.data.layout import (
+    Layout,
+    expected_columns,
+    find_columns,
+    messages_in,
+    missing_column,
+    with_system_prompt,
+)
 from art_unsloth.data.rows import Row, is_blank, without_empty
-from art_unsloth.data.tables import has_file_suffix, iter_rows
 from art_unsloth.data.workbook import SheetChoice
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Rollout, Task, name_key
@@ -24,12 +29,13 @@ logger = logging.getLogger(__name__)
 
 _USUAL_SPLITS = ("train", "test")
 _FLAG_COLUMNS, _FALSE = ("label", "kto_tag"), ("false", "0", "0.0", "-1", "no")
+_TRUE = ("true", "1", "1.0", "yes", "", "none")
 
 
 def is_file_source(source: str) -> bool:
     """Whether `source` is a path, and not the name of a hub data set or a built-in task."""
     # Unlike Path.exists, this does not raise on a name that is too long or not permitted.
-    return has_file_suffix(Path(source)) or os.path.exists(source)  # noqa: PTH110
+    return Path(source).suffix.lower() in SUFFIXES or os.path.exists(source)  # noqa: PTH110
 
 
 def load_tasks(source: str, settings: DataSettings, *, split: str) -> list[Task]:
@@ -44,9 +50,7 @@ def source_rows(
     path = Path(source)
     split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
     if os.path.isdir(source) or not (path.is_absolute() or is_file_source(source)):  # noqa: PTH112
-        yield from without_empty(
-            hub_rows(source, settings.subset, split, split_key, settings.as_written)
-        )
+        yield from without_empty(hub_rows(source, settings, split, split_key))
         return
     sheet = SheetChoice(split, None if split in _USUAL_SPLITS else split_key, replies)
     for row in iter_rows(path, expected=(*expected_columns(settings), *replies), sheet=sheet):
@@ -105,13 +109,8 @@ def laid_out(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row,
     """Each row with its layout and its answer, which is read in the light of all the others."""
     by_columns = {tuple(row.values): row for row in rows}
     flags = {name_key(row.values[x]) for row in rows for x in find_columns(row, _FLAG_COLUMNS)}
-    has_flags = (
-        flags <= {*_FALSE, "true", "1", "1.0", "yes", "", "none"} and not settings.as_written
-    )
-    layouts = {
-        columns: replace(Layout.of(row, settings), has_flags=has_flags)
-        for columns, row in by_columns.items()
-    }
+    has_flags = flags <= {*_FALSE, *_TRUE} and not settings.as_written
+    layouts = {columns: Layout.of(row, settings, has_flags) for columns, row in by_columns.items()}
     pairs = [(row, layouts[tuple(row.values)]) for row in rows]
     # Some rows may lack an answer, but a named column that no row has is a misspelling.
     for name in settings.answer_columns if rows else ():
@@ -123,10 +122,8 @@ def laid_out(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row,
         for place, (row, layout) in enumerate(pairs)
         if answers[place] is not None and (options := layout.options_of(row))
     }
-    for place, letter in zip(
-        chosen, letters([*chosen.values()], settings.answer_format), strict=True
-    ):
-        answers[place] = letter
+    lettered = dict(zip(chosen, letters([*chosen.values()], settings.answer_format), strict=True))
+    answers = [lettered.get(place, answer) for place, answer in enumerate(answers)]
     if rows and not settings.as_written:
         answers = with_decimal_points(answers, rows[0], settings.decimal_comma)
     return ((*pair, answer) for pair, answer in zip(pairs, answers, strict=True))

@@ -1,22 +1,30 @@
 """Rows from one sheet of an Excel workbook. Cells become text, as in a CSV saved from it."""
 
 import logging
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.data.cell_text import spreadsheet_text
-from art_unsloth.data.grid import Record, find_header, grid_rows, top_of
-from art_unsloth.data.rows import Row
+from art_unsloth.data.rows import Row, shown
+from art_unsloth.data.tables import Record, find_header, grid_rows, top_of
 from art_unsloth.errors import InputError, describe, suggest
 from art_unsloth.text_files import check_file, check_size
 from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
+
+# A currency or a unit would keep a cell from comparing as a number.
+_DECORATION = re.compile(r'"[^"]*"|[\\_*].|\[[^]<>=]*\]|[$€£¥ ]')
+_DIGITS = re.compile(r"[#,]*0+(\.[0#]+)?%?")
+# These stand for whatever the computer that shows them is set to.
+_SYSTEM_DATES = re.compile(r"General|mm-dd-yy$|m/d/yy h:mm$|\[\$-(F800|x-sysdate)\]")
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,7 @@ class SheetChoice:
 def workbook_rows(path: Path, expected: set[str], choice: SheetChoice) -> Iterator[Row]:
     check_file(path)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             records = _read_workbook(path, expected, choice)
     except InputError:
         raise
@@ -92,14 +99,28 @@ def _best_sheet(workbook: Any, path: Path, expected: set[str], choice: SheetChoi
 
 def _records(sheet: Any, path: Path) -> Iterator[Record]:
     for number, cells in enumerate(_cell_rows(sheet), 1):
-        texts = [_cell_text(cell) for cell in cells]
+        texts = [_cell_text(cell.value, cell.number_format or "") for cell in cells]
         yield Record(texts, f"{path.name}, sheet {sheet.title}, row {number}")
 
 
-def _cell_text(cell: Any) -> str:
-    if isinstance(cell.value, str):  # openpyxl leaves Excel's escape for a carriage return
-        return cell.value.replace("_x000D_", "\r").replace("\r\n", "\n")
-    return spreadsheet_text(cell.value, cell.number_format or "")
+def _cell_text(value: Any, number_format: str) -> str:
+    """A spreadsheet keeps `007`, `1.10` and `50%` as a number and a format; join them."""
+    from openpyxl.utils.datetime import to_excel
+    from rustypyxl import format_value
+
+    if isinstance(value, str):  # openpyxl leaves Excel's escape for a carriage return
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        first_section = re.split(r";|_\)_\(", number_format)[0]  # openpyxl's Accounting has no ;
+        digits = _DIGITS.fullmatch(_DECORATION.sub("", first_section))
+        # Spreadsheets show 15 digits, which hides the noise in 0.1 + 0.2.
+        exact = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+        return format_value(value, digits[0]) if digits else shown(exact)
+    if isinstance(value, date | time | timedelta) and not _SYSTEM_DATES.match(number_format):
+        return format_value(to_excel(value), number_format)
+    return "" if value is None else shown(value)
 
 
 def _cell_rows(sheet: Any) -> Iterator[Any]:
@@ -109,9 +130,7 @@ def _cell_rows(sheet: Any) -> Iterator[Any]:
 
 def _check_formulas(formulas: Any, results: Any, path: Path) -> None:
     places = {c.coordinate for row in _cell_rows(formulas) for c in row if c.data_type == "f"}
-    if not places:
-        return
-    for row in _cell_rows(results):
+    for row in _cell_rows(results) if places else ():
         for cell in row:
             # A formula whose result is empty text has the type "str".
             is_missing = cell.value is None and cell.data_type != "str"

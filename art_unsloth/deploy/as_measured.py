@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from art_unsloth.config import Config
-from art_unsloth.data.columns import shared_system_prompt
 from art_unsloth.data.conversations import Conversation
+from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.step_log import read_rows

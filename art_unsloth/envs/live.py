@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from art_unsloth.config.schema import EnvSettings
-from art_unsloth.data.columns import with_known_role
+from art_unsloth.data.layout import with_known_role
 from art_unsloth.envs.tools import Tool, WrongArgumentsError, as_result, by_name
 from art_unsloth.envs.trl_style import TrlEnv
-from art_unsloth.envs.worker import Worker, run_now
 from art_unsloth.errors import ExplainedError, InputError, RunError, describe, excerpt
+from art_unsloth.threads import Worker, run_now
 from art_unsloth.types import (
     Env,
     Message,

@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 
 from art_unsloth.envs.arithmetic import evaluate
-from art_unsloth.rewards.answers import final_answer
+from art_unsloth.rewards.answers.finding import final_answer
 from art_unsloth.rewards.functions import reward
 from art_unsloth.types import Rollout, Score, Task
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.hardware import describe_hardware
 from art_unsloth.config import Config
-from art_unsloth.data.columns import shared_system_prompt
+from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files

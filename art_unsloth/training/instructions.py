@@ -13,12 +13,12 @@ from typing import Any
 
 from art_unsloth.audit.forms import PLAIN, asked_forms, instructions
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.choices import options_in
-from art_unsloth.data.columns import shared_system_prompt, with_system_prompt
-from art_unsloth.data.layout import LABELS
+from art_unsloth.data.answers import options_in
+from art_unsloth.data.layout import LABELS, shared_system_prompt, with_system_prompt
 from art_unsloth.rewards.answers.maths import looks_like_maths
 from art_unsloth.rewards.answers.numbers import lone_number
-from art_unsloth.types import Message, Task, name_key
+from art_unsloth.rewards.answers.words import label_key
+from art_unsloth.types import Message, Task
 
 _ASK_FOR_A_MARK = 'End your reply with "Answer:" followed by your final answer.'
 _ASKS_FOR_A_FORM = re.compile(
@@ -78,8 +78,8 @@ def asked_like(
 
 
 def _are_answered_from(labels: Sequence[str], tasks: Sequence[Task]) -> bool:
-    keys = {*map(name_key, labels)}
-    return 2 * sum(name_key(task.answer) in keys for task in tasks) >= len(tasks) > 0
+    keys = {*map(label_key, labels)}
+    return 2 * sum(label_key(str(task.answer)) in keys for task in tasks) >= len(tasks) > 0
 
 
 def with_instruction(messages: list[Message], text: str) -> list[Message]:
@@ -108,7 +108,7 @@ def _small_set(pairs: Iterable[tuple[str, Any]], most: int, is_named_so: bool = 
     spellings, questions = dict[str, str](), set[tuple[str, str]]()
     for question, answer in pairs:
         if isinstance(answer, str | int) and (label := str(answer).strip()):
-            key = label.casefold().replace("_", " ").removesuffix(".")
+            key = label_key(label)
             spellings.setdefault(key, label)
             questions.add((question, key))
         if len(spellings) > most or isinstance(answer, list | tuple | Mapping | float):

@@ -10,6 +10,7 @@ from art_unsloth.backends.architecture import Architecture
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, excerpt
+from art_unsloth.rewards.answers.words import label_key
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training import transcripts, workload
 from art_unsloth.training.context import fit_context, opening_of
@@ -19,7 +20,7 @@ from art_unsloth.training.planning import estimated_prompt_tokens
 from art_unsloth.training.preview import preview
 from art_unsloth.training.regression_sets import RegressionSet, read_regression_set
 from art_unsloth.training.workload import Given
-from art_unsloth.types import Kind, Reward, Task, name_key
+from art_unsloth.types import Kind, Reward, Task
 
 _LONG_ANSWER = 20  # words
 
@@ -143,9 +144,9 @@ class WorkloadCheck:
         grader, labels = grading_reward(self.rewards), self._config.data.labels
         if self._given.only_evaluated or not grader or grader.span is None:
             return
-        known = {name_key(label) for label in labels or ()}
+        known = set(map(label_key, labels or ()))
         answers = [task.answer for task in tasks if isinstance(task.answer, str | int)]
-        if labels and (odd := [answer for answer in answers if name_key(answer) not in known]):
+        if labels and (odd := [x for x in answers if label_key(str(x)) not in known]):
             cause = f"{len(odd)} tasks have an answer that is no label, such as {excerpt(odd[0])}."
             self._problems.append(Problem(cause, "Add it, or correct those tasks.", "data.labels"))
         if self._config.health.audit:

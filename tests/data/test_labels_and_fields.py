@@ -6,6 +6,7 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.cli import main
+from art_unsloth.rewards.building import build_rewards
 from tests.runs_on_disk import write_csv
 
 LABELS = "data.labels=[billing, shipping, technical, account, not_spam, spam]"
@@ -182,3 +183,10 @@ def test_check_shows_the_first_task_and_finds_answers_that_cannot_be_earned(tiny
     assert facts["first_task"].endswith("<|im_start|>user\nQ0<|im_end|>\n<|im_start|>assistant\n")
     (problem,) = au.check(config, rewards=[exact]).problems
     assert "exact gives a task's own answer 0" in problem.cause
+
+
+def test_labels_that_differ_only_in_a_sign_are_different_labels():
+    task = au.Task("Grade this essay.", "A-", labels=["A", "A-", "B+"])
+    [correctness] = build_rewards(["correctness"], [task], max_steps=1)
+    replies = ("A-", "A", "The grade is A-.", "B+")
+    assert [correctness(au.Rollout.of(task, reply)) for reply in replies] == [1, 0, 1, 0]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from art_unsloth.config.schema import DataSettings
+from art_unsloth.data.files import iter_rows
 from art_unsloth.data.sources import is_file_source, load_completions, tasks_from_python
-from art_unsloth.data.tables import iter_rows
 from art_unsloth.errors import InputError
 from art_unsloth.types import Task
 

@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data import grid, rows
+from art_unsloth.data import rows, tables
 from art_unsloth.data.conversations import load_conversations
-from art_unsloth.data.delimited import delimited_rows
-from art_unsloth.data.json_rows import json_rows
-from art_unsloth.data.tables import iter_rows
+from art_unsloth.data.files import iter_rows, json_rows
+from art_unsloth.data.tables import delimited_rows
 from art_unsloth.errors import InputError
 
 CSV = 'question,answer\n"One, two;\nthree?",007\nSodium?,NA\n'
@@ -139,6 +138,16 @@ def test_a_total_is_left_out_with_a_note(load, caplog, below):
     assert load("a.csv", CSV + "Total,Gesamt")[-1].answer == "Gesamt"
 
 
+def test_a_space_in_the_header_does_not_unindent_a_prompt(load):
+    [task] = load("a.csv", "question, answer\n    indented(), 007")
+    assert (task.question, task.answer) == ("    indented()", "007")
+
+
+def test_a_file_that_was_cut_short_is_called_that(load):
+    with pytest.raises(InputError, match="ends too early"):
+        load("a.json", f"[{ONE},\n{TWO}\n")
+
+
 def test_a_title_may_be_a_usual_name(load):
     [task] = load("a.csv", "Question\n\nquestion,level\nWhy?,1")
     assert task.info == {"question": "Why?", "level": "1"}
@@ -224,7 +233,7 @@ TABLE = st.lists(
     st.sampled_from(["", "\n\n", "My tasks\n", "sep={}\n", "sep={}\nMy tasks\n\n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
-    st.sampled_from([1, grid.HEADER_SEARCH_ROWS]),
+    st.sampled_from([1, tables.HEADER_SEARCH_ROWS]),
 )
 def test_a_table_is_read_back_however_it_is_saved(
     tmp_path_factory, table, delimiter, quoting, above, encoding, newline, copies

@@ -4,7 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from art_unsloth.rewards.answers import compare, final_answer, maths
+from art_unsloth.rewards.answers import maths
+from art_unsloth.rewards.answers.comparing import compare
+from art_unsloth.rewards.answers.finding import final_answer
 
 
 def as_maths(reply, reference, kind="auto"):
@@ -108,7 +110,7 @@ def test_an_endless_calculation_is_stopped_off_the_main_thread(bomb, monkeypatch
 
 
 def test_a_process_that_dies_is_replaced():
-    maths._worker().kill()
+    maths._child().process.kill()
     assert "too long" in as_maths("(10^{9})!", r"\sqrt{2}").reason
     assert as_maths("1 + x", "x + 1") == 1
 
@@ -123,7 +125,7 @@ def test_code_in_a_reply_is_not_run(tmp_path):
 def test_sympy_cannot_evaluate_text_in_the_worker():
     code = """
 import sympy
-from art_unsloth.rewards.answers.maths_worker import forbid_evaluation
+from art_unsloth.rewards.answers.maths import forbid_evaluation
 print(sympy.sympify("len('abc')"))
 forbid_evaluation()
 print(sympy.Number("1.5") * 2 == 3.0)

@@ -91,6 +91,8 @@ RIGHT = [
     (True, ["True", "yes", "Yes, 7 is prime.", "The statement is true.", "Answer: yes"]),
     (False, ["false", "No.", "No, that is not true."]),
     (0, ["0", "zero", "-0"]),
+    (105, ["One hundred and five.", "At first there are a hundred and five"]),
+    (1, ["One.", "There is one left."]),
 ]
 WRONG = [
     (42, [

@@ -8,7 +8,7 @@ from dataclasses import replace
 from art_unsloth.backends.start_adapter import seen_tasks
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
-from art_unsloth.data.columns import shared_system_prompt
+from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.data.split import Split
 from art_unsloth.errors import InputError, Problem, collecting, excerpt
 from art_unsloth.runs.folder import RunFolder

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from art_unsloth.data.columns import with_system_prompt
+from art_unsloth.data.layout import with_system_prompt
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.deploy.serve.schema import ChatRequest
 from art_unsloth.deploy.serve.served import Served

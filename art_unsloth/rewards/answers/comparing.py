@@ -4,10 +4,9 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-from art_unsloth.data.choices import options_in
+from art_unsloth.data.answers import options_in
 from art_unsloth.errors import excerpt
 from art_unsloth.rewards.answers import maths
-from art_unsloth.rewards.answers.choices import TRUTH, stated_letter, stated_truth
 from art_unsloth.rewards.answers.finding import FinalAnswer, final_answer
 from art_unsloth.rewards.answers.numbers import (
     Numeral,
@@ -21,11 +20,18 @@ from art_unsloth.rewards.answers.prose import (
     HEDGED,
     NEGATION,
     NoAnswerError,
+    only_object,
     plain,
     sentences,
+    whole_object,
 )
-from art_unsloth.rewards.answers.structured import only_object, whole_object
-from art_unsloth.rewards.answers.words import normalised, stated_words
+from art_unsloth.rewards.answers.words import (
+    TRUTH,
+    normalised,
+    stated_letter,
+    stated_truth,
+    stated_words,
+)
 from art_unsloth.types import Score
 
 Kind = Literal["auto", "number", "math", "choice", "text"]
@@ -114,9 +120,7 @@ def _expected_number(expected: str) -> Numeral | None:
 
 
 def _as_number(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
-    if answer.boxes and re.search(
-        r"\d ?[A-Za-z](?:\^.*)?$", answer.text
-    ):  # a unit would be \text{m}
+    if answer.boxes and re.search(r"\d ?[A-Za-z](?:\^.*)?$", answer.text):  # a unit is \text{m}
         raise NoAnswerError("gives an expression where a worked-out number is wanted")
     wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked)
     is_close = wanted and are_close(wanted, given, tolerance)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 
+from text_to_num import alpha2digit
+
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
     BULLET,
@@ -39,19 +41,10 @@ _LATEX_FRACTION = re.compile(
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _UNIT_POWER = re.compile(r"(?<![A-Za-z\\])(m|(?<=/)s|[a-z]{2,12}) ?(?:\^\{?[23]\}?|[²³])")
 
-_SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
+# "No one knows", "one of them" and "at first" hold no number.
+_NO_COUNT = re.compile(
+    r"(?<!is )(?<!has )(?<!have )(?<!only )(?<!or )(?<!: )\b1\b|\b1 of|\d+[a-z]{2}"
 )
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_NAMED = {word: value for value, word in enumerate(_SMALL.split())}
-_NAMED |= {word: 10 * value for value, word in enumerate(_TENS.split(), start=2)}
-_NAME = re.compile(
-    rf"\b(?:({_TENS.replace(' ', '|')})[- ](?={'|'.join(_SMALL.split()[1:10])}))?"
-    rf"({'|'.join(_NAMED)})\b",
-    re.I,
-)
-_BEFORE_A_COUNT = ("is ", "has ", "have ", "only ", "or ", ": ")
 _CONTEXT = 40  # characters on either side that can change what a numeral means
 _HAS_DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
 _NEGATED = re.compile(rf"(?:{NEGATION}(?: be| equal(?: to)?)?|≠|!=|\\neq?) ?$", re.I)
@@ -104,20 +97,6 @@ def with_plain_numerals(text: str) -> str:
 def _slashed(match: re.Match[str]) -> str:
     sign = "-" if bool(match["sign"]) != bool(match["minus"]) else ""
     return f" {sign}{match['top'] or match['digit']}/{match[5].strip('{}')} "
-
-
-def with_digits(text: str) -> str:
-    """The words from zero to ninety-nine as digits."""
-
-    def digits(match: re.Match[str]) -> str:
-        start = match.start()
-        if match[0].lower() == "one":
-            counts = text.endswith(_BEFORE_A_COUNT, 0, start) or len(text.strip(" .*\n")) == 3
-            if not counts or text.startswith(" of", match.end()):
-                return match[0]  # "no one knows"
-        return str(sum(_NAMED.get(word.lower(), 0) for word in match.groups("")))
-
-    return _NAME.sub(digits, text)
 
 
 def numerals(text: str) -> list[Numeral]:
@@ -190,7 +169,8 @@ def has_other_unit(expected: str, given: str) -> bool:
 def stated_number(text: str, marked: bool) -> Numeral:
     """The last number of the last sentence that has one, unless another is set apart."""
     if not _HAS_DIGIT.search(text):
-        text = with_digits(text)
+        text = alpha2digit(text, "en", threshold=0)
+        text = text if text.strip(" .*\n") == "1" else _NO_COUNT.sub("", text)
     if not marked or "\n" in text:
         text = BULLET.sub("", text)
     numbered = [sentence for sentence in sentences(text) if _HAS_DIGIT.search(sentence)]

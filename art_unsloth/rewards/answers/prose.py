@@ -1,6 +1,8 @@
-"""A reply as plain sentences, and the wording by which it avoids an answer."""
+"""A reply as plain sentences or as a JSON object, and the wording by which it avoids an answer."""
 
+import json
 import re
+from typing import Any
 
 
 class NoAnswerError(Exception):
@@ -49,3 +51,17 @@ def sentences(text: str) -> list[str]:
 
 def without_explanation(sentence: str) -> str:
     return EXPLANATION.split(sentence, maxsplit=1)[0]
+
+
+def whole_object(text: str) -> dict[str, Any] | None:
+    """The object that is all of `text`, fenced or not."""
+    text = re.sub(r"\A```(?i:json)?\n(.*)```\Z", r"\1", text.strip(), flags=re.S).strip()
+    try:
+        return json.loads(text) if text.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def only_object(text: str) -> dict[str, Any] | None:
+    """Among any words. Two objects are two guesses, and give None."""
+    return whole_object(text[max(0, text.find("{")) : text.rfind("}") + 1])

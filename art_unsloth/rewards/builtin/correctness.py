@@ -7,17 +7,20 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from art_unsloth.data.decimal_commas import with_decimal_point
+from art_unsloth.data.answers import with_decimal_point
 from art_unsloth.data.layout import as_text
 from art_unsloth.data.rows import is_blank
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.rewards.answers import FinalAnswer, Kind, compare, final_answer
-from art_unsloth.rewards.answers.choices import TRUTH, stated_label
-from art_unsloth.rewards.answers.finding import MAX_CHARACTERS, after_thinking
+from art_unsloth.rewards.answers.comparing import Kind, compare
+from art_unsloth.rewards.answers.finding import (
+    MAX_CHARACTERS,
+    FinalAnswer,
+    after_thinking,
+    final_answer,
+)
 from art_unsloth.rewards.answers.numbers import lone_number
-from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError
-from art_unsloth.rewards.answers.structured import only_object
-from art_unsloth.rewards.answers.words import normalised
+from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError, only_object
+from art_unsloth.rewards.answers.words import TRUTH, label_key, normalised, stated_label
 from art_unsloth.types import Rollout, Score, Task, name_key
 
 FIELD = "field."  # starts the name of each field's own score
@@ -100,12 +103,12 @@ def correctness(
         if not task.labels:
             return judge(answer, references, task.question)
         try:
-            known = {label.casefold() for label in task.labels}
-            unknown = (x.strip() for x in references if x.strip().casefold() not in known)
+            known = set(map(label_key, task.labels))
+            unknown = (x.strip() for x in references if label_key(x) not in known)
             label = rollout.reasons[GIVEN_LABEL] = label_in(answer, (*task.labels, *unknown))
         except NoAnswerError as error:
             return Score(0, str(error))
-        is_right = normalised(label) in map(normalised, references)
+        is_right = label_key(label) in map(label_key, references)
         verb = "matches" if is_right else "does not match"
         return Score(is_right, f"{excerpt(label)} {verb} {excerpt(references[0])}")
 

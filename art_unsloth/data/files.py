@@ -1,23 +1,65 @@
-"""Rows from JSON Lines or JSON. One reader takes both, as people mix up the two suffixes."""
+"""Rows from a file, by its format."""
 
 import json
 import logging
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
-from art_unsloth.data.rows import MAX_NESTING, Row, check_length, check_nesting, too_deep
-from art_unsloth.errors import InputError, excerpt
+from art_unsloth.data.rows import (
+    Row,
+    check_length,
+    check_nesting,
+    json_value,
+    too_deep,
+    without_empty,
+)
+from art_unsloth.data.tables import delimited_rows
+from art_unsloth.data.workbook import SheetChoice, workbook_rows
+from art_unsloth.errors import InputError, describe, excerpt
+from art_unsloth.text_files import check_file, check_size, read_text
 from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 
+_JSON = {".jsonl", ".ndjson", ".json"}
+PARQUET = {".parquet", ".pq"}
+_WORKBOOKS = {".xlsx", ".xlsm"}
+_UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".arrow", ".yaml", ".yml"}
+SUFFIXES = {".gz", ".csv", ".tsv", ".txt", *_JSON, *PARQUET, *_WORKBOOKS, *_UNSUPPORTED}
 _NOT_JSON = r"(?m)^[ \t]*(?://|#).*|,(?=\s*\]\s*\Z)"  # a comment, or a comma after the last row
 _NEXT_VALUE = re.compile(r"[^\s,]")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "answer": "4"}.'
+
+
+def iter_rows(
+    path: Path, *, expected: Collection[str] = (), sheet: SheetChoice | None = None
+) -> Iterator[Row]:
+    """Every row that is not wholly empty, parsed only as far as the caller goes.
+
+    `expected` names columns that the file may have. They tell a header from a title above it,
+    and the right sheet from a cover sheet.
+    """
+    keys = set(map(name_key, expected))
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _UNSUPPORTED:
+        raise InputError(
+            f"{path} is a {suffix} file, which is not a supported format.",
+            "Save it as JSON Lines, JSON, CSV, TSV, Parquet or .xlsx.",
+        )
+    if suffix in PARQUET:
+        rows = _parquet_rows(path)
+    elif suffix in _WORKBOOKS:
+        rows = workbook_rows(path, keys, sheet or SheetChoice())
+    else:
+        text = read_text(path)
+        is_json = suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text)
+        rows = (json_rows if is_json else delimited_rows)(text, path.name, keys)
+    return without_empty(rows)
 
 
 def json_rows(text: str, name: str, expected: set[str]) -> Iterator[Row]:
@@ -34,9 +76,10 @@ def json_rows(text: str, name: str, expected: set[str]) -> Iterator[Row]:
         except RecursionError:
             raise too_deep(where) from None
         except ValueError as error:
-            raise InputError(f"{where}: the row is not valid JSON ({error}).", _ROW_FIX) from None
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
-            check_nesting(value, where)
+            is_cut = getattr(error, "pos", 0) >= len(text.rstrip())
+            fix = "The file ends too early. Export it again." if is_cut else _ROW_FIX
+            raise InputError(f"{where}: the row is not valid JSON ({error}).", fix) from None
+        check_nesting(value, where)
         rows = _rows_in(value, name, expected, is_first and not _NEXT_VALUE.search(text, end))
         for number, row in enumerate([value] if rows is None else rows, 1):
             yield _as_row(row, where if rows is None else f"{where}, row {number}")
@@ -82,3 +125,25 @@ def _as_row(value: Any, where: str) -> Row:
     if not isinstance(value, dict):
         raise InputError(f"{where}: {excerpt(value)} is not a row.", _ROW_FIX)
     return Row(value, where)
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet
+
+    check_file(path)
+    number = unpacked_bytes = 0
+    try:
+        with parquet.ParquetFile(path) as file:
+            if len(set(names := file.schema_arrow.names)) < len(names):
+                fix = "Give each column a name of its own."
+                raise InputError(f"{path} has two columns of the same name.", fix)
+            for batch in file.iter_batches(batch_size=256):
+                check_size(path, unpacked_bytes := unpacked_bytes + batch.nbytes)
+                for values in batch.to_pylist():
+                    where = f"{path.name}, row {(number := number + 1)}"
+                    texts = (x for x in values.values() if isinstance(x, str | bytes))
+                    check_length(sum(map(len, texts)), where)
+                    yield Row(json_value(values), where)
+    except (ArrowException, OSError, ValueError, OverflowError) as error:
+        fix = "Download or export it again, and check that its suffix fits its format."
+        raise InputError(f"{path} cannot be read as Parquet ({describe(error)}).", fix) from error

@@ -39,8 +39,11 @@ class Worker:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
 
     def stop(self) -> None:
-        """The next job gets a new thread."""
         self.interrupt()
+        self.finish()
+
+    def finish(self) -> None:
+        """The thread ends after its last job. A later job gets a new thread."""
         self._jobs.put(None)
         self._thread, self._jobs, self._last = None, queue.SimpleQueue(), None
 

@@ -1,4 +1,4 @@
-"""Multiple choice: a row's options, and the letter that its answer stands for."""
+"""Answers that only their whole column explains: multiple choice, and decimal commas."""
 
 import re
 from collections.abc import Sequence
@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from art_unsloth.data.columns import written_list
-from art_unsloth.data.rows import is_blank
+from art_unsloth.data.rows import Row, is_blank, written_list
 from art_unsloth.errors import InputError, excerpt
 
 OPTION_COLUMN = re.compile(r"(?i:choices|options|(?:op|option|choice)[ _]?(?:[a-j]|\d))|[A-J]")
 _LETTERED = re.compile(r"^ ?\(?([A-Z]) ?[.):] *(.*)", re.MULTILINE)
 _SEPARATORS = (r"[\n|]", r"[ ,;]+(?=\(?[B-Jb-j] ?[.)] )", ";", ",")
 _FORMATS = {"text": None, "index_from_0": 0, "index_from_1": 1}
+_WITH_POINT = re.compile(r"[-+$€£ ]*(?:[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+|\d*)(?:\.\d+)?[ %€a-z]*")
+_WITH_COMMA = re.compile(r"[-+$€£ ]*(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?[ %€a-z]*")
 
 
 def options_in(question: str) -> dict[str, str]:
@@ -39,9 +40,7 @@ class Options:
             splits = (re.split(separator, value.strip()) for separator in _SEPARATORS)
             value = next((parts for parts in splits if parts[1:]), value)
         if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
-            value = {
-                x.get("label", letter): x["text"] for x, letter in zip(value, LETTERS, strict=False)
-            }
+            value = {x.get("label", chr(ord("A") + i)): x["text"] for i, x in enumerate(value)}
         if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in ARC
             value = dict(zip(value.get("label") or LETTERS, value["text"], strict=False))
         elif isinstance(value, dict) and any(len(str(key)) > 1 for key in value):
@@ -52,10 +51,8 @@ class Options:
             fix = "Build the prompt yourself, with data.prompt_template."
             raise InputError(f"{where}: {len(value)} options are too many for letters.", fix)
         texts = [str(x).strip() for x in (value.values() if isinstance(value, dict) else value)]
-        if len(own := options_in("\n".join(x[:2].upper() + x[2:] for x in texts))) == len(
-            texts
-        ):  # as AQuA's "A)21"
-            texts = list(own.values())
+        own = options_in("\n".join(x[:2].upper() + x[2:] for x in texts))  # as AQuA's "A)21"
+        texts = list(own.values()) if len(own) == len(texts) else texts
         return cls(texts, where, [str(key) for key in value] if isinstance(value, dict) else ())
 
     def __str__(self) -> str:
@@ -65,15 +62,11 @@ class Options:
         """A whole number is an index, unless `first_index` is None."""
         text, places = str(answer).strip(), range(len(self.texts))
         if first_index is not None and text not in self.names and re.fullmatch(r"\d+(\.0)?", text):
-            places_by_name = {text: int(float(text)) - first_index}
+            place: int | None = int(float(text)) - first_index
         else:
             named = (self.texts, self.names or LETTERS)  # the later ones win
-            places_by_name = {
-                x.casefold(): i for names in named for i, x in enumerate(names) if i in places
-            }
-        place = places_by_name.get(
-            text.casefold(), places_by_name.get(text.casefold().strip("()."))
-        )
+            known = {x.casefold(): i for xs in named for i, x in enumerate(xs) if i in places}
+            place = known.get(text.casefold(), known.get(text.casefold().strip("().")))
         return LETTERS[place] if place is not None and place in places else None
 
 
@@ -87,9 +80,8 @@ def letters(rows: Sequence[tuple[Options, Any]], answer_format: str) -> list[str
         whole.pop("text", None)
     if len({tuple(found) for found in whole.values()}) > 1:
         cause = f"{rows[0][0].where}: the answer {rows[0][1]} could mean more than one option."
-        raise InputError(
-            cause, f"Say how answers are written: {' or '.join(whole)}.", "data.answer_format"
-        )
+        fix = f"Say how answers are written: {' or '.join(whole)}."
+        raise InputError(cause, fix, "data.answer_format")
     best = min(readings.values(), key=lambda found: found.count(None))
     if None in best:
         options, answer = rows[best.index(None)]
@@ -98,3 +90,37 @@ def letters(rows: Sequence[tuple[Options, Any]], answer_format: str) -> list[str
             "Correct it. If this is not multiple choice, set data.as_written to true.",
         )
     return next(iter(whole.values()))
+
+
+def with_decimal_point(text: str) -> str:
+    is_number = _WITH_COMMA.fullmatch(text)
+    return re.sub(r"[. ](?=\d{3})", "", text).replace(",", ".") if is_number else text
+
+
+def with_decimal_points(answers: list[Any], first: Row, has_commas: bool | None) -> list[Any]:
+    """`has_commas` is None unless the user has said. All the fields of an answer count together."""
+    cells = (x for each in answers for x in (each.values() if isinstance(each, dict) else [each]))
+    if has_commas is None:
+        has_commas = _has_commas({cell for cell in cells if isinstance(cell, str)}, first)
+
+    def converted(answer: Any) -> Any:
+        if isinstance(answer, dict):
+            return {name: converted(value) for name, value in answer.items()}
+        return with_decimal_point(answer) if isinstance(answer, str) else answer
+
+    return list(map(converted, answers)) if has_commas else answers
+
+
+def _has_commas(texts: set[str], first: Row) -> bool:
+    """Among answers that are mostly no numbers, "2,5" is a list."""
+    if not (examples := [text for text in texts if "," in text and _WITH_COMMA.fullmatch(text)]):
+        return False
+    commas, points = ({*filter(form.fullmatch, texts)} for form in (_WITH_COMMA, _WITH_POINT))
+    pros, cons = commas - points, points - commas
+    is_likely = first.has_semicolons or (pros and len(commas | points) >= 0.9 * len(texts))
+    is_shown = first.has_semicolons or len(pros) > 2 or any(x.startswith("0,") for x in pros)
+    if is_likely and (bool(pros) == bool(cons) or not is_shown):
+        file = first.where.partition(", line")[0]
+        cause = f"{file}: it is not clear whether the answer {min(examples)!r} has a decimal comma."
+        raise InputError(cause, "Set it to true or false.", "data.decimal_comma")
+    return bool(is_likely and pros)
