@@ -1,26 +1,44 @@
 """The functions that programs call."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from art_unsloth import dispatch
+from art_unsloth.children import reaping_after_kill
 from art_unsloth.config import Config as Config
 from art_unsloth.config.loading import Source, load_config
+from art_unsloth.config.schema import FROM_PYTHON, DataSettings, RewardSettings
 from art_unsloth.deploy.comparison import compare_models
 from art_unsloth.deploy.export import export as export
-from art_unsloth.errors import InputError
+from art_unsloth.errors import InputError, Problem, collecting
+from art_unsloth.preflight.audit import Audit, quick_audit
+from art_unsloth.preflight.audit.job import audit_job
+from art_unsloth.preflight.audit.references import grading_reward, unpaid_references
+from art_unsloth.preflight.checking import Report, check_job
+from art_unsloth.preflight.preview import preview
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.rewards.functions import group_reward as group_reward
 from art_unsloth.rewards.functions import reward as reward
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.conducting import RunResult
-from art_unsloth.training.job import Report
-from art_unsloth.training.workload import Given
+from art_unsloth.testtime.auditing import audit_adaptation
+from art_unsloth.testtime.checking import check_adaptation
+from art_unsloth.testtime.run import run_adaptation
+from art_unsloth.training import distributed, grpo
+from art_unsloth.training.job import Job
+from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
+from art_unsloth.training.resume import require_same_run, with_own_start
+from art_unsloth.training.run import RunResult, RunSetup
+from art_unsloth.training.sft import train as train_supervised
+from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.types import Kind
+from art_unsloth.user_code.calling import CallTimeoutError
 
 Tools = Sequence[Callable[..., Any] | str]
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -40,8 +58,8 @@ def train(
 
     Raises InputError if the input is at fault, and RunError if the run fails for a known reason.
     """
-    given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
-    return _run("grpo", config, given, output_dir, resume, force)
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    return _run("grpo", config, objects, output_dir, resume, force)
 
 
 def sft(
@@ -55,7 +73,12 @@ def sft(
 ) -> RunResult:
     """Train on written conversations, with loss on the assistant's tokens only."""
     return _run(
-        "sft", config, Given(tools=tools, transcripts=transcripts), output_dir, resume, force
+        "sft",
+        config,
+        PythonObjects(tools=tools, transcripts=transcripts),
+        output_dir,
+        resume,
+        force,
     )
 
 
@@ -68,7 +91,7 @@ def adapt(
 ) -> RunResult:
     """Adapt to each coding problem that `benchmark` names, from a fresh adapter."""
     config = "testtime-qwen" if config is None and resume is None else config
-    return _run("adapt", config, Given(), output_dir, resume, force)
+    return _run("adapt", config, PythonObjects(), output_dir, resume, force)
 
 
 def check(
@@ -83,8 +106,8 @@ def check(
     vram: float | None = None,
 ) -> Report:
     """Find what would stop `train`, without loading any weights."""
-    given = Given(tasks, eval_tasks, rewards, env, tools, transcripts)
-    return dispatch.check(load_config(config), given, vram=vram, fit=True)
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    return check_settings(load_config(config), objects, vram=vram, fit=True)
 
 
 def evaluate(
@@ -103,16 +126,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """What `eval --json` prints. `tasks` take the place of the held-out ones."""
     other = None if against is None else Trained.find(against)
-    given = Given(None, tasks, rewards, env, tools)
+    objects = PythonObjects(None, tasks, rewards, env, tools)
     return compare_models(
-        Trained.find(run, checkpoint), other, given, overrides, samples, pass_score, by
+        Trained.find(run, checkpoint), other, objects, overrides, samples, pass_score, by
     )
 
 
 def _run(
     kind: Kind,
     config: Source | None,
-    given: Given,
+    objects: PythonObjects,
     output_dir: str | Path | None,
     resume: str | Path | None,
     force: bool,
@@ -120,11 +143,130 @@ def _run(
     if resume is not None and output_dir is not None:
         raise InputError("A resumed run stays in its own folder.", "Leave output_dir out.")
     folder = None if resume is None else RunFolder.existing(Path(resume))
-    return dispatch.run(
+    return run_job(
         kind,
         load_config(folder.config_source() if folder and config is None else config),
-        given,
+        objects,
         output_dir=None if output_dir is None else Path(output_dir),
         resume=folder,
         force=force,
     )
+
+
+def kind_of(config: Config, asked: Kind = "grpo", objects: PythonObjects = NO_OBJECTS) -> Kind:
+    """Settings that name coding problems and no tasks are for `adapt`, whatever the command."""
+    has_own_tasks = objects.tasks is not None or config.data.train != DataSettings().train
+    return "adapt" if asked == "grpo" and config.names_problems and not has_own_tasks else asked
+
+
+def with_tasks(config: Config) -> Config:
+    """For what reads tasks or rewards, and would take the default ones for those of `adapt`."""
+    if kind_of(config) == "adapt":
+        cause = "These settings are for `adapt`, which has no tasks until it runs."
+        raise InputError(cause, "Run it, and read them among its rollouts.")
+    return config
+
+
+def run_job(
+    asked: Kind,
+    config: Config,
+    objects: PythonObjects = NO_OBJECTS,
+    *,
+    output_dir: Path | None = None,
+    resume: RunFolder | None = None,
+    found: Sequence[Problem] = (),
+    force: bool = False,
+) -> RunResult:
+    """Check the job, and run it. `found` are the problems that the settings themselves had."""
+    show_log_messages()
+    kind = resume.kind if resume else kind_of(config, asked, objects)
+    if resume and asked == "adapt" != kind:
+        raise InputError(f"{resume.path} is not a run of `adapt`.", "Resume it with `train`.")
+    launch = distributed.join_launch(config, kind)
+    force = force or bool(resume and resume.info().get("forced"))
+    folder = None if launch.rank else resume or RunFolder.fresh(output_dir, config.name)
+    with reaping_after_kill():
+        if kind == "adapt" and folder:
+            return run_adaptation(config, folder, bool(resume), found, force)
+        objects = replace(objects, split_version=resume.split_version) if resume else objects
+        report = check_job(with_own_start(config, resume), objects, found, kind, force=force)
+        job = distributed.across(report.require_job(), launch)
+        if folder is None:
+            return distributed.follow(job, launch)
+        for note in report.notes:
+            logger.warning(note)
+        if config.health.audit and kind == "grpo" and not resume:
+            _warn_of_cheats(job)
+        stored = _as_stored(report.require_job(), objects)
+        stored.model.adapter, stored.model.revision = config.model.adapter, config.model.revision
+        check_resume = functools.partial(require_same_run, folder, stored, job) if resume else None
+        setup = RunSetup(folder, stored, check_resume, force)
+        if launch.processes > 1:
+            return distributed.lead(job, setup, launch)
+        return train_supervised(job, setup) if kind == "sft" else grpo.train(job, setup)
+
+
+def _warn_of_cheats(job: Job) -> None:
+    try:
+        for finding in quick_audit(job.tasks, job.rewards, job.env, job.config).findings:
+            logger.warning("Audit: %s", finding)
+    except CallTimeoutError as error:
+        logger.warning("The audit was given up. %s", error)
+
+
+def _as_stored(job: Job, objects: PythonObjects) -> Config:
+    """The settings, marked where Python objects replaced them, so that no rerun differs unseen."""
+    config = job.config.model_copy(deep=True)
+    if objects.tasks is not None:
+        config.data.train = FROM_PYTHON
+    if objects.eval_tasks is not None:
+        config.data.eval = FROM_PYTHON
+    if objects.transcripts is not None:
+        config.sft.data = FROM_PYTHON
+    if objects.env is not None:
+        config.env.use = objects.env if isinstance(objects.env, str) else FROM_PYTHON
+    if objects.tools is not None:
+        config.env.tools = [
+            tool if isinstance(tool, str) else FROM_PYTHON for tool in objects.tools
+        ]
+    if objects.rewards:
+        config.rewards = [
+            RewardSettings(use=FROM_PYTHON, name=reward.name, weight=reward.weight)
+            if callable(source)
+            else RewardSettings.model_validate(source)
+            for source, reward in zip(objects.rewards, job.rewards, strict=False)
+        ]
+    return config
+
+
+def check_settings(
+    config: Config,
+    objects: PythonObjects = NO_OBJECTS,
+    found: Sequence[Problem] = (),
+    *,
+    vram: float | None = None,
+    fit: bool = False,
+) -> Report:
+    if kind_of(config, objects=objects) == "adapt":
+        return check_adaptation(config, found, vram=vram, fit=fit)[0]
+    report = check_job(config, objects, found, vram=vram, fit=fit)
+    if (inputs := report.inputs) and inputs.all_tasks and inputs.env:
+        report.facts |= preview(inputs.config, inputs.all_tasks, inputs.env, inputs.chat)
+    # A run only warns of this for a reward of the user's, which may want another kind of reply.
+    job = report.job
+    is_tried = job and config.health.audit and not (job.env.is_users or job.env.tools)
+    grader = grading_reward(job.rewards) if job and is_tried else None
+    if job and grader and grader.span is None:  # check_job has tried the built-in one
+        with collecting(report.problems, "rewards"):
+            unpaid = unpaid_references(job.tasks, grader)
+            report.problems += [Problem(each.cause, each.fix, "rewards") for each in unpaid]
+    return report
+
+
+def audit_settings(config: Config, sample: int = 0) -> Audit:
+    if kind_of(config) != "adapt":
+        return audit_job(config, sample=sample)
+    if sample:
+        fix = "Leave --sample out. `adapt --test-mode` plays real groups."
+        raise InputError("`adapt` has no tasks until it runs.", fix)
+    return audit_adaptation(config)

@@ -4,21 +4,23 @@ import atexit
 import ctypes
 import http.client
 import os
+import secrets
 import select
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import psutil
 
+from art_unsloth import reaper
 from art_unsloth.errors import ExplainedError
 from art_unsloth.threads import Worker
 from art_unsloth.user_code import describe_failure
@@ -60,7 +62,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=env,
+                env={**(os.environ if env is None else env), reaper.MARK: ""},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -125,6 +127,24 @@ def dying_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+@contextmanager
+def reaping_after_kill() -> Iterator[None]:
+    """If this process is killed inside the block, whatever it has started there ends too."""
+    mark, before = secrets.token_hex(8), os.environ.get(reaper.MARK)
+    command = [sys.executable, "-P", reaper.__file__, str(os.getpid()), mark]
+    null = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True
+    ) as watcher:
+        os.environ[reaper.MARK] = mark
+        try:
+            yield
+        finally:
+            watcher.kill()
+            os.environ.pop(reaper.MARK, None)
+            os.environ.update({} if before is None else {reaper.MARK: before})
 
 
 def end_strays_at_exit() -> None:

@@ -48,6 +48,14 @@ class RunError(ExplainedError):
     """The input was sound, and the run failed all the same."""
 
 
+class OverflowedError(RunError):
+    """The model's numbers are not finite, so no token can be drawn."""
+
+
+class NotFiniteError(Exception):
+    """Raised in place of an update, so the weights are still those of the step before."""
+
+
 @contextmanager
 def collecting(problems: list[Problem], key: str | None = None) -> Iterator[None]:
     """Add the block's InputError to `problems` and go on, so that all are reported at once."""

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -9,10 +11,12 @@ from typing import Any, Literal, Protocol
 
 from art_unsloth.errors import InputError, excerpt
 
+TOTAL = "total"  # the name of the weighted sum of all rewards
 Kind = Literal["grpo", "sft", "adapt"]  # of a run
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name": ...}}
 ToolError = Literal["malformed", "unknown", "arguments", "exception", "timeout"]
+_THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
 _RESULT_ROLES = ("tool", "function", "ipython")
 StopReason = Literal["done", "turn_limit", "token_limit", "error"]
 
@@ -43,6 +47,14 @@ def _as_message(item: object) -> Message:
         raise _not_messages(item)
     # Parquet pads every message with the others' keys, and templates test for a key's presence.
     return {**{k: v for k, v in item.items() if v is not None}, "content": content}
+
+
+def after_thinking(text: str) -> str:
+    """What a reply says after its thinking. If the thinking was cut off, that is nothing."""
+    tags = list(_THINKING.finditer(text))
+    if tags and not tags[-1][1] and not text.rstrip().endswith("</answer>"):
+        return ""
+    return text[max((tag.end() for tag in tags if tag[1]), default=0) :]
 
 
 def opening_length(messages: Sequence[Message]) -> int:
@@ -253,6 +265,7 @@ class Rollout(Transcript):
     stop_reason: StopReason = "done"
     has_cut_reply: bool = False  # a reply ran into a limit, whether or not the episode went on
     error: str | None = None  # what stopped it, if the reason is "error"
+    failure: str | None = None  # how the user's code failed in it, if it did
     step: int = 0  # optimizer steps taken before it was played
     env: Any = None  # alive until scoring ends
     env_return: float = 0.0  # the sum of its steps' rewards
@@ -263,10 +276,13 @@ class Rollout(Transcript):
     metrics: dict[str, float] = field(default_factory=dict)  # logged as means over the step
 
     @classmethod
-    def of(cls, task: Task, completion: str | Sequence[Message]) -> "Rollout":
+    def of(cls, task: Task, completion: str | Sequence[Message], step: int = 0) -> "Rollout":
         """A rollout that no model played, for trying rewards on."""
         messages = [*task.prompt, *as_messages(completion, role="assistant")]
-        return cls(task=task, messages=messages, opening_length=len(task.prompt))
+        return cls(task=task, messages=messages, opening_length=len(task.prompt), step=step)
+
+    def fail(self, cause: str) -> None:
+        self.stop_reason, self.error, self.failure = "error", cause, cause
 
     @property
     def completion(self) -> list[Message]:
@@ -313,6 +329,9 @@ class Reward:
     relative: bool = False  # its scores mean something only beside the rest of the group's
     is_async: bool = False
     model: Any = None  # the judge or the classifier that it asks
+    scores_singly: bool = False  # it needs no group, so its rollouts can be scored side by side
+    is_built_in: bool = False
+    timeout: float | None = None  # seconds for one call of a user's own, if not the usual
     span: float | None = None  # from its lowest score to its highest, if that is known
 
     def __call__(self, rollouts: Rollout | Sequence[Rollout]) -> Any:
@@ -367,6 +386,24 @@ class Sampler(Protocol):
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """Continue each request. Call it inside a session."""
+
+
+class StreamingSampler(ABC):
+    """A sampler that admits new requests while others are still decoding, as vLLM does."""
+
+    @abstractmethod
+    def stream(
+        self,
+        take: Callable[[], Sequence[Request]],
+        sampling: Sampling,
+        answer: Callable[[Request, Sample], None],
+    ) -> None:
+        """Keep calling `take` for new requests. Returns once all that it gave are answered."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        left, samples = iter([requests]), dict[int, Sample]()
+        self.stream(lambda: next(left, ()), sampling, lambda x, y: samples.update({id(x): y}))
+        return [samples[id(request)] for request in requests]
 
 
 def derive_seed(*parts: object) -> int:

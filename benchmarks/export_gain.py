@@ -16,12 +16,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from art_unsloth.deploy.export import export
-from art_unsloth.llm.llama_server import llama_server
+from art_unsloth.preflight.checking import check_job
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.runs.folder import rollout_row
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.verdict import compare
+from art_unsloth.teacher.llama_server import llama_server
+from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.types import Rollout
 
 BATCH = 32
@@ -63,7 +63,7 @@ def scored(job, texts):
         )
         for task, text in zip(job.eval_tasks, texts, strict=True)
     ]
-    score_groups([[rollout] for rollout in rollouts], job.rules.rewards)
+    score_groups([[rollout] for rollout in rollouts], job.rewards)
     return [rollout_row(rollout) for rollout in rollouts]
 
 

@@ -18,9 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from art_unsloth.coding.grading import Grader
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.coding.sources import load_problems
 from art_unsloth.config.schema import BenchmarkSettings
-from art_unsloth.sandbox import Sandbox
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 MINI = DATA / "humanevalplus" / "HumanEvalPlus-Mini.jsonl.gz"

@@ -13,11 +13,11 @@ from contextlib import ExitStack
 import torch
 
 import art_unsloth as au
+from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.backends.portable.plain import PlainPolicy
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.context import opening_ids
-from art_unsloth.training.guard import guard_sampler
-from art_unsloth.training.loading import load_model
+from art_unsloth.preflight.checking import check_job
+from art_unsloth.training.job.context import opening_ids
+from art_unsloth.training.run import load_model
 
 # What each sampler makes of the adapter's strength.
 SAMPLERS = {"healthy": 1.0, "stale": 0.0, "half-scaled": 0.5}
@@ -69,10 +69,10 @@ def main():
         multiply_as_a_gpu_does(backend.model)
 
     for name in arguments.samplers:
-        sampler, passed = Scaled(backend.model, job.rules.chat.stop_ids, SAMPLERS[name]), []
+        sampler, passed = Scaled(backend.model, job.chat.stop_ids, SAMPLERS[name]), []
         for task in job.tasks:
             try:
-                prompt = opening_ids(task, job.rules.chat, job.rules.env)
+                prompt = opening_ids(task, job.chat, job.env)
                 passed.append(guard_sampler(sampler, trainer, prompt))
                 print(f"  {name}: {passed[-1]}", flush=True)
             except au.RunError as error:

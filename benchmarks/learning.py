@@ -66,7 +66,7 @@ def stock_scores(folder):
         starts = range(0, len(job.eval_tasks), BATCH)
         texts = [text for at in starts for text in replies(job.eval_tasks[at : at + BATCH])]
         groups = [[au.Rollout.of(*pair)] for pair in zip(job.eval_tasks, texts, strict=True)]
-        score_groups(groups, job.rules.rewards)
+        score_groups(groups, job.rewards)
         return statistics.fmean(rollout.scores[job.metric] for (rollout,) in groups)
 
     with model.disable_adapter():

@@ -7,10 +7,10 @@ runs the kernels, so it shows what they compute on real weights, and nothing abo
 import tempfile
 
 from art_unsloth.cli import main
-from tests.unsloth_backend import pretend_card
+from tests.unsloth_backend import pretend_gpu
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        pretend_card.install(folder)
-        pretend_card.start_unsloth(with_engine=False)
+        pretend_gpu.install(folder)
+        pretend_gpu.start_unsloth(with_engine=False)
         main()

@@ -2,7 +2,7 @@
 
 import time
 
-from art_unsloth.sandbox import Sandbox
+from art_unsloth.coding.sandbox import Sandbox
 
 RUNS = 300
 

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import art_unsloth as au
+from art_unsloth.preflight.checking import check_job
 from art_unsloth.rewards.builtin.correctness import correctness
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.schedule import Schedule
+from art_unsloth.training.task_queue import TaskQueue
 
 ROOT = Path(__file__).parent.parent
 CPU_BASELINE = "trl==1.14.2"  # the last release that trains on a CPU
@@ -154,7 +154,7 @@ def _stock(side, config, reward, folder):
         def on_step_end(self, *_, **__):
             steps.append(time.perf_counter() - self.began)
 
-    tasks = Schedule(job.tasks, grpo.seed).take(grpo.groups_per_step * grpo.max_steps)
+    tasks = TaskQueue(job.tasks, grpo.seed).take(grpo.groups_per_step * grpo.max_steps)
     same = {"per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "beta"}
     same |= {"max_completion_length", "learning_rate", "max_steps", "save_steps", "loss_type"}
     settings |= grpo.model_dump(include=same | {"lr_scheduler_type", "temperature", "seed"})

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import art_unsloth as au
-from art_unsloth.training.evaluation import evaluate, evaluation_metrics
-from art_unsloth.training.loading import load_model
+from art_unsloth.training.evaluation.held_out import evaluate, evaluation_metrics
+from art_unsloth.training.run import load_model
 from benchmarks.sides import CPU_BASELINE, run_side
 
 

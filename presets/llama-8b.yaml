@@ -1,4 +1,4 @@
-# Llama 3.1 8B on a 16 GB card. The settings that are not named here are qwen-7b's.
+# Llama 3.1 8B on a 16 GB GPU. The settings that are not named here are qwen-7b's.
 format_version: 1
 extends: qwen-7b
 

@@ -1,4 +1,4 @@
-# Qwen2.5-7B on a 16 GB card. A bare `python train_agent.py` runs this.
+# Qwen2.5-7B on a 16 GB GPU. A bare `python train_agent.py` runs this.
 format_version: 1
 
 model:

@@ -1,10 +1,10 @@
-# Qwen2.5-1.5B learns to answer questions from a SQLite database, on an 8 GB card.
+# Qwen2.5-1.5B learns to answer questions from a SQLite database, on an 8 GB GPU.
 # It knows the form of a tool call already, so it needs no warm start.
 format_version: 1
 extends: qwen-test
 
 model:
-  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
+  load_in_4bit: auto  # the faster 16 bits, if the GPU has room for them
 
 grpo:
   per_device_train_batch_size: 4

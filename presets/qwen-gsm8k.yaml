@@ -1,9 +1,9 @@
-# School maths word problems, for an 8 GB card. The data set comes from the hub.
+# School maths word problems, for an 8 GB GPU. The data set comes from the hub.
 format_version: 1
 extends: qwen-test
 
 model:
-  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
+  load_in_4bit: auto  # the faster 16 bits, if the GPU has room for them
 
 grpo:
   per_device_train_batch_size: 16

@@ -1,4 +1,4 @@
-# A short run for an 8 GB card: the quickest way to see the whole path work.
+# A short run for an 8 GB GPU: the quickest way to see the whole path work.
 format_version: 1
 
 model:

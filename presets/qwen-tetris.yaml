@@ -1,9 +1,9 @@
-# Qwen2.5-1.5B plays Tetris on an 8 GB card, by choosing among four experts' placements.
+# Qwen2.5-1.5B plays Tetris on an 8 GB GPU, by choosing among four experts' placements.
 format_version: 1
 
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
-  load_in_4bit: auto  # the faster 16 bits, if the card has room for them
+  load_in_4bit: auto  # the faster 16 bits, if the GPU has room for them
 
 lora:
   r: 16

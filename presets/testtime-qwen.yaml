@@ -1,4 +1,4 @@
-# Qwen2.5-7B adapts to each coding problem in turn, on a 16 GB card: `python train_agent.py adapt`.
+# Qwen2.5-7B adapts to each coding problem in turn, on a 16 GB GPU: `python train_agent.py adapt`.
 format_version: 1
 
 model:

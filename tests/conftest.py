@@ -52,10 +52,10 @@ def gpus_listed(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, "")  # so that what a run sets is undone too
         monkeypatch.delenv(name)
 
-    def install(*cards):
+    def install(*gpus):
         rows = (
             f"echo '{slot}, GPU-{slot}, {name}, {gib * 1024}, {capability}, 580.1'"
-            for slot, (name, gib, capability) in enumerate(cards)
+            for slot, (name, gib, capability) in enumerate(gpus)
         )
         program.write_text("\n".join(["#!/bin/sh", *rows]))
         program.chmod(0o755)
@@ -65,7 +65,7 @@ def gpus_listed(tmp_path_factory, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI has everything but a card, so any other skip there is a test that silently went away."""
+    """CI has everything but a GPU, so any other skip there is a test that silently went away."""
     report = yield
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[-1]}"

@@ -8,6 +8,13 @@ from art_unsloth.backends import adapter
 from art_unsloth.types import Rollout, Task
 
 
+def take_steps(trainer, rollouts=None):
+    """All the trainer's steps: GRPO's on these rollouts, or else supervised ones."""
+    with trainer.running():
+        for _ in range(trainer.args.max_steps):
+            trainer.update(*([] if rollouts is None else [[rollouts]]))
+
+
 def made_up_rollouts(groups=3, size=4, seed=0):
     """Ragged prompts and replies, shared openings, masked observations and one dead group."""
     rng = random.Random(seed)

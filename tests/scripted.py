@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import art_unsloth as au
 from art_unsloth.envs.building import build_env
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.rollout.episodes import Rules, play
+from art_unsloth.rollout.episodes import EpisodeConfig, play
 from art_unsloth.types import Sample, Sampling
 
 
@@ -14,13 +14,14 @@ class ScriptedSampler:
 
     def __init__(self, chat, replies):
         self.chat, self.replies = chat, list(replies)
-        self.batches, self.drawn = [], []
+        self.batches, self.drawn, self._turns = [], [], {}
 
     def session(self):
         return nullcontext()
 
     def sample(self, requests, _sampling):
-        reply = self.replies[len(self.batches)]
+        turn = self._turns[requests[0].seed] = self._turns.get(requests[0].seed, len(self._turns))
+        reply = self.replies[turn]  # by its seed, as a batch may be played again
         self.batches.append(requests)
         ids = self.chat._encode(reply) if isinstance(reply, str) else reply
         ids = [*ids, self.chat.end_of_turn]
@@ -37,7 +38,7 @@ def play_script(model, replies, *, env="single_turn", tools=(), task=None, size=
     changes = {key.replace("__", "."): value for key, value in more.items()}
     config = au.load_config({}, {"grpo.max_completion_length": 4000, **changes})
     spec = build_env(config, env, tools)
-    rules = Rules(chat, spec, rewards, config.grpo.max_completion_length, context)
+    rules = EpisodeConfig(chat, spec, rewards, config.grpo.max_completion_length, context)
     sampler = ScriptedSampler(chat, replies)
     (group,) = play([task or au.Task("Go.")], size, rules, sampler, Sampling(), seed=0)
     return group, sampler
@@ -55,7 +56,7 @@ class Chatty(au.Env):
 def played_episodes(model, sampler, size=4):
     """A real sampler's episodes of up to three turns, some of which end on an observation."""
     config = au.load_config({}, {"env.max_reply_length": 2, "env.max_turns": 3})
-    rules = Rules(ChatFormat.load(str(model)), build_env(config, Chatty, []), [], 128, 256)
+    rules = EpisodeConfig(ChatFormat.load(str(model)), build_env(config, Chatty, []), [], 128, 256)
     task = au.Task([{"role": "system", "content": "."}, {"role": "user", "content": "."}])
     with sampler.session():
         (group,) = play([task], size, rules, sampler, Sampling(), seed=0)

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from benchmarks.gpu_check.__main__ import PRETEND_CARD
+from benchmarks.gpu_check.__main__ import PRETEND_GPU
 from benchmarks.gpu_check.parts import Part
 from benchmarks.gpu_check.running import run_parts
 from tests.conftest import ROOT
@@ -37,7 +37,7 @@ def test_a_part_that_fails_stops_only_those_that_need_it(tmp_path):
         Part("dependent", "machine:describe", after="broken"),
         Part("independent", "machine:describe"),
     ]
-    results = dict(run_parts(parts, PRETEND_CARD, tmp_path, 600, is_rehearsal=True))
+    results = dict(run_parts(parts, PRETEND_GPU, tmp_path, 600, is_rehearsal=True))
     assert [results[part.name]["status"] for part in parts] == ["failed", "failed", "ok"]
     assert "KeyError: 'no such model'" in results["broken"]["log"]
 

@@ -9,7 +9,7 @@ from torch.nn.utils import get_total_norm
 from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
-from art_unsloth.backends.hardware import Card
+from art_unsloth.backends.hardware import Gpu
 from art_unsloth.backends.portable.backend import PortableBackend
 from art_unsloth.cli import main
 from art_unsloth.deploy.serve.ordering import plan
@@ -116,7 +116,7 @@ def test_a_run_whose_engine_starts_out_of_memory_names_a_setting_and_a_value(
         raise MemoryError("Unsloth: Your GPU ran out of memory loading vLLM with standby mode.")
 
     monkeypatch.setattr(PortableBackend, "__init__", out_of_memory)
-    monkeypatch.setattr(failures, "nvidia_cards", lambda: [Card("RTX", 24, 8.6, "580")])
+    monkeypatch.setattr(failures, "nvidia_gpus", lambda: [Gpu("RTX", 24, 8.6, "580")])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     config = one_step(tiny_qwen, model__device="auto", model__gpu_memory_utilization=0.5)
     with pytest.raises(au.RunError, match=r"(?s)loading.*model\.gpu_memory_utilization to 0\.40"):

@@ -1,4 +1,4 @@
-"""What only a card can show. Each test has a process of its own, as Unsloth patches it for good."""
+"""What only a GPU can show. Each test has a process of its own, as Unsloth patches it for good."""
 
 import json
 import subprocess
@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_gpus
 from tests.conftest import ROOT
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
-    pytest.mark.skipif(not nvidia_cards(), reason="needs an NVIDIA card"),
+    pytest.mark.skipif(not nvidia_gpus(), reason="needs an NVIDIA GPU"),
     pytest.mark.parametrize(
         ("backend", "sampler"), [("unsloth", "vllm"), ("unsloth", "torch"), ("torch", "torch")]
     ),

@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 import art_unsloth as au
 from art_unsloth import extras
 from art_unsloth.backends import choice
-from art_unsloth.backends.hardware import Card
-from art_unsloth.diagnosis.packages import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
+from art_unsloth.backends.hardware import Gpu
+from art_unsloth.preflight.doctor.packages import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
 from tests.conftest import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -32,11 +32,11 @@ def test_doctor_knows_what_is_optional():
     assert versions(EXTRAS["examples"] + EXTRAS["test"]).keys() == FOR_EXAMPLES_AND_TESTS
 
 
-def test_a_card_without_the_gpu_extra_gets_its_install_command(monkeypatch, tmp_path):
+def test_a_gpu_without_the_gpu_extra_gets_its_install_command(monkeypatch, tmp_path):
     def missing(name):
         raise metadata.PackageNotFoundError(name)
 
-    monkeypatch.setattr(choice, "nvidia_cards", lambda: [Card("a card", 8, 8.6, "580")])
+    monkeypatch.setattr(choice, "nvidia_gpus", lambda: [Gpu("a GPU", 8, 8.6, "580")])
     monkeypatch.setattr(choice, "missing_build_tools", list)
     monkeypatch.setattr(choice.metadata, "version", missing)
     config = au.load_config("qwen-test")

@@ -12,14 +12,14 @@ from art_unsloth import teacher
 from art_unsloth.cli import commands
 from art_unsloth.config.files import preset_names
 from art_unsloth.config.schema import SECTIONS
+from art_unsloth.dashboard.services.run_list import read_run
 from art_unsloth.deploy.export.results import Exported
 from art_unsloth.envs.building import BUILT_IN_ENVS, BUILT_IN_TOOLS
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
+from art_unsloth.preflight.checking import Report
 from art_unsloth.rewards.building import BUILT_IN
 from art_unsloth.runs.folder import FORMAT_VERSION, RunFolder
-from art_unsloth.tasks import BUILT_IN_TASKS
-from art_unsloth.training.conducting import RunResult
-from art_unsloth.training.job import Report
-from art_unsloth.workbench.run_list import read_run
+from art_unsloth.training.run import RunResult
 from tests.conftest import ROOT
 from tests.runs_on_disk import read_json, read_rows, step_rows
 

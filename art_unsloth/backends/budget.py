@@ -6,6 +6,7 @@ from art_unsloth.backends.hardware import runs_on_cpu
 from art_unsloth.config import Config
 
 LARGEST_PASS = 4096  # tokens; a larger one gains no speed
+_EVALUATED_TOKENS = 2**14
 USUAL_SEQUENCES = 64  # Unsloth measured no cost in vLLM's memory up to here
 
 
@@ -24,3 +25,8 @@ class Budget:
             not runs_on_cpu(config.model.device) if asked == "auto" else asked,
             USUAL_SEQUENCES,
         )
+
+
+def evaluated_at_once(episode_tokens: int) -> int:
+    """For the portable sampler: fewer long episodes, or evaluation would decide what fits."""
+    return min(64, max(8, _EVALUATED_TOKENS // episode_tokens))

@@ -9,11 +9,11 @@ from art_unsloth.backends.hardware import (
     INSTALL_BUILD_TOOLS,
     MIN_COMPUTE_CAPABILITY,
     MIN_DRIVER,
-    Card,
+    Gpu,
     driver_failure,
     missing_build_tools,
-    nvidia_cards,
-    pin_cards,
+    nvidia_gpus,
+    pin_gpus,
 )
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError
@@ -21,7 +21,7 @@ from art_unsloth.extras import install_command
 
 USE_PORTABLE = "--set model.backend=torch takes the slower portable backend instead."
 USE_TORCH_SAMPLER = "--set model.sampler=torch trains without vLLM, and samples more slowly."
-_USE_CPU = "--set model.device=cpu trains without the card."
+_USE_CPU = "--set model.device=cpu trains without the GPU."
 
 
 @dataclass(frozen=True)
@@ -55,26 +55,26 @@ def _choose(config: Config) -> Choice:
             return Choice("torch", f"model.device is {model.device}")
         cause = f"The unsloth backend runs on CUDA, not on {model.device}."
         raise InputError(cause, f"Set it to auto. {USE_PORTABLE}", "model.device")
-    pin_cards()  # now, as the check goes on to run the user's code, which may start CUDA
-    card = _usable_card()
-    is_amd = Path("/dev/kfd").exists()  # ROCm's torch calls its cards cuda too
-    if not card and (model.backend == "unsloth" or (model.device == "cuda" and not is_amd)):
+    pin_gpus()  # now, as the check goes on to run the user's code, which may start CUDA
+    gpu = _usable_gpu()
+    is_amd = Path("/dev/kfd").exists()  # ROCm's torch calls its GPUs cuda too
+    if not gpu and (model.backend == "unsloth" or (model.device == "cuda" and not is_amd)):
         raise InputError(
-            "This needs an NVIDIA card, and nvidia-smi shows none.",
+            "This needs an NVIDIA GPU, and nvidia-smi shows none.",
             "Install the NVIDIA driver, or set it to auto.",
             "model.backend" if model.backend == "unsloth" else "model.device",
         )
     if model.backend == "torch":
         return Choice("torch", "model.backend asks for it")
-    if not card:
-        return Choice("torch", "no NVIDIA card was found")
-    _require_unsloth(config, card)
-    return Choice("unsloth", f"{card.name} was found")
+    if not gpu:
+        return Choice("torch", "no NVIDIA GPU was found")
+    _require_unsloth(config, gpu)
+    return Choice("unsloth", f"{gpu.name} was found")
 
 
 def wider_type_advice() -> str:
     """What to set when float16 overflows, in a form that this machine accepts."""
-    if any(not card.has_bfloat16 for card in nvidia_cards()[:1]):
+    if any(not gpu.has_bfloat16 for gpu in nvidia_gpus()[:1]):
         return (
             "If float16 overflows, set model.backend to torch and model.dtype to float32, "
             "as this GPU has no bfloat16."
@@ -82,23 +82,23 @@ def wider_type_advice() -> str:
     return "If model.dtype is float16, set it to bfloat16, which does not overflow."
 
 
-def _usable_card() -> Card | None:
-    """A card that is there and cannot be used is a problem, and no reason to take the CPU."""
-    card = next(iter(nvidia_cards()), None)
-    if card is None:
+def _usable_gpu() -> Gpu | None:
+    """A GPU that is there and cannot be used is a problem, and no reason to take the CPU."""
+    gpu = next(iter(nvidia_gpus()), None)
+    if gpu is None:
         if failure := driver_failure():
             fix = f"Restart the machine, or reinstall the driver. {_USE_CPU}"
             raise InputError(f"nvidia-smi fails: {failure}", fix, "model.device")
-    elif not card.is_supported:
-        cause = f"{card.name} is below compute capability {MIN_COMPUTE_CAPABILITY}."
-        raise InputError(cause, f"Use a newer card. {_USE_CPU}", "model.device")
-    elif card.has_old_driver:
+    elif not gpu.is_supported:
+        cause = f"{gpu.name} is below compute capability {MIN_COMPUTE_CAPABILITY}."
+        raise InputError(cause, f"Use a newer GPU. {_USE_CPU}", "model.device")
+    elif gpu.has_old_driver:
         fix = f"Install NVIDIA driver {MIN_DRIVER} or newer. {_USE_CPU}"
-        raise InputError(f"Driver {card.driver} cannot run CUDA 13.", fix, "model.device")
-    return card
+        raise InputError(f"Driver {gpu.driver} cannot run CUDA 13.", fix, "model.device")
+    return gpu
 
 
-def _require_unsloth(config: Config, card: Card) -> None:
+def _require_unsloth(config: Config, gpu: Gpu) -> None:
     model = config.model
     if tools := missing_build_tools():
         cause = f"Unsloth's kernels need {' and '.join(tools)}."
@@ -111,7 +111,7 @@ def _require_unsloth(config: Config, card: Card) -> None:
     if missing := own + [n for n in for_vllm if config.colocates_vllm and not _is_installed(n)]:
         otherwise = USE_PORTABLE if own else USE_TORCH_SAMPLER
         raise InputError(
-            f"{card.name} was found, but these are not installed: {', '.join(missing)}.",
+            f"{gpu.name} was found, but these are not installed: {', '.join(missing)}.",
             f"Run `{install_command('gpu')}`, on Linux or WSL2. {otherwise}",
             "model.backend" if own else "model.sampler",
         )

@@ -8,12 +8,8 @@ from typing import Protocol
 import torch
 
 from art_unsloth.backends.choice import wider_type_advice
-from art_unsloth.errors import RunError
+from art_unsloth.errors import OverflowedError
 from art_unsloth.types import Request, Sample, Sampling
-
-
-class OverflowedError(RunError):
-    """No token can be drawn."""
 
 
 class Drawing(Protocol):

@@ -17,7 +17,7 @@ import psutil
 
 GIB = 2**30
 VLLM_MIN_CONTEXT = 32  # for the guard's probes, however short the run's own episodes are
-# The pinned torch is built for CUDA 13, and has no kernels for older cards.
+# The pinned torch is built for CUDA 13, and has no kernels for older GPUs.
 MIN_COMPUTE_CAPABILITY = 7.5
 MIN_DRIVER = 580
 INSTALL_BUILD_TOOLS = "On Debian and Ubuntu: sudo apt install build-essential python3-dev"
@@ -25,7 +25,7 @@ _NO_DEVICES = 6  # nvidia-smi's exit status
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     memory_gib: float
     compute_capability: float
@@ -50,67 +50,67 @@ class _DriverError(Exception):
     pass
 
 
-def nvidia_cards(environment: Mapping[str, str] = os.environ) -> list[Card]:
-    """The cards that a process may use. A run takes the first.
+def nvidia_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
+    """The GPUs that a process may use. A run takes the first.
 
-    Cards that are too old come last. The others are in the order of CUDA_VISIBLE_DEVICES, or else
+    GPUs that are too old come last. The others are in the order of CUDA_VISIBLE_DEVICES, or else
     the largest comes first.
     """
-    cards = _all_cards()
+    gpus = _all_gpus()
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is None:
-        cards.sort(key=lambda card: (-round(card.memory_gib), -card.compute_capability))
+        gpus.sort(key=lambda gpu: (-round(gpu.memory_gib), -gpu.compute_capability))
     else:
         names = [name.strip() for name in visible.split(",") if name.strip()]
-        cards = [replace(card, id=n) for n in names for card in cards if _is_named(card, n)]
-    return sorted(cards, key=lambda card: not card.is_supported)
+        gpus = [replace(gpu, id=n) for n in names for gpu in gpus if _is_named(gpu, n)]
+    return sorted(gpus, key=lambda gpu: not gpu.is_supported)
 
 
-def showing(cards: Sequence[Card]) -> dict[str, str]:
-    """The variables with which CUDA sees these cards, in this order."""
-    # Left to itself, CUDA numbers the cards from the fastest down, and nvidia-smi by their slots.
-    ids = ",".join(dict.fromkeys(card.id for card in cards))
+def showing(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables with which CUDA sees these GPUs, in this order."""
+    # Left to itself, CUDA numbers the GPUs from the fastest down, and nvidia-smi by their slots.
+    ids = ",".join(dict.fromkeys(gpu.id for gpu in gpus))
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ids}
 
 
-def pin_cards() -> None:
-    """Makes CUDA number the cards as `nvidia_cards` does. CUDA reads this once, as it starts."""
-    if len(_all_cards()) > 1 and (cards := nvidia_cards()):
-        os.environ.update(showing(cards))
+def pin_gpus() -> None:
+    """Makes CUDA number the GPUs as `nvidia_gpus` does. CUDA reads this once, as it starts."""
+    if len(_all_gpus()) > 1 and (gpus := nvidia_gpus()):
+        os.environ.update(showing(gpus))
 
 
-def _all_cards() -> list[Card]:
+def _all_gpus() -> list[Gpu]:
     try:
-        rows = _rows(_list_cards(shutil.which("nvidia-smi")), 6)
+        rows = _rows(_list_gpus(shutil.which("nvidia-smi")), 6)
     except _DriverError:
         return []
     return [
-        Card(name, _number(mebibytes) / 1024, _number(capability), driver, index, uuid)
+        Gpu(name, _number(mebibytes) / 1024, _number(capability), driver, index, uuid)
         for index, uuid, name, mebibytes, capability, driver in rows
     ]
 
 
 def driver_failure() -> str | None:
-    """What nvidia-smi says, if it is installed and fails for another reason than having no card."""
+    """What nvidia-smi says, if it is installed and fails for another reason than having no GPU."""
     try:
         if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-            _list_cards(shutil.which("nvidia-smi"))
+            _list_gpus(shutil.which("nvidia-smi"))
     except _DriverError as error:
         return str(error)
     return None
 
 
-def free_memory_gib(card: Card) -> float:
+def free_memory_gib(gpu: Gpu) -> float:
     """Just now. 0 if the driver does not say."""
     with suppress(_DriverError):
         for _, uuid, mebibytes in _rows(_ask_driver(shutil.which("nvidia-smi"), "memory.free"), 3):
-            if uuid == card.uuid:
+            if uuid == gpu.uuid:
                 return _number(mebibytes) / 1024
     return 0.0
 
 
 @functools.cache
-def _list_cards(program: str | None) -> str:
-    """nvidia-smi can take seconds to wake an idle card. A failure is not remembered."""
+def _list_gpus(program: str | None) -> str:
+    """nvidia-smi can take seconds to wake an idle GPU. A failure is not remembered."""
     return _ask_driver(program, "name,memory.total,compute_cap,driver_version")
 
 
@@ -142,14 +142,14 @@ def missing_build_tools() -> list[str]:
     return ["a C compiler"] * (not has_compiler) + ["Python's headers"] * (not has_headers)
 
 
-def _is_named(card: Card, name: str) -> bool:
-    return name == card.id or card.uuid.startswith(name) or name.startswith("MIG-")
+def _is_named(gpu: Gpu, name: str) -> bool:
+    return name == gpu.id or gpu.uuid.startswith(name) or name.startswith("MIG-")
 
 
 def _number(text: str) -> float:
     try:
         return float(text)
-    except ValueError:  # "[N/A]", on cards that share the system's memory
+    except ValueError:  # "[N/A]", on GPUs that share the system's memory
         return 0.0
 
 
@@ -183,7 +183,7 @@ def has_other_gpu() -> bool:
 
 def runs_on_cpu(device: str) -> bool:
     """For a value of model.device."""
-    return device == "cpu" or (device == "auto" and not (nvidia_cards() or has_other_gpu()))
+    return device == "cpu" or (device == "auto" and not (nvidia_gpus() or has_other_gpu()))
 
 
 def cache_folder() -> Path:
@@ -206,5 +206,5 @@ def describe_hardware() -> dict[str, Any]:
         "system": platform.platform(),
         "cpu_cores": os.cpu_count(),
         "ram_gib": round(ram_gib(), 1),
-        "gpus": [{name: getattr(card, name) for name in shown} for card in nvidia_cards()],
+        "gpus": [{name: getattr(gpu, name) for name in shown} for gpu in nvidia_gpus()],
     }

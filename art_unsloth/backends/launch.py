@@ -9,7 +9,7 @@ import re
 import sys
 from dataclasses import dataclass
 
-from art_unsloth.backends.hardware import nvidia_cards, showing
+from art_unsloth.backends.hardware import nvidia_gpus, showing
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 
@@ -56,18 +56,18 @@ class Launch:
             cause = f"`{command}` runs in one process, and {self.processes} were started."
             raise InputError(cause, "Start it with plain python. Only `train` takes several.")
 
-    def claim_card(self, model: ModelSettings) -> None:
-        """Hide the other cards, so that everything below sees a machine with one."""
+    def claim_gpu(self, model: ModelSettings) -> None:
+        """Hide the other GPUs, so that everything below sees a machine with one."""
         if self.local_processes == 1 or model.device == "cpu" or "card" in _taken:
             return
-        cards = [card for card in nvidia_cards() if card.is_supported]
-        if not (count := len(cards)):
+        gpus = [gpu for gpu in nvidia_gpus() if gpu.is_supported]
+        if not (count := len(gpus)):
             return
         if count < self.local_processes:
-            cause = f"{self.local_processes} processes need a card each, and there are {count}."
+            cause = f"{self.local_processes} processes need a GPU each, and there are {count}."
             raise InputError(cause, f"Start {count}, as with --nproc-per-node {count}.")
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            cause = "CUDA was started before this process could pick its card."
+            cause = "CUDA was started before this process could pick its GPU."
             raise InputError(cause, "Do not use CUDA or import unsloth before au.train.")
-        os.environ.update(showing([cards[self.local_rank]]))
-        _taken["card"] = cards[self.local_rank].id
+        os.environ.update(showing([gpus[self.local_rank]]))
+        _taken["card"] = gpus[self.local_rank].id

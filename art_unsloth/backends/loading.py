@@ -1,41 +1,26 @@
-"""What the two backends have in common, and the one way to get either."""
+"""The one way to load either backend."""
 
 import atexit
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
 from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, describe
 from art_unsloth.model_files import name_and_revision
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Sampler, Transcript
+from art_unsloth.types import Sampler
 
 if TYPE_CHECKING:
-    from art_unsloth.backends.supervised import SupervisedTrainer
-    from art_unsloth.backends.trainer import EpisodeTrainer
-
-
-class Backend(Protocol):
-    model: Any  # a PEFT model whose only trainable parameters are its LoRA adapter
-    tokenizer: Any
-
-    @property
-    def sampler(self) -> Sampler: ...
-
-    def make_trainer(self, config: Config) -> "EpisodeTrainer": ...
-
-    def make_supervised_trainer(
-        self, config: Config, transcripts: Sequence[Transcript], steps: int
-    ) -> "SupervisedTrainer": ...
+    from art_unsloth.backends.backend import Backend
 
 
 def load_backend(
@@ -46,13 +31,13 @@ def load_backend(
     scratch: Path,
     cleanup: ExitStack | None = None,
     budget: Budget | None = None,
-) -> Backend:
+) -> "Backend":
     """`scratch` takes the files that the libraries insist on writing.
 
     A vLLM server that it starts ends with `cleanup`, or else with the process.
     """
     hush_libraries()
-    _require_the_checked_card(config)
+    _require_the_checked_gpu(config)
     budget = budget or Budget.unplanned(config, context_length)
     backend: Backend
     server_sampler = None
@@ -87,19 +72,19 @@ def load_backend(
     return backend
 
 
-def _require_the_checked_card(config: Config) -> None:
-    """A program that used CUDA before the run has fixed the cards' numbers for good."""
-    torch, cards, every = sys.modules.get("torch"), nvidia_cards(), nvidia_cards({})
+def _require_the_checked_gpu(config: Config) -> None:
+    """A program that used CUDA before the run has fixed the GPUs' numbers for good."""
+    torch, gpus, every = sys.modules.get("torch"), nvidia_gpus(), nvidia_gpus({})
     if len(every) < 2 or config.model.device not in ("auto", "cuda"):
         return
-    if not (cards and torch and torch.cuda.is_available()):
+    if not (gpus and torch and torch.cuda.is_available()):
         return
     taken = torch.cuda.get_device_properties(0)
-    if any(card.uuid.endswith(str(taken.uuid)) and card.uuid != cards[0].uuid for card in every):
+    if any(gpu.uuid.endswith(str(taken.uuid)) and gpu.uuid != gpus[0].uuid for gpu in every):
         raise InputError(
-            f"The run was checked for {cards[0].name}, but this program had already started "
+            f"The run was checked for {gpus[0].name}, but this program had already started "
             f"CUDA on {taken.name}.",
-            f"Start the program with CUDA_VISIBLE_DEVICES={cards[0].uuid} in its environment.",
+            f"Start the program with CUDA_VISIBLE_DEVICES={gpus[0].uuid} in its environment.",
             "model.device",
         )
 

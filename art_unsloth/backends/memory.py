@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.05
 
 
 def used_gib(device: torch.device) -> float:
-    """The whole card's, since torch's own counters miss what vLLM maps; else this process's."""
+    """The whole GPU's, since torch's own counters miss what vLLM maps; else this process's."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return (total - free) / GIB

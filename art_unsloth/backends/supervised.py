@@ -1,21 +1,15 @@
 """TRL's SFTTrainer, fed with the ids and the mask that the episode loop would have made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.trainer import (
-    Checkpointing,
-    CurrentSchedule,
-    FiniteGradients,
-    exact_arguments,
-)
+from art_unsloth.backends.trainer import Stepping, exact_arguments
 from art_unsloth.config import Config
 from art_unsloth.types import Transcript
 
@@ -39,7 +33,7 @@ def sft_arguments(config: Config, steps: int, scratch: Path, **hardware: Any) ->
     return exact_arguments(SFTConfig, config.grpo, scratch, update, hardware)
 
 
-class SupervisedTrainer(SFTTrainer, Checkpointing):
+class SupervisedTrainer(Stepping, SFTTrainer):
     def __init__(
         self, model: Any, tokenizer: Any, transcripts: Sequence[Transcript], arguments: SFTConfig
     ) -> None:
@@ -50,16 +44,13 @@ class SupervisedTrainer(SFTTrainer, Checkpointing):
                 args=arguments,
                 train_dataset=Dataset.from_list([_labelled(each) for each in transcripts]),
             )
-        self.remove_callback(PrinterCallback)
-        self.add_callback(FiniteGradients(self))
-        self.add_callback(CurrentSchedule())
+        self.take_over()
 
-    def run(
-        self, after_step: Callable[[int, dict[str, float]], None], checkpoint: Path | None = None
-    ) -> None:
-        """`after_step` may end the run by raising."""
-        self._after_step = after_step
-        self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    def update(self) -> dict[str, float]:
+        """One optimizer step on the next batch, inside `running`."""
+        metrics = self.take_step()
+        self._metrics["train"].clear()
+        return metrics
 
     def mean_logprob(self, transcript: Transcript) -> float:
         """Of the assistant's tokens."""
@@ -70,13 +61,6 @@ class SupervisedTrainer(SFTTrainer, Checkpointing):
             self.compute_loss_context_manager(),
         ):
             return -float(self.compute_loss(self.model, inputs))
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Transformers calls this after each optimizer step, and once at the end."""
-        if "loss" in logs:
-            metrics = {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
-            self._metrics["train"].clear()
-            self._after_step(self.state.global_step, metrics)
 
 
 def _labelled(transcript: Transcript) -> dict[str, list[int]]:

@@ -4,13 +4,16 @@ TRL, or Unsloth's rewrite of it, keeps the loss, the optimizer, the schedule and
 Unsloth rewrites GRPOTrainer as it is imported, so it must be imported before this module.
 """
 
+import contextvars
+import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import greenlet
 import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
@@ -19,6 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from art_unsloth.backends import adapter
 from art_unsloth.config.schema import GrpoSettings
+from art_unsloth.errors import NotFiniteError
 from art_unsloth.types import Rollout, Transcript, derive_seed
 
 Inputs = dict[str, Any]
@@ -81,22 +85,18 @@ def exact_arguments(
     for name, value in update.items():
         if getattr(arguments, name) != value:  # Unsloth drops or changes what it dislikes
             setattr(arguments, name, value)
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # a second card is not this process's to use
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # a second GPU is not this process's to use
     return arguments
 
 
 @dataclass(frozen=True)
-class Work:
+class Batch:
     """A step's backward passes, or one process's share of them."""
 
     step: int
     groups: list[list[Rollout]] | None  # what can teach; None goes over the last ones again
     tokens: int  # of the whole step, for the loss's divisor
     loss_scaler: dict[str, Any] | None  # float16's
-
-
-class NotFiniteError(Exception):
-    """Raised in place of an update, so the weights are still those of the step before."""
 
 
 class FiniteGradients(TrainerCallback):
@@ -113,17 +113,54 @@ class FiniteGradients(TrainerCallback):
             raise NotFiniteError
 
 
-class CurrentSchedule(TrainerCallback):
-    """A checkpoint holds its next step's rate, which is 0 at the end of a run now made longer."""
-
+class _PauseAtStart(TrainerCallback):
     def on_train_begin(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
+        # A checkpoint holds its next step's rate, which is 0 at the end of a run now made longer.
         if lr_scheduler.last_epoch > 0:
             lr_scheduler.last_epoch -= 1
             lr_scheduler.step()
+        _pause(None)
 
 
-class Checkpointing:
-    """For a Transformers trainer, whose own saving cannot be asked for between two steps."""
+def _pause(result: object) -> None:
+    caller = greenlet.getcurrent().parent
+    assert caller
+    caller.switch(result)
+
+
+class Stepping:
+    """Lets the caller own the loop of a Transformers trainer, which takes one step at a time.
+
+    Unsloth wraps `train()` in set-up and speed-ups of its own, so that method cannot be left out.
+    It runs as a greenlet instead, which is a coroutine on this same thread, and pauses before its
+    first step and after each one.
+    """
+
+    def take_over(self: Any) -> None:
+        self.remove_callback(PrinterCallback)
+        self.add_callback(FiniteGradients(self))
+        self.add_callback(_PauseAtStart())
+
+    @contextmanager
+    def running(self: Any, checkpoint: Path | None = None) -> Iterator[None]:
+        """Set up the optimizer and the schedule, as they were at the checkpoint."""
+        self._train = greenlet.greenlet(self.train)
+        self._train.gr_context = contextvars.copy_context()
+        self._train.switch(resume_from_checkpoint=checkpoint and str(checkpoint))
+        try:
+            yield
+            if self.control.should_training_stop:
+                self._train.switch()  # so that it frees what it holds
+        finally:
+            self._train.throw()
+
+    def take_step(self: Any) -> dict[str, float]:
+        return self._train.switch()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Transformers calls this after each optimizer step, and once at the end."""
+        if "loss" in logs:
+            _pause({name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")})
 
     def save_checkpoint(self: Any, folder: Path) -> None:
         adapter.save(self.model, folder)
@@ -133,7 +170,7 @@ class Checkpointing:
         self.state.save_to_json(str(folder / "trainer_state.json"))
 
 
-class EpisodeTrainer(GRPOTrainer, Checkpointing):
+class EpisodeTrainer(Stepping, GRPOTrainer):
     """The backends differ in how they compute log-probs, and in how they batch for it."""
 
     def __init__(
@@ -155,23 +192,28 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
                 train_dataset=placeholders,
                 reward_funcs=[_scored_elsewhere],
             )
-        self.remove_callback(PrinterCallback)
-        self.add_callback(FiniteGradients(self))
-        self.add_callback(CurrentSchedule())
+        self.take_over()
         self.beta = self.args.beta = grpo.beta
         self._reference = adapter.snapshot(model) if grpo.beta else {}
+        self._groups: list[list[Rollout]] | None = None
         self._passes: list[Inputs] = []
 
-    def run(
-        self,
-        play: Callable[[int], list[Rollout]],
-        after_step: Callable[[int, dict[str, float]], None],
-        checkpoint: Path | None = None,
-        backward: Callable[[Work], torch.Tensor] | None = None,
-    ) -> None:
-        """`play` gets the steps taken so far. Any of the three may end the run by raising."""
-        self._play, self._after_step, self._backward = play, after_step, backward or self.backward
-        self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    def update(
+        self, groups: list[list[Rollout]], backward: Callable[[Batch], torch.Tensor] | None = None
+    ) -> dict[str, float]:
+        """One optimizer step, inside `running`. The same list again goes over the same rollouts."""
+        teaching, tokens, scaler = None, 0, self.accelerator.scaler
+        if groups is not self._groups:
+            self._groups, teaching = groups, [self._teaching(group) for group in groups]
+            tokens = sum(sum(r.loss_mask) for group in groups for r in self._unmasked(group))
+        batch = Batch(self.state.global_step, teaching, tokens, scaler and scaler.state_dict())
+        self._next_backward = functools.partial(backward or self.backward, batch)
+        metrics, measured = self.take_step(), self.measured
+        wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1)
+        wanted += [*["kl"] * bool(self.beta), "sampler_gap"]
+        means = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
+        measured.clear()
+        return means | metrics
 
     @property
     def measured(self) -> dict[str, list[float]]:
@@ -195,6 +237,16 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         finally:
             self.temperature = own
 
+    def with_random_adapter(self, strength: float) -> AbstractContextManager[None]:
+        """Inside the block the model has a test adapter, which differs only by its strength."""
+        generator = torch.Generator().manual_seed(0)
+        weights = {
+            name: torch.randn(weight.shape, generator=generator, device="cpu")
+            * (strength if "lora_B" in name else weight.shape[1] ** -0.5)
+            for name, weight in adapter.parameters(self.model).items()
+        }
+        return adapter.swapped(self.model, weights)
+
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
         """The transcripts of each backward pass, in their order."""
         parts: list[list[Any]] = []
@@ -217,24 +269,18 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
         """From the loss's own layout to that of `completion_ids`."""
         return logprobs
 
-    def training_step(self, model: Any, _placeholders: Any, _count: Any = None) -> torch.Tensor:
-        self._prepared_model, step, size = model, self.state.global_step, self.grpo.num_generations
-        groups, tokens, scaler = None, 0, self.accelerator.scaler
-        if step % self.grpo.num_iterations == 0 or not self._step:
-            rollouts = self._play(step)
-            tokens = sum(sum(rollout.loss_mask) for rollout in self._unmasked(rollouts))
-            groups = [self._teaching(rollouts[i : i + size]) for i in range(0, len(rollouts), size)]
+    def training_step(self, *_: Any, **__: Any) -> torch.Tensor:
         self._step += 1
-        return self._backward(Work(step, groups, tokens, scaler and scaler.state_dict()))
+        return self._next_backward()
 
-    def backward(self, work: Work) -> torch.Tensor:
-        """Adds to the gradient, and returns the loss. Call it while `run` is under way."""
-        model = self._prepared_model
-        if work.loss_scaler:
-            self.accelerator.scaler.load_state_dict(work.loss_scaler)
-        if work.groups is not None:
-            self._prepare_passes([r for group in work.groups for r in group], work.tokens)
-        torch.manual_seed(derive_seed(self.grpo.seed, "dropout", work.step))
+    def backward(self, batch: Batch) -> torch.Tensor:
+        """Adds to the gradient, and returns the loss. Call it inside `running`."""
+        model = self.model_wrapped
+        if batch.loss_scaler:
+            self.accelerator.scaler.load_state_dict(batch.loss_scaler)
+        if batch.groups is not None:
+            self._prepare_passes([r for group in batch.groups for r in group], batch.tokens)
+        torch.manual_seed(derive_seed(self.grpo.seed, "dropout", batch.step))
         model.train()
         total = torch.zeros((), device=self.args.device)
         if not self._passes:  # a zero gradient, not none: AdamW's momentum must still move on
@@ -251,20 +297,6 @@ class EpisodeTrainer(GRPOTrainer, Checkpointing):
             total = total + loss.detach()
         self.current_gradient_accumulation_steps = 1
         return total.detach()
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Transformers calls this after each optimizer step, and once at the end."""
-        if "loss" not in logs:
-            return
-        measured = self.measured
-        wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1) + ["kl"] * bool(
-            self.beta
-        )
-        wanted.append("sampler_gap")
-        metrics = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
-        metrics |= {name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")}
-        measured.clear()
-        self._after_step(self.state.global_step, metrics)
 
     def _prepare_passes(self, rollouts: list[Rollout], tokens: int) -> None:
         self._passes = [self._tensors(part) for part in self.split(rollouts)]

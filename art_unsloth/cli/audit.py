@@ -2,11 +2,11 @@
 
 import click
 
-from art_unsloth import dispatch
-from art_unsloth.audit import Audit
+from art_unsloth import api
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import aligned, chatter_to_stderr
 from art_unsloth.errors import excerpt
+from art_unsloth.preflight.audit import Audit
 from art_unsloth.runs.files import to_json
 
 
@@ -25,7 +25,7 @@ from art_unsloth.runs.files import to_json
 def audit(shared: SharedOptions, sample: int, as_json: bool) -> None:
     """Try to cheat the rewards, before a model does."""
     with chatter_to_stderr():
-        report = dispatch.audit(shared.load(), sample)
+        report = api.audit_settings(shared.load(), sample)
     click.echo(to_json(report.as_dict(), indent=2) if as_json else describe_audit(report))
     click.get_current_context().exit(0 if report.ok else 1)
 

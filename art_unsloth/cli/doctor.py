@@ -1,4 +1,4 @@
-"""The command that examines the installation and the card."""
+"""The command that examines the installation and the GPU."""
 
 import dataclasses
 import itertools
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import click
 
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr
-from art_unsloth.diagnosis.finding import Finding
-from art_unsloth.diagnosis.installation import examine
-from art_unsloth.diagnosis.self_test import self_test
+from art_unsloth.preflight.doctor.finding import Finding
+from art_unsloth.preflight.doctor.installation import examine
+from art_unsloth.preflight.doctor.self_test import self_test
 
 
 @click.command()
@@ -19,7 +19,7 @@ from art_unsloth.diagnosis.self_test import self_test
 @shared_options
 def doctor(shared: SharedOptions, gpu: bool) -> None:
     """Check versions, driver and bitsandbytes."""
-    findings, problems = itertools.chain(examine(), _try_card(shared) if gpu else ()), 0
+    findings, problems = itertools.chain(examine(), _try_gpu(shared) if gpu else ()), 0
     while finding := _quietly_next(findings):  # printed as they come, as a later stage may crash
         click.echo(f"{finding.status:8}{finding.subject}: {finding.detail}")
         if finding.fix:
@@ -34,12 +34,12 @@ def _quietly_next(findings: Iterator[Finding]) -> Finding | None:
         return next(findings, None)
 
 
-def _try_card(shared: SharedOptions) -> Iterator[Finding]:
+def _try_gpu(shared: SharedOptions) -> Iterator[Finding]:
     if not (shared.preset or shared.config):
         shared = dataclasses.replace(shared, preset="qwen-test")
     config = shared.load()
-    if config.model.device == "auto" and not nvidia_cards():
+    if config.model.device == "auto" and not nvidia_gpus():
         fix = "Install the NVIDIA driver, or name another device, as in --set model.device=cpu."
-        yield Finding("self-test", "problem", "There is no NVIDIA card to test.", fix)
+        yield Finding("self-test", "problem", "There is no NVIDIA GPU to test.", fix)
     else:
         yield from self_test(config)

@@ -12,8 +12,13 @@ from art_unsloth.deploy.comparison import compare_models
 from art_unsloth.errors import excerpt
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.trained import Trained
+from art_unsloth.training.evaluation.verdict import (
+    Comparison,
+    describe_conditions,
+    describe_gain,
+    figures,
+)
 from art_unsloth.training.terminal import as_plain_text
-from art_unsloth.training.verdict import Comparison, describe_conditions, describe_gain, figures
 from art_unsloth.types import Decoding
 
 _TASKS_SHOWN = 5

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from art_unsloth.api import kind_of
 from art_unsloth.config import Config
 from art_unsloth.config.files import absolute_path, preset_names
 from art_unsloth.config.loading import Source, assemble, parse_assignment
-from art_unsloth.dispatch import kind_of
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.types import Kind
 

@@ -8,11 +8,15 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from art_unsloth.errors import excerpt
+from art_unsloth.preflight.checking import Report
 from art_unsloth.testtime.reporting import conclusions, problem_table
-from art_unsloth.training.conducting import RunResult, program_name
-from art_unsloth.training.job import Report
-from art_unsloth.training.terminal import as_plain_text
-from art_unsloth.training.verdict import describe_conditions, describe_gain, describe_retention
+from art_unsloth.training.evaluation.verdict import (
+    describe_conditions,
+    describe_gain,
+    describe_retention,
+)
+from art_unsloth.training.run import RunResult
+from art_unsloth.training.terminal import as_plain_text, program_name
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from art_unsloth.runs.trained import Trained
     "--backend",
     type=click.Choice(["auto", "vllm", "torch"]),
     default="auto",
-    help="auto takes vllm on an NVIDIA card.",
+    help="auto takes vllm on an NVIDIA GPU.",
 )
 @click.option(
     "--context-length",

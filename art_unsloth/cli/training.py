@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from art_unsloth import dispatch
+from art_unsloth import api
 from art_unsloth.backends.launch import Launch
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import (
@@ -19,18 +19,18 @@ from art_unsloth.cli.output import (
 from art_unsloth.config import Config
 from art_unsloth.data.sources import load_completions
 from art_unsloth.envs.live import EnvSpec
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.errors import InputError, collecting
 from art_unsloth.model_files import is_at_hand
+from art_unsloth.preflight.checking import Report
+from art_unsloth.preflight.preview import preview
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.testtime.verifying import verify_references
-from art_unsloth.training import workload
-from art_unsloth.training.job import Report
-from art_unsloth.training.preview import preview
+from art_unsloth.training.job import workload
+from art_unsloth.training.job.transcripts import read_conversations
 from art_unsloth.training.terminal import as_plain_text
-from art_unsloth.training.transcripts import read_conversations
 from art_unsloth.types import Kind, Task
 
 _force_option = click.option(
@@ -92,7 +92,7 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) ->
     with chatter_to_stderr():
         base = folder.config_source() if folder else None
         config, found = shared.assemble(base, folder.kind if folder else kind)
-        result = dispatch.run(
+        result = api.run_job(
             kind, config, output_dir=shared.output_dir, resume=folder, found=found, force=force
         )
     if not Launch.current().rank:
@@ -102,7 +102,7 @@ def _run(kind: Kind, shared: SharedOptions, resume: Path | None, force: bool) ->
 @click.command()
 @shared_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--vram", type=float, metavar="GIB", help="Plan for a card with this much memory.")
+@click.option("--vram", type=float, metavar="GIB", help="Plan for a GPU with this much memory.")
 @click.option("--fit", is_flag=True, help="Propose the smallest changes that fit.")
 def check(shared: SharedOptions, as_json: bool, vram: float | None, fit: bool) -> None:
     """Find every problem and its fix, and plan the memory, with no weights loaded."""
@@ -111,7 +111,7 @@ def check(shared: SharedOptions, as_json: bool, vram: float | None, fit: bool) -
             config, found = shared.assemble()
             with collecting(found):
                 RunFolder.fresh(shared.output_dir, config.name)
-            report = dispatch.check(config, found=found, vram=vram, fit=fit)
+            report = api.check_settings(config, found=found, vram=vram, fit=fit)
     except InputError as unreadable:
         if as_json:
             click.echo(to_json(Report(unreadable.problems).as_dict(), indent=2))
@@ -128,10 +128,10 @@ def tasks(shared: SharedOptions, transcripts: bool) -> None:
     rows: Iterable[dict[str, object]]
     with chatter_to_stderr():
         if transcripts:
-            written = read_conversations(shared.load(kind="sft"), workload.NOTHING_GIVEN)
+            written = read_conversations(shared.load(kind="sft"), workload.NO_OBJECTS)
             rows = ({"messages": each.messages, "tools": each.tools} for each in written)
         else:
-            config = dispatch.with_tasks(shared.load())
+            config = api.with_tasks(shared.load())
             read = workload.read_training_tasks(config)
             if config.data.train_name not in BUILT_IN_TASKS:
                 print(*describe_first_task(_preview(config, read)), sep="\n")
@@ -159,7 +159,7 @@ def _preview(config: Config, read: list[Task]) -> dict[str, Any]:
 def score(shared: SharedOptions, file: Path) -> None:
     """Score rows of prompt, completion and answer with the rewards."""
     with chatter_to_stderr():
-        config = dispatch.with_tasks(shared.load())
+        config = api.with_tasks(shared.load())
         rollouts = load_completions(file, config.data)
         workload.score_completions(config, rollouts)
     for rollout in rollouts:

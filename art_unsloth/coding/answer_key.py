@@ -15,7 +15,7 @@ from art_unsloth.coding.comparing import brief
 from art_unsloth.coding.examples import shown_in
 from art_unsloth.coding.problems import Case, Problem, Rule, Unknown
 from art_unsloth.coding.programs import agrees, run_program
-from art_unsloth.sandbox import Outcome, Sandbox, values
+from art_unsloth.coding.sandbox import Outcome, Sandbox, values
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from art_unsloth.coding.problems import Rule
-from art_unsloth.sandbox.values import Opaque
+from art_unsloth.coding.sandbox.values import Opaque
 
 _NUMBER = int | float | complex
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

@@ -14,6 +14,7 @@ from art_unsloth.coding.cells import inputs_in, items_in, read_json, tests_in
 from art_unsloth.coding.comparing import brief
 from art_unsloth.coding.problems import Case, Problem, Statement, Suites
 from art_unsloth.coding.programs import program_in
+from art_unsloth.coding.sandbox import values
 from art_unsloth.coding.statements import (
     callee_in,
     function_asserted,
@@ -23,7 +24,6 @@ from art_unsloth.coding.statements import (
 from art_unsloth.data.layout import find_columns
 from art_unsloth.data.rows import Row, is_blank
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.sandbox import values
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from art_unsloth.coding.answer_key import AnswerKeys, Entry, Key
 from art_unsloth.coding.comparing import brief
 from art_unsloth.coding.problems import Case, Problem, Statement
 from art_unsloth.coding.programs import passes_example, program_in, run_program
-from art_unsloth.sandbox import Outcome, Sandbox
+from art_unsloth.coding.sandbox import Outcome, Sandbox
 from art_unsloth.types import Score
 
 logger = logging.getLogger(__name__)

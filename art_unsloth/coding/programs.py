@@ -9,8 +9,8 @@ from typing import Any
 from art_unsloth.coding.comparing import same_output, same_value
 from art_unsloth.coding.problems import Case, Rule, Statement
 from art_unsloth.coding.replies import Block, Code, code_in, leading_code, readings
+from art_unsloth.coding.sandbox import Outcome, Sandbox
 from art_unsloth.coding.trimming import IMPORTS, bound_names, is_stub, without_trials
-from art_unsloth.sandbox import Outcome, Sandbox
 
 _CLASS = "Solution"  # LeetCode's problems ask for a method of it
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.M)

@@ -73,7 +73,7 @@ def code_in(block: Block, may_cut: bool) -> Code | None:
 
 
 def leading_code(text: str, may_cut: bool = True) -> Code | None:
-    """Only whole top-level statements are cut, so a broken function is never mended."""
+    """Only whole top-level statements are cut, so a broken function is never fixed."""
     lines = text.split("\n")
     for _ in range(_MOST_CUTS if may_cut else 1):
         source = "\n".join(lines)

@@ -27,7 +27,7 @@ class ModelSettings(Section):
     load_in_4bit: bool | Literal["auto"] = True
     """Hold the frozen weights in 4 bits (NF4). auto takes the faster 16 bits when they fit."""
     backend: Literal["auto", "unsloth", "torch"] = "auto"
-    """auto takes unsloth on an NVIDIA card and torch elsewhere."""
+    """auto takes unsloth on an NVIDIA GPU and torch elsewhere."""
     sampler: Literal["auto", "vllm", "torch"] = "auto"
     """What writes the replies. auto takes vllm on the unsloth backend; torch needs no vLLM."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
@@ -39,7 +39,7 @@ class ModelSettings(Section):
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute activations to save memory. auto does so only when the memory plan needs it."""
     gpu_memory_utilization: Float | None = Field(default=None, gt=0, le=1)
-    """The share of the card that vLLM may take. Unset, Unsloth picks it for the card."""
+    """The share of the GPU that vLLM may take. Unset, Unsloth picks it for the GPU."""
     max_seq_length: Int | None = Field(default=None, ge=2)
     """Tokens of prompt and completion together. Unset, it is sized for the longest prompt."""
 
@@ -116,11 +116,11 @@ class GrpoSettings(Section):
     vllm_mode: Literal["colocate", "server"] = "colocate"
     """Sample in the trainer's process, or from a dedicated vLLM server."""
     vllm_server_base_url: str | None = None
-    """A running server, such as http://sampler:8000. Unset, one is started on a second card."""
+    """A running server, such as http://sampler:8000. Unset, one is started on a second GPU."""
     vllm_server_timeout: Float = Field(default=240.0, gt=0, le=86400)
     """Seconds for which an outage of the server is retried, before the run saves and stops."""
     vllm_server_gpu: Int = Field(default=1, ge=0)
-    """The card to start the server on, counted among the visible ones. The trainer has 0."""
+    """The GPU to start the server on, counted among the visible ones. The trainer has 0."""
     vllm_adapter_dir: str | None = Field(default=None, min_length=1)
     """A folder that the server can read, for the adapters. Unset, it is a temporary one."""
     vllm_server_adapter_dir: str | None = Field(default=None, min_length=1)
@@ -249,7 +249,15 @@ class EnvSettings(Section):
     max_result_length: Int = Field(default=2000, ge=20)
     """Characters of a tool's result that the model is shown."""
     parallel_tools: bool = True
-    """Off, tools run one at a time on the main thread, and only async ones time out."""
+    """Turning this off is the same as turning on env.serial."""
+    serial: bool = False
+    """Run your environment, tools and rewards one call at a time, on the main thread."""
+    timeout: Float = Field(default=300.0, gt=0, le=86400)
+    """Seconds that one call of your environment or reward may take before it goes unscored."""
+
+    @property
+    def is_serial(self) -> bool:
+        return self.serial or not self.parallel_tools
 
 
 class RewardSettings(Section):
@@ -276,7 +284,7 @@ class JudgeSettings(Section):
     api_key_env: str | None = None
     """The variable with the endpoint's key. Unset, only OpenAI itself gets OPENAI_API_KEY."""
     device: str = "cpu"
-    """Where a judge without base_url runs. The CPU leaves the card to training."""
+    """Where a judge without base_url runs. The CPU leaves the GPU to training."""
     temperature: Float | None = Field(default=0.0, ge=0, le=2)
     """For an endpoint. null leaves it out, for models that refuse one."""
     max_tokens: Int = Field(default=512, ge=16)
@@ -287,6 +295,8 @@ class JudgeSettings(Section):
     """Seconds that one try of a call to an endpoint may take."""
     max_retries: Int = Field(default=3, ge=0, le=100)
     """Further tries after a timeout, a 429 or a server error."""
+    max_wait: Float = Field(default=300.0, ge=0)
+    """Seconds to wait for an endpoint that is still busy or down after those further tries."""
 
 
 class SandboxSettings(Section):

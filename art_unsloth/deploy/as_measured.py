@@ -12,9 +12,9 @@ from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.step_log import read_rows
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.decoding import choose_decoding, evaluation_length
-from art_unsloth.training.transcripts import read_conversations
-from art_unsloth.training.workload import NOTHING_GIVEN
+from art_unsloth.training.job.context import choose_decoding, evaluation_length
+from art_unsloth.training.job.transcripts import read_conversations
+from art_unsloth.training.job.workload import NO_OBJECTS
 from art_unsloth.types import Decoding
 
 _LOOKED_AT = 256
@@ -47,7 +47,7 @@ def own_conversations(trained: Trained, config: Config) -> list[Conversation]:
     if logged := list(itertools.islice(_logged(trained), _LOOKED_AT)):
         return logged
     with suppress(InputError):
-        return read_conversations(config, NOTHING_GIVEN)[:_LOOKED_AT]
+        return read_conversations(config, NO_OBJECTS)[:_LOOKED_AT]
     return []
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,8 +14,9 @@ from art_unsloth.envs.python import python_tool
 from art_unsloth.envs.tools import Tool, by_name
 from art_unsloth.envs.trl_style import TrlEnv
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.threads import settle
 from art_unsloth.types import Env
-from art_unsloth.user_code import describe_failure, load_object, settle, split_reference
+from art_unsloth.user_code import describe_failure, load_object, split_reference
 
 Function = Callable[..., Any]
 DEFAULT_TURNS = 8
@@ -99,7 +99,6 @@ def _users_env(found: Any, options: dict[str, Any]) -> EnvSpec:
             factories[name],
             env.max_turns or DEFAULT_TURNS,
             is_users=True,
-            has_own_tools=bool(inspect.getattr_static(env, "tools")),
             has_return=has_return,
         )
     return EnvSpec(
@@ -107,7 +106,6 @@ def _users_env(found: Any, options: dict[str, Any]) -> EnvSpec:
         functools.partial(TrlEnv, factories if isinstance(found, Mapping) else factories[name]),
         DEFAULT_TURNS,
         is_users=True,
-        has_own_tools=True,
         has_return=any(hasattr(each, "get_reward") for each in trials),
     )
 
@@ -117,7 +115,7 @@ def _try(name: str, factory: Callable[[], Any]) -> Any:
         instance = factory()
     except (Exception, SystemExit) as error:
         cause = f"The environment {name!r} cannot be made: {describe_failure(error)}"
-        raise InputError(cause, "Mend it. Its arguments come from env.options.") from error
+        raise InputError(cause, "Fix it. Its arguments come from env.options.") from error
     if not callable(getattr(instance, "reset", None)):
         raise InputError(f"The environment {name!r} has no reset().", "Subclass au.Env.")
     with suppress(Exception):  # its close() may count on a reset() before it

@@ -1,11 +1,9 @@
 """Any Gymnasium environment with discrete actions, as a conversation."""
 
-import asyncio
 import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gymnasium
@@ -21,8 +19,6 @@ from art_unsloth.types import Env, Message, Reward, Rollout, Step, Task
 from art_unsloth.user_code import describe_failure, load_object, split_reference
 
 _DEFAULT_TURNS = 16
-# Not the loop's own threads: the teacher's client needs those while every move waits for it.
-_MOVERS = ThreadPoolExecutor(16, "gym-move")
 
 
 class GymOptions(Section):
@@ -59,25 +55,18 @@ class Game(Env):
             return [*task.prompt[:-1], {"role": "user", "content": f"{task.question}\n\n{opening}"}]
         return [*task.prompt, {"role": "user", "content": opening}]
 
-    def step(self, reply: Message) -> Any:
+    def step(self, reply: Message) -> Step:
         action = read_action(reply["content"], self._narration.actions)
         if action is None:
             self.invalid_actions += 1
             return Step(self._request)
-        return self._move_on_a_thread(action) if self._has_teacher else self._move(action)
-
-    def close(self) -> None:
-        self.game.close()
-
-    async def _move_on_a_thread(self, action: int) -> Step:
-        """So that a step's questions to the teacher are in flight together."""
-        return await asyncio.get_running_loop().run_in_executor(_MOVERS, self._move, action)
-
-    def _move(self, action: int) -> Step:
         observation, reward, terminated, truncated, info = self.game.step(action)
         own = info["reward_env"] if self._has_teacher else float(reward)
         self.shaping += float(reward) - own
         return Step(str(self._narration.describe(observation)), own, bool(terminated or truncated))
+
+    def close(self) -> None:
+        self.game.close()
 
 
 def read_action(reply: str, actions: dict[int, str]) -> int | None:
@@ -125,7 +114,7 @@ def _from_game(name: str, measure: Callable[[Game], float], weight: float) -> Re
     def score(group: list[Rollout]) -> list[float | None]:
         return [measure(each.env) if isinstance(each.env, Game) else None for each in group]
 
-    return Reward(name, score, weight)
+    return Reward(name, score, weight, is_built_in=True)
 
 
 def _validated(written: dict[str, Any]) -> GymOptions:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.config import Config
-from art_unsloth.sandbox import Sandbox
 
 
 def python_tool(config: Config) -> Callable[[str], str]:

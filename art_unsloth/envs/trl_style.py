@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from art_unsloth.errors import InputError, suggest
+from art_unsloth.threads import settle
 from art_unsloth.types import Env, Message, Task, as_messages, spelling_of
-from art_unsloth.user_code import settle
 
 Factory = Callable[[], Any]
 

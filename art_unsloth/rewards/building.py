@@ -18,7 +18,6 @@ from art_unsloth.config.schema import (
     SandboxSettings,
 )
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
-from art_unsloth.llm.judge import Judge
 from art_unsloth.rewards.builtin.classifier import reward_model
 from art_unsloth.rewards.builtin.code import code
 from art_unsloth.rewards.builtin.correctness import correctness
@@ -28,6 +27,7 @@ from art_unsloth.rewards.builtin.length import length
 from art_unsloth.rewards.builtin.qualities import helpfulness, safety
 from art_unsloth.rewards.builtin.tool_usage import tool_usage
 from art_unsloth.rewards.functions import from_trl_function, reward
+from art_unsloth.rewards.judges.judge import Judge
 from art_unsloth.types import Reward, Rollout, Task
 from art_unsloth.user_code import load_object, split_reference
 
@@ -65,6 +65,7 @@ def build_rewards(
     own: Sequence[RewardSource] = (),
     judge: JudgeSettings | None = None,
     sandbox: SandboxSettings | None = None,
+    max_judge_failures: int = 0,
 ) -> list[Reward]:
     """`tasks` is None if they could not be read; what depends on them is then not checked.
 
@@ -74,7 +75,7 @@ def build_rewards(
         cause = f"{excerpt(sources)} is not a list of rewards."
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
-    get_judge = functools.cache(lambda: Judge.of(judge or JudgeSettings()))  # only if needed
+    get_judge = functools.cache(lambda: Judge.of(judge or JudgeSettings(), max_judge_failures))
     # What a built-in reward gets by naming it as a parameter. These are not the user's options.
     supplied = {"get_judge": get_judge, "sandbox": sandbox or SandboxSettings(), "tasks": tasks}
     rewards: list[Reward] = []
@@ -167,7 +168,7 @@ def _built_in(
     made = factory(**_checked_options(parameters, settings), **wanted)
     built = made if isinstance(made, Reward) else reward(made)
     span = None if settings.use in (ENV, "reward_model") else 1.0
-    return dataclasses.replace(built, name=settings.use, span=span)
+    return dataclasses.replace(built, name=settings.use, span=span, is_built_in=True)
 
 
 def _checked_options(

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from art_unsloth.errors import InputError, excerpt, suggest
+from art_unsloth.threads import gathered
 from art_unsloth.types import Reward, Rollout, name_key
-from art_unsloth.user_code import gathered
 
 # What TRL hands to a reward function beside the data set's columns.
 _TRL_ARGUMENTS = (
@@ -38,7 +38,8 @@ def reward(
     def score_each(group: list[Rollout], **options: Any) -> Any:
         return gathered([function(rollout, **options) for rollout in group])
 
-    return Reward(name or _name_of(function), score_each, weight, is_async=_is_async(function))
+    name, is_async = name or _name_of(function), _is_async(function)
+    return Reward(name, score_each, weight, is_async=is_async, scores_singly=True)
 
 
 def group_reward(

@@ -1,102 +1,104 @@
 """The one scorer, for training, evaluation and the `score` command alike."""
 
-import inspect
-import itertools
+import functools
 import math
 import statistics
-from collections.abc import Awaitable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from art_unsloth.errors import ExplainedError, InputError, excerpt
-from art_unsloth.rewards.main_thread import share_math_verify
-from art_unsloth.types import Reward, Rollout, Score
-from art_unsloth.user_code import (
-    KEEP_ON_MAIN_THREAD,
-    begin,
-    describe_failure,
-    gathered,
-    is_thread_bound,
-)
+from art_unsloth.config.schema import EnvSettings
+from art_unsloth.errors import InputError, excerpt
+from art_unsloth.threads import Worker, lasting_worker, together
+from art_unsloth.types import Reward, Rollout, Score, derive_seed
+from art_unsloth.user_code.calling import Caller, CallError, call_built_in
 
 Group = Sequence[Rollout]
+Groups = list[list[Rollout]]
 
 DEAD_SPREAD = 1e-6
 _LARGEST_SCORE = 1e100  # sys.float_info.max is meant as infinity, and overflows a sum
 _STD_FLOOR = 1e-4  # as in TRL
 
 
-def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
-    """Fill in each rollout's scores, reasons and total. One that ended in an error is unscored."""
-    playable: list[Group] = [
-        kept for group in groups if (kept := [r for r in group if not r.error])
-    ]
-    for rollout in itertools.chain(*groups):
+def score_groups(groups: Sequence[Group], rewards: Sequence[Reward], serial: bool = False) -> None:
+    """For rollouts that are not being played. A reward that fails raises at once."""
+    caller = Caller(EnvSettings().timeout, serial, on_main=True)
+    caller.run(lambda: together(score_group(group, rewards, caller) for group in groups))
+
+
+async def score_group(
+    group: Group,
+    rewards: Sequence[Reward],
+    caller: Caller,
+    threads: Sequence[Worker] = (),
+    seed: int | None = None,
+) -> None:
+    """Fill in each rollout's scores, reasons and total. One that ended in an error is unscored.
+
+    In a run, a reward uses its episode's own thread among `threads`, and its failure costs only
+    that episode.
+    """
+    playable = [place for place, rollout in enumerate(group) if not rollout.error]
+    found: dict[tuple[str, int], float | None] = {}
+
+    async def score(reward: Reward, places: list[int]) -> None:
+        own, name = [group[place] for place in places], f"the reward {reward.name}"
+        call = functools.partial(reward.function, list(own))
+        where = f"The reward {reward.name!r} failed on the task {own[0].task.label}"
+        try:
+            with caller.blaming(name, where, "Fix it, or return None where it cannot score."):
+                if reward.is_built_in:
+                    result = await call_built_in(call)
+                else:
+                    thread = threads[places[0]] if threads else lasting_worker()
+                    own_seed = None if seed is None else derive_seed(seed, name, places)
+                    result = await caller.call(name, call, thread, own_seed, reward.timeout)
+                keys = [(reward.name, place) for place in places]
+                found.update(zip(keys, _scores(result, len(own)), strict=True))
+        except CallError as error:
+            if reward.is_built_in or not threads:
+                raise
+            for rollout in own:
+                rollout.fail(error.problems[0].cause)
+
+    async def in_order(some: Sequence[Reward]) -> None:
+        for reward in some if playable else ():
+            is_split = reward.scores_singly and not reward.is_built_in
+            parts = [[place] for place in playable] if is_split else [playable]
+            await together(score(reward, places) for places in parts)
+
+    for rollout in group:
         rollout.scores |= dict.fromkeys(reward.name for reward in rewards)
-    if any(reward.is_async and not reward.model for reward in rewards):
-        share_math_verify()
-    # Async rewards are started first, for all the groups at once, and wait while the others work.
-    begun: dict[str, Future[Any]] = {}
-    try:
-        for reward in sorted(rewards, key=lambda each: not (each.is_async or each.model)):
-            begun[reward.name] = begin(gathered([_call(reward, group) for group in playable]))
-        finished = {name: future.result() for name, future in begun.items()}
-    finally:
-        for future in begun.values():
-            future.cancel()
-    for reward in rewards:
-        for group, result in zip(playable, finished[reward.name], strict=True):
-            for rollout, score in zip(group, _scores(result, reward, group), strict=True):
-                is_scored = score is not None and not math.isnan(score)
-                rollout.scores[reward.name] = float(score or 0) if is_scored else None
-                if isinstance(score, Score) and score.reason:
-                    rollout.reasons[reward.name] = score.reason
-    for group in groups:
-        add_up(group, rewards)
+    # Those that wait start at once. The others keep their order, as one may prepare the next.
+    waiting = [reward for reward in rewards if reward.is_async or reward.model]
+    others = [reward for reward in rewards if reward not in waiting]
+    await together(map(in_order, [*([reward] for reward in waiting), others]))
+    for place, rollout in enumerate(group):
+        for reward in () if rollout.error else rewards:
+            value = found[reward.name, place]
+            rollout.scores[reward.name] = (
+                None if value is None or math.isnan(value) else value + 0.0
+            )
+            if isinstance(value, Score) and value.reason:
+                rollout.reasons[reward.name] = value.reason
+    add_up(group, rewards)
 
 
-def _call(reward: Reward, group: Group) -> Any:
-    async def finish(pending: Awaitable[Any]) -> Any:
-        with _blaming(reward, group):
-            return await pending
-
-    with _blaming(reward, group):
-        result = reward.function(list(group))
-    return finish(result) if inspect.isawaitable(result) else result
-
-
-@contextmanager
-def _blaming(reward: Reward, group: Group) -> Iterator[None]:
-    try:
-        yield
-    except ExplainedError:
-        raise
-    except (Exception, SystemExit) as error:
-        fix = "Mend it, or return None for a rollout that it cannot score."
-        fix = KEEP_ON_MAIN_THREAD if is_thread_bound(error) else fix
-        raise _failure(reward, group, f"raised {describe_failure(error)}", fix) from error
-
-
-def _failure(reward: Reward, group: Group, what: str, fix: str) -> InputError:
-    return InputError(f"The reward {reward.name!r} {what} on the task {group[0].task.label}.", fix)
-
-
-def _scores(result: Any, reward: Reward, group: Group) -> list[float | None]:
+def _scores(result: Any, count: int) -> list[float | None]:
     """For each rollout a finite number, or None or NaN for unscored."""
     values = result.tolist() if hasattr(result, "tolist") else result
     is_list = isinstance(values, list | tuple)
-    if not is_list or len(values) != len(group):
+    if not is_list or len(values) != count:
         got = f"a list of {len(values)}" if is_list else excerpt(values)
         fix = "Return a list with a score for each, or score one rollout under @au.reward."
-        raise _failure(reward, group, f"returned {got} for a group of {len(group)}", fix)
+        raise InputError(f"it returned {got} for a group of {count}", fix)
     scores = []
     for value in values:
         try:
             scores.append(_as_score(value))
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is torch's
             fix = "Return a finite number, or None for unscored."
-            raise _failure(reward, group, f"returned {excerpt(value)}", fix) from error
+            raise InputError(f"it returned {excerpt(value)}", fix) from error
     return scores
 
 

@@ -80,7 +80,7 @@ class ChatFormat:
             )
         except jinja2.TemplateSyntaxError as error:
             cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
-            raise InputError(cause, "Mend the template.", "model.name") from error
+            raise InputError(cause, "Fix the template.", "model.name") from error
 
     @property
     def thinks(self) -> bool:
@@ -170,7 +170,7 @@ class ChatFormat:
         text = self._render([*exchange, *following], add_generation_prompt)
         if _REPLY not in text:
             cause = "The model's chat template leaves out the assistant's earlier replies."
-            raise InputError(cause, "Mend the template.", "model.name")
+            raise InputError(cause, "Fix the template.", "model.name")
         return text.partition(_REPLY)[2]
 
     def _find_end_of_turn(self) -> int:

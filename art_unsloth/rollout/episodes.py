@@ -1,14 +1,16 @@
-"""The episode loop. The ids that were sampled are kept as they are, and never encoded again."""
+"""Playing episodes. The ids that were sampled are kept as they are, and never encoded again."""
 
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from art_unsloth.envs.live import EnvSpec, LiveEnv, run_steps, run_tools
-from art_unsloth.rewards.scoring import score_groups
+from art_unsloth.envs.live import EnvSpec, LiveEnv
+from art_unsloth.rewards.scoring import score_group
+from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.threads import together
 from art_unsloth.types import (
     Message,
     Request,
@@ -24,10 +26,12 @@ from art_unsloth.types import (
     as_messages,
     derive_seed,
 )
+from art_unsloth.user_code.calling import CallError
+from art_unsloth.user_code.hazards import seeded
 
 
 @dataclass(frozen=True)
-class Rules:
+class EpisodeConfig:
     """How a task becomes a scored rollout: the same for training and evaluation."""
 
     chat: ChatFormat
@@ -42,7 +46,7 @@ class Rules:
 def play(
     tasks: Sequence[Task],
     group_size: int,
-    rules: Rules,
+    config: EpisodeConfig,
     sampler: Sampler,
     sampling: Sampling,
     seed: int,
@@ -52,114 +56,137 @@ def play(
 ) -> list[list[Rollout]]:
     """A scored group of rollouts for each task. Call it inside a session of the sampler.
 
-    The time that the rewards take is added to `seconds`. An episode's index seeds its sampling.
+    An episode's random numbers depend only on `seed` and on its index. The time for which only
+    rewards were still running is added to `seconds`.
     """
-    with ExitStack() as cleanup:
-        each_task = (task for task in tasks for _ in range(group_size))
-        indexed = enumerate(each_task, first_index)
-        episodes = [_Episode(index, task, rules, step, cleanup) for index, task in indexed]
-        while live := [episode for episode in episodes if not episode.is_over]:
-            samples = sampler.sample([episode.request(seed) for episode in live], sampling)
-            calls = [e.take_reply(sample) for e, sample in zip(live, samples, strict=True)]
-            results = run_tools([(e.env, made) for e, made in zip(live, calls, strict=True)])
-            # Tools answer a reply that calls them; the environment answers any other.
-            steps = run_steps(
-                [
-                    (e.env, e.rollout.messages[-1])
-                    for e, r in zip(live, results, strict=True)
-                    if not r
-                ]
+    caller, played = config.env.caller, [time.perf_counter()]
+    batcher = Batcher(sampler, sampling, caller.wake)
+
+    async def play_group(number: int, task: Task) -> list[Rollout]:
+        indexes = [first_index + number * group_size + place for place in range(group_size)]
+        envs = [LiveEnv(config.env, task, derive_seed(seed, index)) for index in indexes]
+        group = [Rollout.of(task, (), step) for _ in envs]
+        try:
+            await together(
+                play_episode(rollout, env, config, batcher, seed, index)
+                for rollout, env, index in zip(group, envs, indexes, strict=True)
             )
-            for episode, answers in zip(live, results, strict=True):
-                episode.observe(Step(answers) if answers else next(steps))
-        rollouts = [episode.rollout for episode in episodes]
-        groups = [rollouts[i : i + group_size] for i in range(0, len(rollouts), group_size)]
-        began = time.perf_counter()
-        score_groups(groups, rules.rewards)
-        if seconds is not None:
-            seconds["rewards"] += time.perf_counter() - began
-    for rollout in rollouts:
-        rollout.env = None
+            played.append(time.perf_counter())
+            threads = [env.thread for env in envs]
+            await score_group(group, config.rewards, caller, threads, derive_seed(seed, indexes))
+        finally:
+            await together(map(_close, group, envs))
+        return group
+
+    async def play_groups() -> list[list[Rollout]]:
+        batcher.begin(len(tasks) * group_size)
+        return await together(play_group(number, task) for number, task in enumerate(tasks))
+
+    with seeded(seed):
+        groups = caller.run(play_groups, batcher.work)
+    caller.raise_if_steady()
+    if seconds is not None:
+        seconds["rewards"] += time.perf_counter() - played[-1]
     return groups
 
 
-class _Episode:
-    def __init__(self, index: int, task: Task, rules: Rules, step: int, cleanup: ExitStack) -> None:
-        self._index, self._rules = index, rules
-        self._turns, self._is_out_of_tokens, self.is_over = 0, False, False
-        self.env = LiveEnv(rules.env, task)
-        cleanup.callback(self.env.close)
-        opening = self.env.open()
-        tools = self.env.schemas
-        self.rollout = Rollout(
-            task=task,
-            messages=opening,
-            opening_length=len(opening),
-            tools=tools,
-            prompt_ids=rules.chat.prompt_ids(opening, tools),
-            step=step,
-            env=self.env.instance,
-        )
-        length = len(self.rollout.prompt_ids)
-        wanted = rules.max_completion_length + rules.spare_tokens
-        self._most_tokens = min(wanted, rules.context_length - length)
-        if length + rules.max_completion_length > rules.context_length:
-            cause = f"the opening has {length} tokens, too many for model.max_seq_length"
-            self._end("error", cause)
+async def play_episode(
+    rollout: Rollout, env: LiveEnv, config: EpisodeConfig, batcher: Batcher, seed: int, index: int
+) -> None:
+    """Fill in the rollout. If the user's code fails, the episode ends and goes unscored."""
+    try:
+        try:
+            rollout.stop_reason = await _take_turns(rollout, env, config, batcher, seed, index)
+        finally:
+            batcher.end_episode()
+        if not rollout.error:
+            rollout.env_return += await env.final_reward()
+    except CallError as error:
+        rollout.fail(error.problems[0].cause)
 
-    def request(self, seed: int) -> Request:
-        ids = self.rollout.prompt_ids + self.rollout.completion_ids
-        env, max_tokens = self._rules.env, self._room
-        if limit := env.settings.max_reply_length:
-            max_tokens = min(max_tokens, limit + self._rules.spare_tokens // env.max_turns)
-        return Request(
-            ids, max_tokens, derive_seed(seed, self._index, self._turns + 1), self._index
-        )
 
-    def take_reply(self, sample: Sample) -> list[ToolCall]:
-        """Returns the calls that the reply makes."""
-        rollout, chat = self.rollout, self._rules.chat
-        self._turns += 1
+async def _take_turns(
+    rollout: Rollout, env: LiveEnv, config: EpisodeConfig, batcher: Batcher, seed: int, index: int
+) -> StopReason:
+    chat, max_turns = config.chat, config.env.max_turns
+    rollout.messages = await env.reset()
+    rollout.opening_length = len(rollout.messages)
+    rollout.tools, rollout.env = env.schemas, env.instance
+    rollout.prompt_ids = chat.prompt_ids(rollout.messages, rollout.tools)
+    if (room := config.context_length - len(rollout.prompt_ids)) < config.max_completion_length:
+        length = len(rollout.prompt_ids)
+        rollout.error = f"the opening has {length} tokens, too many for model.max_seq_length"
+        return "error"
+    room = longest_reply = min(room, config.max_completion_length + config.spare_tokens)
+    if limit := config.env.settings.max_reply_length:
+        longest_reply = limit + config.spare_tokens // max_turns
+
+    for turn in range(1, max_turns + 1):
+        ids, turn_seed = rollout.prompt_ids + rollout.completion_ids, derive_seed(seed, index, turn)
+        sample = await batcher.sample(Request(ids, min(room, longest_reply), turn_seed, index))
         rollout.add_sampled(sample)
+        room -= len(sample.token_ids)
         rollout.has_cut_reply |= sample.finish_reason == "length"
-        self._is_out_of_tokens = sample.finish_reason == "length" and self._room == 0
-        text, calls = chat.reply_text(sample.token_ids), list[ToolCall]()
-        if self.env.tools and not self._is_out_of_tokens:
-            around, calls = chat.calls.read(text, self.env.tools)
-            text = around if calls else text
-        calls = [call.numbered(self._turns, i) for i, call in enumerate(calls, 1)]
-        reply: Message = {"role": "assistant", "content": text}
-        if valid := [call.as_dict() for call in calls if not call.fault]:
-            reply["tool_calls"] = valid
+        is_out_of_tokens = sample.finish_reason == "length" and room == 0
+        reply, calls = _read_reply(sample, chat, [] if is_out_of_tokens else [*env.tools], turn)
         rollout.messages.append(reply)
-        return calls
 
-    def observe(self, step: Step) -> None:
-        rollout = self.rollout
-        observation = as_messages(step.messages)
-        rollout.messages += observation
+        # Tools answer a reply that calls them, in order. The environment answers any other.
+        results = [await env.call_tool(call) for call in calls]
+        step = Step(results) if calls else await env.step(reply)
+        rollout.messages += (observation := as_messages(step.messages))
         rollout.env_return += step.reward
         if step.error:
-            self._end("error", str(step.error))
-        elif self._is_out_of_tokens:
-            self._end("token_limit")
-        elif step.done or not observation:
-            self._end("done")
-        elif self._turns == self._rules.env.max_turns:
-            self._end("turn_limit")
-        else:
+            rollout.error = str(step.error)
+            return "error"
+        if is_out_of_tokens:
+            return "token_limit"
+        if step.done or not observation:
+            return "done"
+        if turn < max_turns:
             last_id = rollout.completion_ids[-1] if rollout.completion_ids else None
-            observed = self._rules.chat.observation_ids(observation, last_id)
-            if len(observed) < self._room:
-                rollout.add_observed(observed)
-            else:
-                self._end("token_limit")
+            observed = chat.observation_ids(observation, last_id)
+            if (room := room - len(observed)) <= 0:
+                return "token_limit"
+            rollout.add_observed(observed)
+    return "turn_limit"
 
-    @property
-    def _room(self) -> int:
-        return self._most_tokens - len(self.rollout.completion_ids)
 
-    def _end(self, reason: StopReason, error: str | None = None) -> None:
-        self.is_over, self.rollout.stop_reason, self.rollout.error = True, reason, error
-        if not error:
-            self.rollout.env_return += self.env.final_reward()
+def _read_reply(
+    sample: Sample, chat: ChatFormat, tools: list[str], turn: int
+) -> tuple[Message, list[ToolCall]]:
+    text = chat.reply_text(sample.token_ids)
+    around, found = chat.calls.read(text, tools) if tools else (text, [])
+    calls = [call.numbered(turn, place) for place, call in enumerate(found, 1)]
+    reply: Message = {"role": "assistant", "content": around if calls else text}
+    if valid := [call.as_dict() for call in calls if not call.fault]:
+        reply["tool_calls"] = valid
+    return reply, calls
+
+
+async def _close(rollout: Rollout, env: LiveEnv) -> None:
+    rollout.env = None
+    try:
+        await env.close()
+    except CallError as error:  # its scores were given before, and still hold
+        rollout.failure = rollout.failure or error.problems[0].cause
+
+
+class ReplaySampler:
+    """Gives the same replies in every episode, one for each turn, in place of a model."""
+
+    def __init__(self, replies: list[list[int]]) -> None:
+        self.replies, self.turns = replies, defaultdict[int, int](int)
+
+    def session(self) -> AbstractContextManager[None]:
+        self.turns.clear()
+        return nullcontext()
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        samples = []
+        for request in requests:
+            reply = self.replies[min(self.turns[request.episode], len(self.replies) - 1)]
+            self.turns[request.episode] += 1
+            ids = reply[: request.max_tokens]
+            samples.append(Sample(ids, [0.0] * len(ids), "stop" if ids == reply else "length"))
+        return samples

@@ -207,6 +207,9 @@ class RunFolder:
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"step-{step}.json"
 
+    def read_evaluation(self, step: int) -> list[Row]:
+        return json.loads(self.evaluation(step).read_bytes())
+
     def keep_evaluation(self, name: str, content: Any) -> Path:
         """Beside those of the steps, under a name that no earlier one has."""
         stem = self.evaluations / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"

@@ -199,7 +199,7 @@ class _Client:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=chatter,
-                env={**environment, "WANDB_ERROR_REPORTING": "false"},
+                env={**environment, "WANDB_ERROR_REPORTING": "false", "ART_UNSLOTH_TRAINER": ""},
                 start_new_session=True,  # out of Ctrl-C's reach, with no terminal to prompt on
                 text=True,
             )

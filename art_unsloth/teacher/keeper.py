@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.errors import InputError
-from art_unsloth.llm.endpoint import Endpoint
-from art_unsloth.llm.judge import Judge
-from art_unsloth.llm.llama_server import Server, llama_server
-from art_unsloth.llm.local import LocalChat
-from art_unsloth.llm.replies import Chat, NoReplyError
+from art_unsloth.rewards.judges.endpoint import Endpoint
+from art_unsloth.rewards.judges.judge import Judge
+from art_unsloth.rewards.judges.local import LocalChat
+from art_unsloth.rewards.judges.replies import Chat, NoReplyError
 from art_unsloth.teacher.config import LLMRewardConfig
+from art_unsloth.teacher.llama_server import Server, llama_server
 from art_unsloth.teacher.models import judge_settings
 from art_unsloth.teacher.question import read_score
 

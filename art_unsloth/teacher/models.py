@@ -8,11 +8,11 @@ from typing import Any
 from art_unsloth.config.schema import JudgeSettings
 from art_unsloth.errors import InputError
 from art_unsloth.extras import install_command
-from art_unsloth.llm.endpoint import Endpoint
-from art_unsloth.llm.llama_server import find_program
-from art_unsloth.llm.replies import Chat
 from art_unsloth.model_files import read_model_json
+from art_unsloth.rewards.judges.endpoint import Endpoint
+from art_unsloth.rewards.judges.replies import Chat
 from art_unsloth.teacher.config import LLMRewardConfig
+from art_unsloth.teacher.llama_server import find_program
 from art_unsloth.teacher.sharing import SharedChat
 
 _USED = {

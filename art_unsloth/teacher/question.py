@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from art_unsloth.games.narration import Narration, describe_value
-from art_unsloth.llm.judge import as_data
-from art_unsloth.llm.replies import number_between
+from art_unsloth.rewards.judges.judge import as_data
+from art_unsloth.rewards.judges.replies import number_between
 from art_unsloth.types import Message
 
 NO_ADVICE = -1

@@ -23,7 +23,7 @@ import psutil
 from filelock import FileLock
 
 from art_unsloth.errors import InputError
-from art_unsloth.llm.replies import NoReplyError, Reply
+from art_unsloth.rewards.judges.replies import NoReplyError, Reply
 from art_unsloth.types import Message
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])

@@ -9,13 +9,13 @@ import weakref
 from typing import Any
 
 from art_unsloth.errors import RunError
-from art_unsloth.llm.judge import Judge
-from art_unsloth.llm.replies import Chat, NoReplyError
+from art_unsloth.rewards.judges.judge import Judge
+from art_unsloth.rewards.judges.replies import Chat, NoReplyError
 from art_unsloth.teacher.config import LLMRewardConfig
 from art_unsloth.teacher.models import model_fields, open_model
 from art_unsloth.teacher.question import read_score
+from art_unsloth.threads import settle
 from art_unsloth.types import Message
-from art_unsloth.user_code import settle
 
 _STATES_TO_WARN = 20
 _ANSWERS_IN_A_SMALL_GAME = 50  # which may not have that many states

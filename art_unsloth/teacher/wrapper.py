@@ -10,7 +10,7 @@ import numpy as np
 from art_unsloth.errors import InputError, RunError, excerpt
 from art_unsloth.games.drawing import picture_of
 from art_unsloth.games.narration import Narration
-from art_unsloth.llm.replies import NoReplyError
+from art_unsloth.rewards.judges.replies import NoReplyError
 from art_unsloth.teacher.config import LLMRewardConfig
 from art_unsloth.teacher.question import NO_ADVICE, answer_schema, question, read_advice, read_score
 from art_unsloth.teacher.teacher import Teacher

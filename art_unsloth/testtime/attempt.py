@@ -82,7 +82,7 @@ class Attempt:
 
     def _ask(self, questions: list[str], temperature: float, purpose: str) -> list[str]:
         job, tasks = self._job, [Task(each) for each in questions]
-        rules = replace(job.rules, rewards=[])
+        rules = replace(job.episode, rewards=[])
         with self._sampler.session():
             groups = play(
                 tasks, 1, rules, self._sampler, job.sampling(temperature), self.seed(purpose)

@@ -2,13 +2,13 @@
 
 import random
 
-from art_unsloth.audit import Audit, full_audit
 from art_unsloth.coding.problems import Statement
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
+from art_unsloth.preflight.audit import Audit, full_audit
 from art_unsloth.testtime.executing import Executor
 from art_unsloth.testtime.exercises import make_exercises
-from art_unsloth.testtime.marking import Marker
+from art_unsloth.testtime.marking import ExerciseScorer
 from art_unsloth.testtime.triples import Triple
 
 _STATEMENT = Statement("sample", "Add up the squares of two numbers.", "squares", ())
@@ -23,7 +23,7 @@ def audit_adaptation(config: Config) -> Audit:
     )
     tasks = [task for each in exercises.values() for task in each]
     audit = full_audit(
-        tasks, Marker(_STATEMENT, Executor(config), config).rewards(), EnvSpec(), config
+        tasks, ExerciseScorer(_STATEMENT, Executor(config), config).rewards(), EnvSpec(), config
     )
     audit.untested.append("Your problems: these tasks come from a fixed sample program.")
     return audit

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from art_unsloth.coding import problems as coding
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.coding.sources import has_hidden_tests, load_problems, select_problems
 from art_unsloth.config import Config
 from art_unsloth.config.schema import DataSettings, EnvSettings, EvalSettings, SftSettings
 from art_unsloth.errors import Problem, collecting
-from art_unsloth.sandbox import Sandbox
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.job import Report
-from art_unsloth.training.workload import Given
+from art_unsloth.preflight.checking import Report, check_job
+from art_unsloth.training.job.workload import PythonObjects
 from art_unsloth.types import Reward, Task
 
 GPU_SHARE = 0.4  # few sequences are sampled at once, so vLLM needs little cache
@@ -64,10 +63,10 @@ def check_adaptation(
             Sandbox(config.sandbox)
     tasks = [Task(each.statement.request, info={"place": n}) for n, each in enumerate(chosen)]
     # Each problem gets rewards of its own. A stand-in task lets the model be checked all the same.
-    given = Given(tasks or [Task(_USUAL_PROMPT)], rewards=[Reward("accuracy", list)])
+    objects = PythonObjects(tasks or [Task(_USUAL_PROMPT)], rewards=[Reward("accuracy", list)])
     report = check_job(
         as_training(config),
-        given,
+        objects,
         faults,
         "adapt",
         vram=vram,
@@ -79,7 +78,7 @@ def check_adaptation(
         report.facts.pop(unused, None)
     if job := report.job:
         chosen = [chosen[task.info["place"]] for task in job.tasks]
-        report.job = replace(job, rules=replace(job.rules, rewards=[]))
+        report.job = replace(job, episode=replace(job.episode, rewards=[]))
     report.notes += notes
     report.facts["coding_problems"] = len(chosen)
     return report, chosen

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from art_unsloth.coding.problems import Statement
 from art_unsloth.coding.programs import run_program
+from art_unsloth.coding.sandbox import Outcome, Sandbox
 from art_unsloth.config import Config
-from art_unsloth.sandbox import Outcome, Sandbox
 from art_unsloth.testtime.notation import Input
 
 Item = TypeVar("Item")

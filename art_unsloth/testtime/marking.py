@@ -8,8 +8,8 @@ from difflib import SequenceMatcher
 
 from art_unsloth.coding.problems import Statement
 from art_unsloth.coding.programs import agrees, program_in
+from art_unsloth.coding.sandbox import Outcome
 from art_unsloth.config import Config
-from art_unsloth.sandbox import Outcome
 from art_unsloth.testtime.executing import Executor
 from art_unsloth.testtime.notation import (
     answer_in,
@@ -33,7 +33,7 @@ class Mark:
     program: str | None = None  # the one that the reply wrote
 
 
-class Marker:
+class ExerciseScorer:
     """For one problem. It remembers how close the model last came on each task."""
 
     def __init__(self, statement: Statement, executor: Executor, config: Config) -> None:
@@ -59,7 +59,10 @@ class Marker:
         self._marks.clear()
 
     def _reward(self, name: str, score: Callable[[Rollout, Mark], float], weight: float) -> Reward:
-        return Reward(name, lambda group: [*map(score, group, self._marks_of(group))], weight)
+        def score_each(group: Sequence[Rollout]) -> list[float]:
+            return [*map(score, group, self._marks_of(group))]
+
+        return Reward(name, score_each, weight, is_built_in=True)
 
     def _accuracy(self, _: Rollout, mark: Mark) -> float:
         return Score(mark.accuracy, mark.reason)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from art_unsloth.runs.step_log import Row
-from art_unsloth.training.verdict import FEWEST_TASKS, direction, figures
+from art_unsloth.training.evaluation.verdict import FEWEST_TASKS, direction, figures
 
 _VERDICTS = {
     1: "Adapting beat the control.",

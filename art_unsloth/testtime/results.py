@@ -11,7 +11,7 @@ from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.runs.step_log import Row
 from art_unsloth.testtime.attempt import Attempt, Cycle, Program
 from art_unsloth.testtime.executing import Executor
-from art_unsloth.training.verdict import paired
+from art_unsloth.training.evaluation.verdict import paired
 
 SUITES = ("base", "plus")
 _BRIEFLY = ("id", "skipped", "ending", "steps", "updates", "pass@1")

@@ -4,20 +4,14 @@ import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from art_unsloth.coding import problems as coding
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.checking import check_adaptation
-from art_unsloth.training.conducting import RunResult, conduct
-from art_unsloth.training.resuming import MAY_CHANGE, changed_settings, with_own_start
-from art_unsloth.training.terminal import show_log_messages
-
-if TYPE_CHECKING:
-    from art_unsloth.training.stage import Workplace
+from art_unsloth.training.resume import MAY_CHANGE, changed_settings, with_own_start
+from art_unsloth.training.run import RunResult, RunSetup, open_run
 
 logger = logging.getLogger(__name__)
 
@@ -30,36 +24,24 @@ _MAY_CHANGE = (
 
 
 def run_adaptation(
-    config: Config,
-    *,
-    output_dir: Path | None = None,
-    resume: RunFolder | None = None,
-    found: Sequence[Problem] = (),
-    force: bool = False,
+    config: Config, folder: RunFolder, is_resumed: bool, found: Sequence[Problem], force: bool
 ) -> RunResult:
-    """`found` are the problems that the settings themselves had."""
-    show_log_messages()
     stored = config.model_copy(deep=True)
     if not stored.names_problems:
         stored.benchmark.name = "humaneval"
-    folder = resume or RunFolder.fresh(output_dir, config.name)
-    force = force or folder.info().get("forced", False)
     with _logging_at(config.adapt.log_level):
-        report, problems = check_adaptation(with_own_start(stored, resume), found, force=force)
+        own = with_own_start(stored, folder if is_resumed else None)
+        report, problems = check_adaptation(own, found, force=force)
         job = report.require_job()
         stored.model.load_in_4bit = job.config.model.load_in_4bit  # what auto came to
         for note in report.notes:
             logger.warning(note)
-        require_same = (
-            functools.partial(_require_same, folder, stored, problems) if resume else None
-        )
-        return conduct(job, folder, stored, functools.partial(_work, problems), require_same, force)
+        check = functools.partial(_require_same, folder, stored, problems) if is_resumed else None
+        with open_run(job, RunSetup(folder, stored, check, force)) as run:
+            from art_unsloth.testtime.working import work_through  # it imports torch
 
-
-def _work(problems: list[coding.Problem], place: "Workplace") -> dict[str, Any]:
-    from art_unsloth.testtime.working import work_through  # it imports TRL, so after Unsloth
-
-    return work_through(problems, place)
+            run.summary |= work_through(problems, run)
+        return run.result
 
 
 def _require_same(folder: RunFolder, config: Config, problems: list[coding.Problem]) -> None:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.problems import Problem
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.coding.sources import load_problems
 from art_unsloth.config import Config
-from art_unsloth.sandbox import Sandbox
 
 
 def verify_references(config: Config) -> Iterator[tuple[str, str | None]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.problems import Problem
 from art_unsloth.runs import files
@@ -14,38 +15,37 @@ from art_unsloth.runs.step_log import Row
 from art_unsloth.testtime.adapting import Adaptation
 from art_unsloth.testtime.executing import Executor
 from art_unsloth.testtime.results import cycle_rows, graded, running_means, summarise
-from art_unsloth.training.guard import guard_sampler
-from art_unsloth.training.stage import Workplace
-from art_unsloth.training.stages import reach_start
+from art_unsloth.training.run import Run
+from art_unsloth.training.sft import warm_start
 
 logger = logging.getLogger(__name__)
 
 
-def work_through(problems: Sequence[Problem], place: Workplace) -> dict[str, Any]:
-    job, backend, executor = place.job, place.backend, Executor(place.job.config)
-    reach_start(place)
-    with place.stop.safe_to_interrupt():
-        guard_sampler(backend.sampler, backend.make_trainer(job.config), job.probe_prompt())
-    fresh, results = adapter.snapshot(backend.model), place.folder.problem_results()
+def work_through(problems: Sequence[Problem], run: Run) -> dict[str, Any]:
+    job, backend, executor = run.job, run.backend, Executor(run.job.config)
+    warm_start(run)
+    with run.stop.safe_to_interrupt():
+        guard_sampler(backend.sampler, backend.make_trainer(job.config), job.check_prompt())
+    fresh, results = adapter.snapshot(backend.model), run.folder.problem_results()
     for problem in problems[len(results) :]:
         logger.info("Problem %d of %d: %s", len(results) + 1, len(problems), problem.statement.id)
-        with place.stop.safe_to_interrupt():
-            result = _adapt_to(problem, place, executor, fresh, results)
+        with run.stop.safe_to_interrupt():
+            result = _adapt_to(problem, run, executor, fresh, results)
         results.append(result)
-        _save(results, place)
+        _save(results, run)
         adapter.assign(backend.model, fresh)
     return summarise(results)
 
 
 def _adapt_to(
-    problem: Problem, place: Workplace, executor: Executor, fresh: adapter.Weights, done: list[Row]
+    problem: Problem, run: Run, executor: Executor, fresh: adapter.Weights, done: list[Row]
 ) -> Row:
-    config, steps_before = place.job.config, sum(result["steps"] for result in done)
-    adaptation = Adaptation(problem.statement, place, executor, steps_before)
+    config, steps_before = run.job.config, sum(result["steps"] for result in done)
+    adaptation = Adaptation(problem.statement, run, executor, steps_before)
     adaptation.run()
     control = None
     if adaptation.steps:
-        with adapter.swapped(place.backend.model, fresh):
+        with adapter.swapped(run.backend.model, fresh):
             control = adaptation.run_control()
     else:
         logger.warning("%s is skipped: %s.", problem.statement.id, adaptation.ending)
@@ -66,9 +66,9 @@ def _adapt_to(
     return result
 
 
-def _save(results: list[Row], place: Workplace) -> None:
+def _save(results: list[Row], run: Run) -> None:
     """The folder comes last: once it is there, a resume keeps the problem's rows."""
-    result, folder, step = results[-1], place.folder, sum(each["steps"] for each in results)
+    result, folder, step = results[-1], run.folder, sum(each["steps"] for each in results)
     means = {} if result["skipped"] else running_means(results)
     if means:
         folder.log_metrics(step, means)
@@ -79,7 +79,7 @@ def _save(results: list[Row], place: Workplace) -> None:
         files.write_json(partial / PROBLEM_RESULT, result)
         if program := result["final_program"]:
             (partial / "program.py").write_text(program, "utf-8", "replace")
-        if result["steps"] and place.job.config.adapt.save_intermediate_results:
-            adapter.save(place.backend.model, partial)
+        if result["steps"] and run.job.config.adapt.save_intermediate_results:
+            adapter.save(run.backend.model, partial)
     if means:
-        place.wandb.log_evaluation(step, means)
+        run.wandb.log_evaluation(step, means)

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.config import Config
 from art_unsloth.errors import ExplainedError, RunError, describe
 
@@ -26,7 +26,7 @@ _FULL_DISK_PHRASES = (
     "unexpected pos ",
     "iostream error",
 )
-_USUAL_UTILIZATION = 0.75  # about what Unsloth picks on cards of 8 to 24 GB
+_USUAL_UTILIZATION = 0.75  # about what Unsloth picks on GPUs of 8 to 24 GB
 _MAX_UTILIZATION = 0.95
 
 
@@ -117,9 +117,9 @@ def _training_fixes(config: Config, is_supervised: bool) -> list[str]:
 def _smaller_share(config: Config) -> list[str]:
     model = config.model
     if not config.colocates_vllm:
-        return []  # the share is of a server's card, if of any
+        return []  # the share is of a server's GPU, if of any
     is_automatic = model.backend == "auto" and model.device in ("auto", "cuda")
-    if not (model.backend == "unsloth" or (is_automatic and nvidia_cards())):
+    if not (model.backend == "unsloth" or (is_automatic and nvidia_gpus())):
         return []  # only vLLM reads the setting
     utilization = model.gpu_memory_utilization or _USUAL_UTILIZATION
     return [f"lower model.gpu_memory_utilization to {utilization * 0.8:.2f}"]

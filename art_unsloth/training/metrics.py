@@ -26,6 +26,7 @@ def rollout_metrics(groups: Sequence[Group], metric: str = "total") -> dict[str,
     metrics |= {
         "episodes/turns": mean(_count(r.completion, "assistant") for r in rollouts),
         "episodes/turn_limit_ratio": mean(r.stop_reason == "turn_limit" for r in rollouts),
+        "episodes/failed": sum(r.failure is not None for r in rollouts),
         "episodes/error_ratio": mean(r.stop_reason == "error" for r in rollouts),
     }
     if any(rollout.tools for rollout in rollouts):
@@ -52,15 +53,17 @@ def dead_group_metrics(groups: Sequence[Group], metric: str) -> dict[str, float]
     """A dead group is too easy if it has the best success in sight, and that is one at all."""
 
     def successes(group: Group) -> list[float]:
-        return [value for r in group if (value := r.scores.get(metric, r.total)) is not None]
+        values = (r.scores.get(metric, r.total) for r in group if not r.error)
+        return [value for value in values if value is not None]
 
     seen = [value for group in groups for value in successes(group)] or [0.0]
     is_any_good = max(seen) > 0 or max(seen) == 0 > min(seen)  # or 0 means no penalty
     dead = [min(successes(group), default=-math.inf) for group in groups if is_dead(group)]
+    unscored = sum(all(rollout.error for rollout in group) for group in groups)
     easy = sum(is_any_good and value >= max(seen) - 1e-6 for value in dead)
     return {
         "dead_groups": len(dead) / len(groups),
-        "dead_groups/too_hard": (len(dead) - easy) / len(groups),
+        "dead_groups/too_hard": (len(dead) - easy - unscored) / len(groups),
         "dead_groups/too_easy": easy / len(groups),
     }
 

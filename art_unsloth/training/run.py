@@ -1,84 +1,294 @@
-"""A training run: its check, its audit and its stages."""
+"""A run in progress: its folder, its logs, its checkpoints and its final status."""
 
-import functools
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+import shlex
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from art_unsloth.audit import quick_audit
-from art_unsloth.backends.launch import Launch
+from art_unsloth.backends.loading import load_backend
 from art_unsloth.config import Config
-from art_unsloth.config.schema import FROM_PYTHON, RewardSettings
-from art_unsloth.errors import Problem
+from art_unsloth.config.schema import WandbSettings
+from art_unsloth.errors import ExplainedError, NotFiniteError, RunError, describe
+from art_unsloth.rewards.building import closing_models
+from art_unsloth.rewards.scoring import Groups
+from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.conducting import RunResult, conduct
+from art_unsloth.runs.step_log import Row, read_rows
+from art_unsloth.runs.wandb_log import WandbLog, settings_to_send
+from art_unsloth.training.alarms import Alarm, not_finite
+from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.launched import across, assist, lead
-from art_unsloth.training.resuming import require_same_run, with_own_start
-from art_unsloth.training.terminal import show_log_messages
-from art_unsloth.training.workload import NOTHING_GIVEN, Given
-from art_unsloth.types import Kind
+from art_unsloth.training.record import now, record_seen, record_start, rewind
+from art_unsloth.training.resume import allowed_changes
+from art_unsloth.training.task_queue import TaskQueue
+from art_unsloth.training.terminal import StepDisplay, StopRequests, copying_to, program_name
+from art_unsloth.types import Task
+
+if TYPE_CHECKING:  # these import torch, which has to come after Unsloth
+    from art_unsloth.backends.backend import Backend
+    from art_unsloth.backends.memory import PeakMemory
+    from art_unsloth.backends.trainer import Stepping
 
 logger = logging.getLogger(__name__)
 
 
-def run_training(
-    config: Config,
-    given: Given = NOTHING_GIVEN,
-    *,
-    output_dir: Path | None = None,
-    resume: RunFolder | None = None,
-    found: Sequence[Problem] = (),
-    kind: Kind = "grpo",
-    force: bool = False,
-) -> RunResult:
-    """`found` are the problems that the settings themselves had."""
-    show_log_messages()
-    launch = Launch.current()
-    force = force or bool(resume and resume.info().get("forced"))
-    asked, config = config.model, with_own_start(config, resume)
-    given = replace(given, split_version=resume.split_version) if resume else given
-    if launch.rank:
-        job = check_job(config, given, found, kind, force=force).require_job()
-        return assist(launch, across(job, launch))
-    folder = resume or RunFolder.fresh(output_dir, config.name)
-    report = check_job(config, given, found, kind, force=force)
-    job = report.require_job()
-    for note in report.notes:
-        logger.warning(note)
-    if config.health.audit and job.kind == "grpo" and not resume:
-        _warn_of_cheats(job)
-    stored, job = _as_stored(job, given), across(job, launch)
-    stored.model.adapter, stored.model.revision = asked.adapter, asked.revision
-    require_same = functools.partial(require_same_run, folder, stored, job) if resume else None
-    return lead(launch, lambda work: conduct(job, folder, stored, work, require_same, force))
+@dataclass(frozen=True)
+class RunSetup:
+    folder: RunFolder
+    settings: Config  # as the folder stores them
+    check_resume: Callable[[], None] | None = None  # given if the folder's run is continued
+    is_forced: bool = False
 
 
-def _warn_of_cheats(job: Job) -> None:
-    for finding in quick_audit(job.tasks, job.rules.rewards, job.rules.env, job.config).findings:
-        logger.warning("Audit: %s", finding)
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+    adapter: Path  # `adapt` leaves none here, but one beside each problem's result
+    summary: dict[str, Any]
 
 
-def _as_stored(job: Job, given: Given) -> Config:
-    """The settings, marked where Python objects replaced them, so that no rerun differs unseen."""
-    config = job.config.model_copy(deep=True)
-    if given.tasks is not None:
-        config.data.train = FROM_PYTHON
-    if given.eval_tasks is not None:
-        config.data.eval = FROM_PYTHON
-    if given.transcripts is not None:
-        config.sft.data = FROM_PYTHON
-    if given.env is not None:
-        config.env.use = given.env if isinstance(given.env, str) else FROM_PYTHON
-    if given.tools is not None:
-        config.env.tools = [tool if isinstance(tool, str) else FROM_PYTHON for tool in given.tools]
-    if given.rewards:
-        config.rewards = [
-            RewardSettings(use=FROM_PYTHON, name=reward.name, weight=reward.weight)
-            if callable(source)
-            else RewardSettings.model_validate(source)
-            for source, reward in zip(given.rewards, job.rules.rewards, strict=False)
-        ]
-    return config
+@contextmanager
+def open_run(job: Job, setup: RunSetup) -> Iterator["Run"]:
+    """Lock the folder and load the model. However the block ends, the folder then says how."""
+    stop, folder = StopRequests(), setup.folder.claimed()
+    with folder.locked(), stop.listening(), closing_models(job.rewards):
+        (setup.check_resume or folder.require_unused)()  # under the lock, as others may race us
+        changes = allowed_changes(folder, setup.settings) if setup.check_resume else None
+        with explaining_failures(job.config):
+            record_start(folder, job, setup.settings, setup.is_forced)
+        with copying_to(folder.log), _recording_end(folder), explaining_failures(job.config):
+            clock = _Clock(folder)
+            rewind(folder, job, changes)
+            with _logging_to_wandb(folder, setup.settings, stop) as (wandb, summary):
+                with ExitStack() as cleanup:
+                    cleanup.callback(clock.record)
+                    with stop.safe_to_interrupt():
+                        backend = load_model(job, cleanup)
+                    from art_unsloth.backends.memory import PeakMemory
+
+                    device, dtype = backend.model.device, backend.model.dtype
+                    logger.info("Loaded on %s, in %s.", device, dtype)
+                    folder.record(device=str(device), dtype=str(dtype))
+                    cleanup.enter_context((memory := PeakMemory(device)).watching())
+                    yield (run := Run(job, backend, folder, wandb, stop, memory, clock))
+                run.summary = _about(run) | run.summary
+                files.write_json(folder.summary, run.summary)
+                summary |= run.summary
+
+
+def load_model(job: Job, cleanup: ExitStack) -> "Backend":
+    """Its scratch files, and a vLLM server that it starts, go with `cleanup`."""
+    scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="art-unsloth-")))
+    logger.info("Loading %s.", job.config.model.name)
+    with explaining_failures(job.config, is_loading=True):
+        length, budget = job.context_length, job.budget
+        return load_backend(job.choice, job.config, job.chat, length, scratch, cleanup, budget)
+
+
+@dataclass
+class Run:
+    job: Job
+    backend: "Backend"
+    folder: RunFolder
+    wandb: WandbLog
+    stop: StopRequests
+    memory: "PeakMemory"
+    clock: "_Clock"
+    summary: dict[str, Any] = field(default_factory=dict)
+    step: int = 0  # the steps taken so far
+    saved_step: int = 0
+
+    @property
+    def result(self) -> RunResult:
+        return RunResult(self.folder.path, self.folder.adapter, self.summary)
+
+    def warm_start_stage(self) -> "Run":
+        """It has a folder of its own, and no W&B log, where its steps would collide with GRPO's."""
+        own, off = self.folder.warm_start, WandbSettings(mode="disabled")
+        own.path.mkdir(exist_ok=True)
+        silent = WandbLog(off, folder=own.path, config={}, run_id="", logged_through=None)
+        return replace(self, folder=own, wandb=silent, step=0, saved_step=0)
+
+    def restore(
+        self, trainer: "Stepping", steps: int, queue: TaskQueue | None = None, per_batch: int = 1
+    ) -> None:
+        """Go to the last checkpoint, if there is one. `per_batch` steps share their rollouts."""
+        self._trainer, self.steps, self._queue, self._per_batch = trainer, steps, queue, per_batch
+        self.step = self.saved_step = self.folder.last_checkpoint_step()
+        self._display = StepDisplay(self.step, steps)
+        self._checkpoint = self.folder.checkpoint(self.step) if self.step else None
+        if self._checkpoint:
+            self.backend.load_adapter(self._checkpoint)
+            if queue:
+                queue.load(self._checkpoint)
+            # A crash may have broken this off.
+            self.folder.prune_checkpoints(self.job.config.grpo.save_total_limit)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """The trainer takes steps inside this block."""
+        try:
+            with self._display.shown(), self._trainer.running(self._checkpoint):
+                yield
+        except NotFiniteError:
+            cause = f"The gradient of step {self.step + 1} is not finite, and was not applied."
+            saved = f"--set model.adapter={self.folder.checkpoint(self.step)} keeps its progress."
+            self._write_checkpoint()  # also inside a batch: it is for a new run, not a resume
+            self.raise_alarms([not_finite(cause, saved if self.step else "")])
+
+    def steps_left(self) -> range:
+        return range(self.step + 1, self.steps + 1)
+
+    def is_due(self, every: int) -> bool:
+        return self.step == self.steps or bool(every and self.step % every == 0)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Ctrl-C takes effect at once here. Whatever ends the block, the last step is saved."""
+        try:
+            with self.stop.safe_to_interrupt():
+                yield
+        except BaseException:
+            self.save()
+            raise
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        self.step, metrics = step, {**metrics, "memory/peak_gib": self.memory.gib}
+        self.folder.log_metrics(step, metrics)
+        self.wandb.log_step(step, metrics)
+        self._display.step(step, metrics)
+        self.clock.record()
+
+    def show_rollouts(self, groups: Groups) -> None:
+        self._display.sample(groups[0][0])
+        self.wandb.log_completions(self.step, [rollout for group in groups for rollout in group])
+
+    def raise_alarms(self, alarms: Iterable[Alarm]) -> None:
+        """Each is reported once in a run. One that stops the run does so whenever it holds."""
+        for alarm in sorted(alarms, key=lambda alarm: alarm.stops):
+            if all(row["name"] != alarm.name for row in read_rows(self.folder.alarms)):
+                files.append_rows(self.folder.alarms, [{"step": self.step, **asdict(alarm)}])
+                self.wandb.alert(alarm.name, f"{alarm.cause} {alarm.fix}")
+                if not alarm.stops:
+                    logger.warning("Alarm: %s\n  Fix: %s", alarm.cause, alarm.fix)
+            if alarm.stops:
+                self.save()
+                raise RunError(alarm.cause, alarm.fix) from None
+
+    def save(self) -> None:
+        """Not between two updates on one batch, as a resume could not go on with its rollouts."""
+        is_new = self.step > self.saved_step
+        if is_new and (self.step == self.steps or self.step % self._per_batch == 0):
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        if self.step > self.saved_step:
+            with self.folder.new_checkpoint(self.step) as partial:
+                self._trainer.save_checkpoint(partial)
+                if self._queue:
+                    self._queue.save(partial)
+            self.saved_step = self.step
+            self.folder.prune_checkpoints(self.job.config.grpo.save_total_limit)
+
+    def keep_adapter(
+        self,
+        folder: Path,
+        seen: Iterable[Task] = (),
+        records: dict[str, Row] | None = None,
+        has_learned_transcripts: bool = True,
+    ) -> None:
+        """With the digests of the tasks that shaped it, and with `records` as JSON files."""
+        with files.whole_folder(folder) as partial:
+            self.backend.save_adapter(partial)
+            record_seen(partial, self.job, seen, has_learned_transcripts)
+            for name, content in (records or {}).items():
+                files.write_json(partial / name, content)
+
+    def at_start(self) -> AbstractContextManager[None]:
+        """Inside the block, the model has the adapter that this stage started from, or none."""
+        start = self.folder.start_adapter
+        return self.backend.using_adapter(start if start.exists() else None)
+
+
+class _Clock:
+    """The seconds of the whole run, over all the processes that have worked on it."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        logs = (folder.metrics, folder.warm_start.metrics)
+        steps = (row.get("step_time", 0) for log in logs for row in read_rows(log))
+        earlier = folder.info().get("seconds") or sum(steps)  # older runs recorded only those
+        self._folder, self._began = folder, time.perf_counter() - earlier
+
+    @property
+    def seconds(self) -> float:
+        return round(time.perf_counter() - self._began, 1)
+
+    def record(self) -> None:
+        with suppress(OSError):  # a full disk must not hide its own message
+            self._folder.record(seconds=self.seconds)
+
+
+def _about(run: Run) -> dict[str, Any]:
+    job, rows = run.job, list(read_rows(run.folder.metrics))
+    peak = max([run.memory.gib, *(row.get("memory/peak_gib", 0) for row in rows)])
+    planned = job.planned_gib and round(job.planned_gib, 2)
+    return {
+        "kind": job.kind,
+        "memory": {"kind": run.memory.kind, "planned_gib": planned, "measured_gib": round(peak, 2)},
+        "alarms": [row["name"] for row in read_rows(run.folder.alarms)],
+        "failed_episodes": sum(row.get("episodes/failed", 0) for row in rows),
+        "model": job.config.model.name,
+        "steps": job.steps,
+        "seconds": run.clock.seconds,
+    }
+
+
+@contextmanager
+def _logging_to_wandb(
+    folder: RunFolder, settings: Config, stop: StopRequests
+) -> Iterator[tuple[WandbLog, dict[str, Any]]]:
+    """The dict takes the summary to send at the end."""
+    info, summary = folder.info(), dict[str, Any]()
+    wandb = WandbLog(
+        settings.wandb,
+        folder=folder.path,
+        config=settings_to_send(settings),
+        run_id=info["id"],
+        logged_through=info["furthest_step"] if "wandb" in info else None,
+    )
+    try:
+        folder.record(wandb=wandb.info)
+        yield wandb, summary
+    finally:
+        wandb.finish(summary, failed=not summary and not stop.requested)
+
+
+@contextmanager
+def _recording_end(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+        folder.record(status="finished", ended=now())
+    except BaseException as error:
+        is_stopped = isinstance(error, KeyboardInterrupt)
+        cause = str(error) if isinstance(error, ExplainedError) else describe(error)
+        ending = {"status": "stopped"} if is_stopped else {"status": "failed", "error": cause}
+        with suppress(OSError):  # a full disk must not hide its own message
+            folder.record(**ending, ended=now())
+        step, warming = folder.saved_step(), folder.warm_start.last_checkpoint_step()
+        if step or warming or is_stopped:
+            saved = f"step {warming} of its warm start" if warming and not step else f"step {step}"
+            if folder.kind == "adapt":
+                saved = f"problem {len(folder.problem_results())}"
+            command = f"{program_name()} --resume {shlex.quote(str(folder.path))}"
+            if (count := folder.info().get("processes", 1)) > 1:
+                command = f"{command}\nunder the same launcher, with its {count} processes."
+            logger.warning("The run is saved up to %s. Continue it with:\n  %s", saved, command)
+        raise
+    finally:
+        with suppress(OSError):
+            folder.copy_late_imports()

@@ -1,18 +1,25 @@
-"""What a run shows on stderr. Models' and users' text is never read as markup or escape codes."""
+"""What a run shows on stderr, and how it takes Ctrl-C. No text is ever read as markup."""
 
 import logging
 import os
 import re
+import shlex
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from types import FrameType
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from art_unsloth.types import Rollout
+
+logger = logging.getLogger(__name__)
 
 
 class _Console(Console):
@@ -28,6 +35,13 @@ _copies: list[Path] = []
 
 def as_plain_text(text: str) -> str:
     return _CONTROL_CODES.sub("\ufffd", text)
+
+
+def program_name() -> str:
+    """How the user started this program, for the commands that it suggests."""
+    started = Path(sys.argv[0])
+    is_script = started.name == "train_agent.py"
+    return f"python {shlex.quote(str(started))}" if is_script else "art-unsloth"
 
 
 def say(text: str, style: str = "") -> None:
@@ -108,10 +122,8 @@ class StepDisplay:
         self._bar.update(self._task, completed=step, description=left)
 
     def sample(self, rollout: Rollout) -> None:
-        say(
-            f"  prompt: {_shortened(rollout.messages[rollout.opening_length - 1]['content'])}",
-            "dim",
-        )
+        for asked in rollout.messages[: rollout.opening_length][-1:]:
+            say(f"  prompt: {_shortened(asked['content'])}", "dim")
         for call in rollout.tool_calls:
             say(f"  call: {_shortened(f'{call.name} {call.arguments}')}", "dim")
         say(f"  reply (total {rollout.total:.2f}): {_shortened(rollout.text)}", "dim")
@@ -137,3 +149,43 @@ def _headline(metrics: dict[str, float]) -> str:
 def _shortened(text: str) -> str:
     text, half = " ".join(text.split()), _SAMPLE_CHARACTERS // 2
     return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+class StopRequests:
+    """Ctrl-C, SIGTERM and a closed terminal, held back while the weights or the folder change."""
+
+    def __init__(self, is_quiet: bool = False) -> None:
+        self.requested, self._is_quiet = False, is_quiet
+        self._is_safe = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+        if is_main and os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # unless under nohup
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def safe_to_interrupt(self) -> Iterator[None]:
+        """In this block a request raises KeyboardInterrupt at once, as does an earlier one."""
+        self._is_safe = True
+        try:
+            if self.requested:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._is_safe = False
+
+    def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
+        if not (self.requested or self._is_safe or self._is_quiet):
+            logger.warning("Stopping as soon as this step is saved.")
+        self.requested = True
+        if self._is_safe:
+            self._is_safe = False  # a second Ctrl-C must not break into the save
+            raise KeyboardInterrupt

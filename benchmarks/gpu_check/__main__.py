@@ -8,12 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from art_unsloth.backends.hardware import Card, nvidia_cards, showing
+from art_unsloth.backends.hardware import Gpu, nvidia_gpus, showing
 from benchmarks.gpu_check.packing import pack
 from benchmarks.gpu_check.parts import all_parts, narrowed
 from benchmarks.gpu_check.running import run_parts
 
-PRETEND_CARD = Card("a CPU that pretends to be a T4", 15, 7.5, "580")
+PRETEND_GPU = Gpu("a CPU that pretends to be a T4", 15, 7.5, "580")
 
 
 def main():
@@ -26,19 +26,19 @@ def main():
     arguments = parser.parse_args()
     if arguments.pack:
         return pack(arguments.pack)
-    card = PRETEND_CARD if arguments.pretend else next(iter(nvidia_cards()), None)
-    if card is None:
+    gpu = PRETEND_GPU if arguments.pretend else next(iter(nvidia_gpus()), None)
+    if gpu is None:
         parser.error("nvidia-smi shows no GPU. --pretend rehearses the check without one.")
     if not arguments.pretend:
-        os.environ.update(showing([card]))  # the stock trainers would take every GPU
-    if not (parts := narrowed(all_parts(card, arguments.pretend), arguments.only)):
+        os.environ.update(showing([gpu]))  # the stock trainers would take every GPU
+    if not (parts := narrowed(all_parts(gpu, arguments.pretend), arguments.only)):
         parser.error("No part's name matches --only.")
 
-    report = {"gpu": card.name, "is_rehearsal": arguments.pretend, "parts": {}}
+    report = {"gpu": gpu.name, "is_rehearsal": arguments.pretend, "parts": {}}
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         seconds = 60 * arguments.minutes
-        for name, result in run_parts(parts, card, Path(folder), seconds, arguments.pretend):
+        for name, result in run_parts(parts, gpu, Path(folder), seconds, arguments.pretend):
             report["parts"][name] = result
             arguments.report.write_text(json.dumps(report, indent=1))  # a cut check keeps these
             print(f"{result['status']:8}{name}: {result['summary']}", flush=True)

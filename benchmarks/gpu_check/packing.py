@@ -23,7 +23,7 @@ _LEFT_OUT = ("diffusers", "hf-transfer", "torchao", "torchvision", "xformers")
 _OWN = (
     *("art_unsloth", "benchmarks", "presets", "requirements.txt"),
     *("tests/__init__.py", "tests/plain_grpo.py", "tests/tiny_models.py"),
-    *("tests/unsloth_backend/__init__.py", "tests/unsloth_backend/pretend_card.py"),
+    *("tests/unsloth_backend/__init__.py", "tests/unsloth_backend/pretend_gpu.py"),
 )
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 35)] + ["manylinux2014_x86_64"]
 _MOST_BYTES = 55 * 2**20

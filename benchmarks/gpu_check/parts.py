@@ -25,22 +25,22 @@ class Part:
     after: str | None = None  # the part that makes its model
     vram_gib: float = 2
     ram_gib: float = 4
-    skipped: str | None = None  # why this card cannot run it
+    skipped: str | None = None  # why this GPU cannot run it
 
 
-def all_parts(card, is_rehearsal):
+def all_parts(gpu, is_rehearsal):
     has_vllm = bool(find_spec("vllm")) and not is_rehearsal
     parts = [Part("machine", "machine:describe")]
     for model, is_whole in itertools.product(MODELS, (False, True)):
-        is_too_large = model == "llama-8b" and is_whole and card.memory_gib < _LEAST_VRAM_FOR_8B
+        is_too_large = model == "llama-8b" and is_whole and gpu.memory_gib < _LEAST_VRAM_FOR_8B
         skipped = "the GPU is too small for the whole model" if is_too_large else None
         arguments = {"model": model, "is_whole": is_whole}
         parts.append(Part(_weights(model, is_whole), "weights:save", arguments, skipped=skipped))
     parts.append(Part("pretraining", "learning:pretrain"))
 
     def with_feature(feature):
-        dtype = "bfloat16" if card.has_bfloat16 else "float16"
-        return _trials(card, "qwen-1.5b", "unsloth", 4, dtype, feature)
+        dtype = "bfloat16" if gpu.has_bfloat16 else "float16"
+        return _trials(gpu, "qwen-1.5b", "unsloth", 4, dtype, feature)
 
     grouped = with_feature("PrefixGrouper")
     parts += [with_feature("vLLM")] * has_vllm + [with_feature("long prompts")]
@@ -50,10 +50,10 @@ def all_parts(card, is_rehearsal):
         parts.append(Part(f"learning on {backend}", "learning:improve", arguments, "pretraining"))
     for model in MODELS:
         for dtype, bits, backend in itertools.product(("bfloat16", "float16"), (4, 16), _BACKENDS):
-            parts.append(_trials(card, model, backend, bits, dtype))
+            parts.append(_trials(gpu, model, backend, bits, dtype))
         for label, (_, backend) in SIDES.items():
             samplers = ["vllm"] * (has_vllm and backend == "unsloth") + ["torch"]
-            parts += [_speed(card, model, label, sampler) for sampler in samplers]
+            parts += [_speed(gpu, model, label, sampler) for sampler in samplers]
     return parts
 
 
@@ -67,26 +67,26 @@ def _weights(model, is_whole):
     return f"weights of {model}, {'all' if is_whole else 'two'} layers"
 
 
-def _speed(card, model, label, sampler):
+def _speed(gpu, model, label, sampler):
     side, backend = SIDES[label]
     return Part(
         f"speed of {model}, {label}{' with vLLM' * (sampler == 'vllm')}",
         "speed:measure",
         {"model": model, "side": side, "backend": backend, "sampler": sampler},
         _weights(model, is_whole=True),
-        card.memory_gib if sampler == "vllm" else MODELS[model][1],
+        gpu.memory_gib if sampler == "vllm" else MODELS[model][1],
     )
 
 
-def _trials(card, model, backend, bits, dtype, feature=None):
+def _trials(gpu, model, backend, bits, dtype, feature=None):
     is_large = model == "llama-8b"
-    lacks_type = dtype == "bfloat16" and not card.has_bfloat16
+    lacks_type = dtype == "bfloat16" and not gpu.has_bfloat16
     return Part(
         f"trials of {model}, {backend}, {bits}-bit, {dtype}{f', with {feature}' * bool(feature)}",
         "trials:run",
         {"model": model, "backend": backend, "bits": bits, "dtype": dtype, "feature": feature},
         _weights(model, is_whole=False),
-        vram_gib=card.memory_gib if feature == "vLLM" else 5 if is_large or feature else 2.5,
+        vram_gib=gpu.memory_gib if feature == "vLLM" else 5 if is_large or feature else 2.5,
         ram_gib=12 if is_large else 5,
         skipped="the GPU has no bfloat16" if lacks_type else None,
     )

@@ -43,11 +43,11 @@ class Place:
             return "auto"
         if backend == "torch" and not needs_triton:
             return "cpu"
-        from tests.unsloth_backend import pretend_card
+        from tests.unsloth_backend import pretend_gpu
 
-        pretend_card.install(self.own_folder)
+        pretend_gpu.install(self.own_folder)
         if backend == "unsloth":
-            pretend_card.start_unsloth(with_engine=False)
+            pretend_gpu.start_unsloth(with_engine=False)
         return "auto"
 
 
@@ -73,7 +73,7 @@ class _Started:
         return result if result["status"] == "ok" else result | {"log": log[-_LOG_CHARACTERS:]}
 
 
-def run_parts(parts, card, folder, seconds, is_rehearsal):
+def run_parts(parts, gpu, folder, seconds, is_rehearsal):
     """Yields each part's name and result as it ends."""
     deadline, waiting, running, statuses = time.monotonic() + seconds, list(parts), [], {}
     try:
@@ -89,10 +89,10 @@ def run_parts(parts, card, folder, seconds, is_rehearsal):
                     ended[part.name] = {"status": "skipped", "summary": part.skipped}
                 elif before != "ok":
                     ended[part.name] = {"status": before, "summary": f"it needs {part.after}"}
-                elif not running or _has_room([part, *(each.part for each in running)], card):
+                elif not running or _has_room([part, *(each.part for each in running)], gpu):
                     running.append(_start(part, folder, parts.index(part), is_rehearsal))
-                elif part.vram_gib >= card.memory_gib:
-                    break  # or the parts behind it would never leave it the whole card
+                elif part.vram_gib >= gpu.memory_gib:
+                    break  # or the parts behind it would never leave it the whole GPU
                 else:
                     continue
                 waiting.remove(part)
@@ -107,10 +107,10 @@ def run_parts(parts, card, folder, seconds, is_rehearsal):
     yield from ((part.name, late) for part in waiting)
 
 
-def _has_room(parts, card):
+def _has_room(parts, gpu):
     return (
         len(parts) <= len(os.sched_getaffinity(0)) - 1
-        and sum(part.vram_gib for part in parts) <= 0.9 * card.memory_gib
+        and sum(part.vram_gib for part in parts) <= 0.9 * gpu.memory_gib
         and sum(part.ram_gib for part in parts) <= 0.9 * ram_gib()
     )
 

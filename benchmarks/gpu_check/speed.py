@@ -13,7 +13,7 @@ from benchmarks import sides
 from benchmarks.gpu_check.parts import MODELS
 from benchmarks.gpu_check.weights import folder_of
 
-_CUDA_CONTEXT_GIB = 0.5  # which torch does not count, and a shared card does not show
+_CUDA_CONTEXT_GIB = 0.5  # which torch does not count, and a shared GPU does not show
 
 
 def measure(place, model, side, backend, sampler):
@@ -48,16 +48,16 @@ def measure(place, model, side, backend, sampler):
             guard.update(zip(("guard_gap", "guard_limit"), record.args, strict=True))
         return True
 
-    logging.getLogger("art_unsloth.training.loop").addFilter(note_the_guard)
+    logging.getLogger("art_unsloth.training.grpo").addFilter(note_the_guard)
     folder = place.own_folder / "run"
-    rows, card_gib = sides.take_steps(side, config, correct, folder)
+    rows, gpu_gib = sides.take_steps(side, config, correct, folder)
     mean = {key: statistics.fmean(row[key] for row in rows[warm_up:]) for key in rows[0]}
     sampled = mean["tokens"] * config.grpo.rollouts_per_step
     figures = {
         "sampled_tokens_a_second": sampled / mean["sampling"],
         "trained_tokens_a_second": sampled / (mean["step"] - mean["sampling"]),
         "step_seconds": mean["step"],
-        **_memory(place, card_gib if sampler == "vllm" else None),
+        **_memory(place, gpu_gib if sampler == "vllm" else None),
     }
     plan = json.loads((folder / "run.json").read_text())["memory_plan"] if side == "ours" else None
     figures |= {"planned_gib": plan["peak_gib"], **guard} if plan else {}
@@ -65,14 +65,14 @@ def measure(place, model, side, backend, sampler):
     return {"summary": summary, **figures, "steps": rows, "plan": plan}
 
 
-def _memory(place, whole_card_gib):
-    """vLLM maps memory that torch does not count, so it runs alone and the card is measured."""
+def _memory(place, whole_gpu_gib):
+    """vLLM maps memory that torch does not count, so it runs alone and the GPU is measured."""
     import torch
 
     if place.is_rehearsal:
         return {}
-    if whole_card_gib:
-        return {"peak_gib": whole_card_gib}
+    if whole_gpu_gib:
+        return {"peak_gib": whole_gpu_gib}
     reserved = torch.cuda.max_memory_reserved() / GIB
     return {
         "allocated_gib": torch.cuda.max_memory_allocated() / GIB,

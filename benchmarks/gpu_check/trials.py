@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import art_unsloth as au
-from art_unsloth.diagnosis.self_test import REPORT, Trials
+from art_unsloth.preflight.doctor.self_test import REPORT, Trials
 from benchmarks.gpu_check.weights import folder_of
 
 _GROUPS, _GROUP_SIZE = 3, 2
@@ -71,7 +71,7 @@ class DeeperTrials(Trials):
 
     def stages(self):
         stages = super().stages()
-        del stages["peak memory"]  # other parts share the card
+        del stages["peak memory"]  # other parts share the GPU
         if self._feature == "PrefixGrouper":
             stages["PrefixGrouper"] = self.prefix_grouper
         return stages | {"8-bit AdamW": self.adamw, "gradient": self.gradient, "merge": self.merge}

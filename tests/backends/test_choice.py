@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import art_unsloth as au
 from art_unsloth.backends import choice, hardware
 
-CARD = "echo '0, GPU-1, RTX, 8192, {}, {}'"
+GPU = "echo '0, GPU-1, RTX, 8192, {}, {}'"
 
 
 @pytest.fixture
@@ -17,14 +17,14 @@ def choose(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        hardware._list_cards.cache_clear()
+        hardware._list_gpus.cache_clear()
         return choice.choose_backend(au.Config(model=settings)).backend
 
     return choose
 
 
-def test_auto_follows_the_card(choose):
-    assert choose(CARD.format(8.6, 580.1)) == "unsloth"
+def test_auto_follows_the_gpu(choose):
+    assert choose(GPU.format(8.6, 580.1)) == "unsloth"
     assert choose("echo No devices were found; exit 6") == "torch"
     assert choose("exit 18", device="cpu") == "torch"
 
@@ -33,8 +33,8 @@ def test_the_driver_is_asked_once_unless_it_fails(choose, tmp_path):
     asked = tmp_path / "asked"
     with pytest.raises(au.InputError):
         choose("exit 18")
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho >> {asked}; {CARD.format(8.6, 580.1)}")
-    assert hardware.nvidia_cards() == hardware.nvidia_cards() != []
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho >> {asked}; {GPU.format(8.6, 580.1)}")
+    assert hardware.nvidia_gpus() == hardware.nvidia_gpus() != []
     assert hardware.driver_failure() is None
     assert asked.read_text() == "\n"
 
@@ -43,13 +43,13 @@ def test_the_driver_is_asked_once_unless_it_fails(choose, tmp_path):
     ("nvidia_smi", "settings", "words"),
     [
         ("echo Driver/library version mismatch; exit 18", {}, "version mismatch"),
-        (CARD.format(8.6, 550.1), {"backend": "torch"}, "driver 580"),
-        (CARD.format(7.0, 580.1), {}, "compute capability 7.5"),
-        (CARD.format(8.6, 580.1), {"dtype": "float32"}, "model.dtype"),
-        ("exit 6", {"backend": "unsloth"}, "needs an NVIDIA card"),
+        (GPU.format(8.6, 550.1), {"backend": "torch"}, "driver 580"),
+        (GPU.format(7.0, 580.1), {}, "compute capability 7.5"),
+        (GPU.format(8.6, 580.1), {"dtype": "float32"}, "model.dtype"),
+        ("exit 6", {"backend": "unsloth"}, "needs an NVIDIA GPU"),
     ],
 )
-def test_an_unusable_card_never_slides_into_a_slow_path(choose, nvidia_smi, settings, words):
+def test_an_unusable_gpu_never_slides_into_a_slow_path(choose, nvidia_smi, settings, words):
     with pytest.raises(au.InputError, match=words):
         choose(nvidia_smi, **settings)
 
@@ -65,15 +65,15 @@ def test_an_unusable_card_never_slides_into_a_slow_path(choose, nvidia_smi, sett
         ("missing_build_tools", lambda: ["a C compiler"], "build-essential"),
     ],
 )
-def test_a_card_with_a_broken_install_gets_the_fix(choose, monkeypatch, name, stand_in, words):
+def test_a_gpu_with_a_broken_install_gets_the_fix(choose, monkeypatch, name, stand_in, words):
     monkeypatch.setattr(choice, name, stand_in)
     with pytest.raises(au.InputError, match=words):
-        choose(CARD.format(8.6, 580.1))
+        choose(GPU.format(8.6, 580.1))
 
 
 def test_the_torch_sampler_needs_no_vllm(choose, monkeypatch):
     monkeypatch.setattr(choice, "_is_installed", lambda package: "vllm" not in package)
-    assert choose(CARD.format(8.6, 580.1), sampler="torch") == "unsloth"
+    assert choose(GPU.format(8.6, 580.1), sampler="torch") == "unsloth"
 
 
 @pytest.mark.parametrize(

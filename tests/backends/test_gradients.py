@@ -13,6 +13,7 @@ from tests.plain_grpo import (
     plain_sft_gradient,
     random_adapter,
     relative_error,
+    take_steps,
 )
 from tests.scripted import played_episodes
 
@@ -39,7 +40,7 @@ def gradient_error(config, backend, rollouts, trained=None):
     for name, weight in adapter.parameters(model).items():
         weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
     twin = stock_twin(config, backend)
-    trainer.run(lambda _: rollouts, lambda *_: None)
+    take_steps(trainer, rollouts)
     return relative_error(got, plain_gradient(twin, current, start, config, trained or rollouts))
 
 
@@ -134,7 +135,7 @@ def test_supervised(portable, tiny_qwen, path, in_4bit):
     trainer = backend.make_supervised_trainer(config, transcripts, steps=1)
     for name, weight in adapter.parameters(backend.model).items():
         weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
-    trainer.run(lambda *_: None)
+    take_steps(trainer)
     wanted = plain_sft_gradient(stock_twin(config, backend), weights, config, transcripts)
     assert relative_error(got, wanted) < 1e-4
 
@@ -157,5 +158,5 @@ def test_no_pass_is_taken_that_cannot_teach(portable, tiny_qwen, changes, passes
     decoder, seen = backend.sampler._decoder, []
     forward = decoder.forward
     monkeypatch.setattr(decoder, "forward", lambda *a, **k: seen.append(a) or forward(*a, **k))
-    backend.make_trainer(config).run(lambda _: made_up_rollouts(), lambda *_: None)
+    take_steps(backend.make_trainer(config), made_up_rollouts())
     assert len(seen) == passes

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from art_unsloth.backends import adapter
+from art_unsloth.backends import adapter, guard
 from art_unsloth.backends.drawing import draw
+from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.errors import RunError
-from art_unsloth.training import guard
-from art_unsloth.training.guard import guard_sampler
 from tests.plain_grpo import random_adapter
 
 PROMPT = list(range(40, 80))

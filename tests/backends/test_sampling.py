@@ -15,7 +15,7 @@ from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.tuned import native
 from art_unsloth.backends.portable.tuned import sampler as tuned
 from art_unsloth.types import Request, Rollout, Sample, Sampling, Task, Transcript
-from tests.plain_grpo import plain_logprobs, random_adapter
+from tests.plain_grpo import plain_logprobs, random_adapter, take_steps
 from tests.tiny_models import save_tiny_model
 
 PROMPTS = [[5, 6, 7, 8, 9], [5, 6, 7], [200] * 30]
@@ -142,7 +142,7 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch
     for rollout in rollouts:
         rollout.add_sampled(Sample([198, 5000], [0.0, 0.0], "length"))
     got, wanted = -sampled(), -exact()
-    backend.make_trainer(config).run(lambda _: rollouts, lambda *_: None)
+    take_steps(backend.make_trainer(config), rollouts)
     got, wanted = got + sampled(), wanted + exact()
     # The share of the true change that shows. Rounding is larger, but points elsewhere.
     got, wanted = (x - x.mean(1, keepdim=True) for x in (got, wanted))

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from art_unsloth import RunError, dispatch
+from art_unsloth import RunError, api
 from art_unsloth.cli import main
-from art_unsloth.training.conducting import RunResult
+from art_unsloth.training.run import RunResult
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,13 +55,13 @@ def test_help_lists_the_commands_and_the_default_ones_options(run):
 def test_train_is_the_default_and_flags_override_set_config_and_preset(run, monkeypatch):
     seen = []
 
-    def pretend(config, _given, output_dir, **_):
+    def pretend(_kind, config, output_dir, **_):
         seen.append(config)
         return RunResult(
             output_dir, Path("adapter"), {"kind": "grpo", "model": "m", "steps": 7, "eval": None}
         )
 
-    monkeypatch.setattr(dispatch, "run_training", pretend)
+    monkeypatch.setattr(api, "run_job", pretend)
     Path("c.yaml").write_text("lora: {r: 4, lora_alpha: 4}")
     result = run(
         "--max-steps 7 --set grpo.max_steps=9 --set lora.r=2 --config c.yaml --preset smol-demo "
@@ -80,7 +80,7 @@ def test_a_run_that_ends_early_has_its_status(run, monkeypatch, error, status):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(dispatch, "run_training", fail)
+    monkeypatch.setattr(api, "run_job", fail)
     assert run("").status == status
 
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from art_unsloth.coding.grading import Grader
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.coding.sources import load_problems
 from art_unsloth.config.schema import BenchmarkSettings
-from art_unsloth.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import pytest
 
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.programs import program_in
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.rewards.building import build_rewards
-from art_unsloth.sandbox import Sandbox
 from art_unsloth.types import Rollout, Task
 
 FORGE = """

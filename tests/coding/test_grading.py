@@ -7,9 +7,9 @@ import pytest
 
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.programs import program_in
+from art_unsloth.coding.sandbox import running
 from art_unsloth.coding.sources import has_hidden_tests, load_problems
 from art_unsloth.config.schema import BenchmarkSettings
-from art_unsloth.sandbox import running
 from tests.coding.rows import ASSERTED, CONTEST, METHOD, OWN, STUB, SUM
 
 CHECK = "def check(candidate):\n    assert candidate(9) == 21\n"

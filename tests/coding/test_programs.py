@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from art_unsloth.coding.literals import parsed
 from art_unsloth.coding.problems import Statement
 from art_unsloth.coding.programs import agrees, program_in, run_program
+from art_unsloth.coding.sandbox.values import Opaque
 from art_unsloth.coding.statements import statement_of
-from art_unsloth.sandbox.values import Opaque
 from tests.coding.rows import STUB, SUM
 
 FUNCTION = statement_of("id", STUB["prompt"], "grow", ())

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from art_unsloth.coding.literals import expression, value_of
 from art_unsloth.coding.problems import Case
 from art_unsloth.coding.programs import passes_example
+from art_unsloth.coding.sandbox import Outcome
+from art_unsloth.coding.sandbox.values import Opaque
 from art_unsloth.coding.statements import statement_of
-from art_unsloth.sandbox import Outcome
-from art_unsloth.sandbox.values import Opaque
 from tests.coding.rows import ASSERTED, CONTEST, METHOD, STUB, packed, pairs
 
 

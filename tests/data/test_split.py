@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.data.split import Split
-from art_unsloth.training.context import opening_of
+from art_unsloth.training.job.context import opening_of
+from art_unsloth.training.job.split import Split
 from art_unsloth.types import Task
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, write_csv
 
@@ -141,7 +141,7 @@ def test_a_lakes_held_out_maps_are_never_trained_on(tiny_qwen, size):
     config = au.load_config("smol-frozenlake", changes | {"data.max_samples": 300})
     job = au.check(config).require_job()
     trained, held = (
-        [opening_of(task, job.rules.env)[0][-1]["content"] for task in tasks]
+        [opening_of(task, job.env)[0][-1]["content"] for task in tasks]
         for tasks in (job.tasks, job.eval_tasks)
     )
     assert len(set(held)) == len(held) >= 16 and len(trained) >= 16

@@ -1,4 +1,4 @@
-"""Stands in for the `vllm` program, whose engine needs a card.
+"""Stands in for the `vllm` program, whose engine needs a GPU.
 
 The argument parser, the middleware and the request and response classes are vLLM's own. The
 "model" replies with its name, and refuses a response_format.

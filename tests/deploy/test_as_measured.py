@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
-from art_unsloth.llm.llama_server import llama_server
+from art_unsloth.teacher.llama_server import llama_server
 from art_unsloth.types import Sampling
 from tests.deploy.export_runs import edit_json
 from tests.deploy.serving import ask, served_from

@@ -11,8 +11,8 @@ import torch
 import art_unsloth as au
 from art_unsloth.deploy.export import export, gguf_layout, gguf_vocabulary
 from art_unsloth.deploy.export.gguf_tokens import tokens_in_llama_cpp
-from art_unsloth.llm.llama_server import llama_server
 from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
+from art_unsloth.teacher.llama_server import llama_server
 from tests.deploy.export_runs import edit_json, load, write_run
 from tests.deploy.export_tokenizers import RULES, TEXT, save_model_with_merges
 from tests.llama_cpp import write_gguf

@@ -1,4 +1,4 @@
-"""The vllm backend, as far as it goes without a card."""
+"""The vllm backend, as far as it goes without a GPU."""
 
 import http.client
 import itertools
@@ -25,7 +25,7 @@ from tests.deploy.serving import ask, both_ways, front, save_run
 
 @pytest.fixture
 def served(tmp_path, tiny_qwen, monkeypatch):
-    monkeypatch.setattr(served_module, "nvidia_cards", lambda: ["a card"])
+    monkeypatch.setattr(served_module, "nvidia_gpus", lambda: ["a GPU"])
     run = save_run(tmp_path / "a,b=c", tiny_qwen, model={"load_in_4bit": True})
     return Served.load(Trained.find(run), "auto", None)
 

@@ -1,4 +1,4 @@
-"""The doctor's findings, on made-up installations and cards."""
+"""The doctor's findings, on made-up installations and GPUs."""
 
 import os
 import shlex
@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from art_unsloth.backends.hardware import nvidia_cards
-from art_unsloth.diagnosis import installation
-from art_unsloth.diagnosis.installation import examine_cards, examine_kernels
-from art_unsloth.diagnosis.packages import Packages
+from art_unsloth.backends.hardware import nvidia_gpus
+from art_unsloth.preflight.doctor import installation
+from art_unsloth.preflight.doctor.installation import examine_gpus, examine_kernels
+from art_unsloth.preflight.doctor.packages import Packages
 
 PINS = """
 # A comment
@@ -39,7 +39,8 @@ def installed(tmp_path, monkeypatch):
     """Write the sound set as dist-info folders, with changes: [version, *requirements] or None."""
     (tmp_path / "requirements.txt").write_text(PINS)
     monkeypatch.setattr(
-        "art_unsloth.diagnosis.packages.requirements_file", lambda: tmp_path / "requirements.txt"
+        "art_unsloth.preflight.doctor.packages.requirements_file",
+        lambda: tmp_path / "requirements.txt",
     )
 
     def installed(**changes):
@@ -58,8 +59,8 @@ def installed(tmp_path, monkeypatch):
 
 @pytest.fixture
 def nvidia_smi(tmp_path, monkeypatch):
-    def listing(*cards):
-        rows = [f"{i}, GPU-{i}, Some card, 24576, {card}" for i, card in enumerate(cards)]
+    def listing(*gpus):
+        rows = [f"{i}, GPU-{i}, Some GPU, 24576, {gpu}" for i, gpu in enumerate(gpus)]
         program = tmp_path / "nvidia-smi"
         program.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
         program.chmod(0o755)
@@ -69,9 +70,9 @@ def nvidia_smi(tmp_path, monkeypatch):
     return listing
 
 
-def package_findings(packages, has_card=True):
+def package_findings(packages, has_gpu=True):
     return [
-        *packages.examine_requirements(has_card=has_card),
+        *packages.examine_requirements(has_gpu=has_gpu),
         *packages.examine_conflicts(),
         *packages.examine_torch_build(),
     ]
@@ -130,12 +131,12 @@ def test_commands_work_without_pip(installed, tmp_path, monkeypatch, made_by, co
     assert installed(pip=None).reinstall("trl") == command
 
 
-def test_gpu_packages_matter_only_with_a_card(installed):
+def test_gpu_packages_matter_only_with_a_gpu(installed):
     packages = installed(unsloth=None, torchvision=None, trl=None, torch=["2.13.0+cpu"])
     assert set(problems(package_findings(packages))) == {"unsloth", "torchvision", "trl"}
-    without_card = package_findings(packages, has_card=False)
-    assert set(problems(without_card)) == {"trl"}
-    assert [f.subject for f in without_card if f.status == "note"] == ["unsloth", "torchvision"]
+    without_gpu = package_findings(packages, has_gpu=False)
+    assert set(problems(without_gpu)) == {"trl"}
+    assert [f.subject for f in without_gpu if f.status == "note"] == ["unsloth", "torchvision"]
 
 
 @pytest.mark.parametrize(
@@ -148,9 +149,9 @@ def test_gpu_packages_matter_only_with_a_card(installed):
         (["12.0, 590.1", "6.1, 590.1"], ["ok", "note", "ok"]),
     ],
 )
-def test_cards_then_driver(nvidia_smi, cards, statuses):
-    nvidia_smi(*cards)
-    findings = list(examine_cards(nvidia_cards()))
+def test_gpus_then_driver(nvidia_smi, gpus, statuses):
+    nvidia_smi(*gpus)
+    findings = list(examine_gpus(nvidia_gpus()))
     assert [finding.status for finding in findings] == statuses
     assert all(finding.fix for finding in problems(findings).values())
 
@@ -159,25 +160,25 @@ ON_CPU = """print('probe {"device": "cpu"}', flush=True); """
 
 
 @pytest.mark.parametrize(
-    ("probe", "has_card", "subject", "words"),
+    ("probe", "has_gpu", "subject", "words"),
     [
         ("import no_torch", False, "torch device", "No module named 'no_torch'"),
-        (ON_CPU + """print('probe {"error": 0.1}')""", True, "torch device", "not see the card"),
+        (ON_CPU + """print('probe {"error": 0.1}')""", True, "torch device", "not see the GPU"),
         (ON_CPU + """print('probe {"error": 0.9}')""", False, "4-bit", "90% wrong"),
         (ON_CPU + """print('probe {"error": NaN}')""", False, "4-bit", "wrong"),
         (ON_CPU + "import signal; signal.raise_signal(9)", False, "4-bit", "crashed"),
     ],
 )
-def test_a_failed_probe_is_a_finding(installed, monkeypatch, probe, has_card, subject, words):
+def test_a_failed_probe_is_a_finding(installed, monkeypatch, probe, has_gpu, subject, words):
     monkeypatch.setattr(installation, "_PROBE", probe)
-    (finding,) = problems(examine_kernels(installed(), has_card=has_card)).values()
+    (finding,) = problems(examine_kernels(installed(), has_gpu=has_gpu)).values()
     assert finding.subject == subject and words in finding.detail and finding.fix
 
 
 def test_a_probe_that_hangs_is_a_finding(installed, monkeypatch):
     monkeypatch.setattr(installation, "_PROBE", "import time; time.sleep(60)")
     monkeypatch.setattr(installation, "PROBE_SECONDS", 0.2)
-    (finding,) = examine_kernels(installed(), has_card=False)
+    (finding,) = examine_kernels(installed(), has_gpu=False)
     assert finding.status == "problem" and "no answer" in finding.detail
 
 

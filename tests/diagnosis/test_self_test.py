@@ -5,8 +5,8 @@ from transformers import Trainer
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.diagnosis.finding import Finding
-from art_unsloth.diagnosis.self_test import self_test
+from art_unsloth.preflight.doctor.finding import Finding
+from art_unsloth.preflight.doctor.self_test import self_test
 
 STAGES = ["load", "sampling", "sampler guard", "update", "sleep and wake", "resume"]
 
@@ -45,7 +45,7 @@ def test_a_resume_that_loses_the_adapter_or_its_momentum_is_found(config, monkey
     [
         (Finding("trl", "ok", "1.15.0"), [], 0, "No problems"),
         (Finding("trl", "problem", "Too new.", "pip install trl"), [], 1, "Fix: pip install trl"),
-        (Finding("trl", "ok", "1.15.0"), ["--gpu"], 1, "no NVIDIA card"),
+        (Finding("trl", "ok", "1.15.0"), ["--gpu"], 1, "no NVIDIA GPU"),
     ],
 )
 def test_the_command_prints_findings_and_fails_on_a_problem(

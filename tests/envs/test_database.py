@@ -7,8 +7,8 @@ import art_unsloth as au
 from art_unsloth.backends.portable.tuned.sampler import TreeSampler
 from art_unsloth.envs import database
 from art_unsloth.envs.database import Database
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.tasks import BUILT_IN_TASKS
 from art_unsloth.types import Sample, ToolCall
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 

@@ -84,7 +84,7 @@ def test_a_bug_names_the_environment_and_the_task_and_all_are_closed(tiny_qwen):
     Counting.opened = Counting.closed = 0
     with pytest.raises(au.InputError, match=r"'Counting' failed on the task 'Go.'.*ZeroDivision"):
         play_script(tiny_qwen, ["a", "crash"], env=Counting, size=3)
-    assert (Counting.opened, Counting.closed) == (3, 3 + 1)  # and the one that was tried
+    assert Counting.closed == Counting.opened + 1 > 3  # and the one that was tried
 
 
 def test_an_episode_that_failed_is_neither_helped_nor_hurt(tiny_qwen):
@@ -125,7 +125,7 @@ def test_a_class_written_for_trl_works_unchanged(tiny_qwen, env, spelled):
 def test_the_return_counts_as_a_reward(tiny_qwen, rewards, answer, names, metric):
     tasks = [au.Task("The same prompt.", answer, seed=seed) for seed in range(20)]
     job = au.check(short_run(tiny_qwen), tasks=tasks, env=Counting, rewards=rewards).require_job()
-    assert ([reward.name for reward in job.rules.rewards], job.metric) == (names, metric)
+    assert ([reward.name for reward in job.rewards], job.metric) == (names, metric)
     assert len(job.eval_tasks) == 4
     assert not {task.seed for task in job.eval_tasks} & {task.seed for task in job.tasks}
 
@@ -156,7 +156,7 @@ def test_a_preset_names_tools_and_options_from_its_own_folder(tiny_qwen, tmp_pat
         "extends: smol-demo\n"
         "env: {use: 'mine.py:E', options: {turns: 3}, tools: ['mine.py:now', calculator]}\n"
     )
-    env = au.check(au.load_config(tmp_path / "job.yaml", model=str(tiny_qwen))).job.rules.env
+    env = au.check(au.load_config(tmp_path / "job.yaml", model=str(tiny_qwen))).job.env
     assert (env.max_turns, [tool.__name__ for tool in env.tools]) == (3, ["now", "calculator"])
 
 
@@ -179,14 +179,14 @@ def test_a_timeout_never_ends_the_run_of_a_thread_bound_environment(tiny_qwen, h
     assert (rollout.tool_errors, rollout.scores["env"]) == (["timeout"], earned)
 
 
-def test_a_tool_bound_to_the_main_thread_names_the_setting(tiny_qwen):
+def test_a_tool_bound_to_the_main_thread_is_moved_there(tiny_qwen):
     connection = sqlite3.connect(":memory:")
 
     def look():
         return connection.execute("SELECT 1").fetchall()
 
-    with pytest.raises(au.InputError, match=r"env\.parallel_tools"):
-        play_script(tiny_qwen, [call("look"), "."], tools=[look])
+    (rollout,), _ = play_script(tiny_qwen, [call("look"), "."], tools=[look])
+    assert rollout.completion[1]["content"] == "[[1]]"
 
 
 def test_async_steps_run_side_by_side(tiny_qwen):

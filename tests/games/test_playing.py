@@ -50,8 +50,8 @@ def settings(model, **changes):
 
 def played(model, replies, **changes):
     job = au.check(settings(model, env__max_reply_length=20, **changes)).require_job()
-    sampler = ScriptedSampler(job.rules.chat, replies)
-    return play(job.tasks[:8], 2, job.rules, sampler, Sampling(), seed=0)
+    sampler = ScriptedSampler(job.chat, replies)
+    return play(job.tasks[:8], 2, job.episode, sampler, Sampling(), seed=0)
 
 
 def test_an_invalid_action_is_answered_and_counted_and_moves_nothing(tiny_qwen):
@@ -111,8 +111,8 @@ def test_a_game_and_its_description_can_come_from_beside_the_preset(tiny_qwen, t
     )
     job = au.check(au.load_config(file, {"model.name": str(tiny_qwen)})).require_job()
     assert job.metric == "env"
-    assert "leaning\nAnswer with one word: back or forth." in job.rules.chat.reply_text(
-        job.probe_prompt()
+    assert "leaning\nAnswer with one word: back or forth." in job.chat.reply_text(
+        job.check_prompt()
     )
 
 

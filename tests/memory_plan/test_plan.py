@@ -11,10 +11,10 @@ from art_unsloth import model_files
 from art_unsloth.backends.hardware import GIB
 from art_unsloth.cli import main
 from art_unsloth.config.files import preset_names
-from art_unsloth.memory_plan.estimates import plan_memory
-from art_unsloth.memory_plan.plan import Load, Target
-from art_unsloth.memory_plan.shapes import KNOWN_SHAPES, Shape
-from art_unsloth.training import checking, planning
+from art_unsloth.preflight.memory import planning
+from art_unsloth.preflight.memory.estimates import plan_memory
+from art_unsloth.preflight.memory.plan import Load, Target
+from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES, Shape
 from tests.runs_on_disk import read_json, short_run, step_rows
 
 QWEN_3B, QWEN_7B = (KNOWN_SHAPES[f"Qwen/Qwen2.5-{n}B-Instruct"] for n in (3, 7))
@@ -26,7 +26,7 @@ QWEN3_4B = Shape(2560, 9728, 36, 32, 8, 128, 151936, tied=True)
 @pytest.fixture
 def check(capfd, monkeypatch):
     """`check --json`, on a machine that has downloaded nothing and must not try."""
-    monkeypatch.setattr(checking, "is_at_hand", lambda _: False)
+    monkeypatch.setattr(planning, "is_at_hand", lambda _: False)
     monkeypatch.setattr(model_files, "_download", lambda *_: pytest.fail("it went to the hub"))
 
     def run(line):
@@ -92,7 +92,7 @@ def test_parameters_are_counted_as_the_libraries_count_them(family, request):
 
 
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"qwen-gsm8k"}))
-def test_shipped_presets_fit_their_cards_with_no_network(check, preset):
+def test_shipped_presets_fit_their_gpus_with_no_network(check, preset):
     is_large = preset in ("qwen-7b", "llama-8b", "testtime-qwen")
     report = check(f"--preset {preset} --vram {16 if is_large else 8}")
     assert (report["ok"], report["memory"]["verdict"]) == (True, "fits")
@@ -110,7 +110,7 @@ def test_a_presets_step_takes_at_least_half_of_what_vllm_holds(check, preset, vr
     assert memory["budget"]["sequences"] >= config.grpo.rollouts_per_step
 
 
-def test_passes_grow_with_the_card_and_recompute_only_when_they_must(check):
+def test_passes_grow_with_the_gpu_and_recompute_only_when_they_must(check):
     small, large = (check(f"--preset qwen-agent --vram {n}")["memory"] for n in (6, 12))
     assert small["budget"]["recompute"] and not large["budget"]["recompute"]
     assert small["verdict"] == large["verdict"] == "fits"
@@ -199,8 +199,8 @@ def test_with_vram_an_unreachable_hub_is_a_note(check, monkeypatch):
 
 
 def test_llama_in_16_bits_on_8_gb_is_refused_before_any_download(monkeypatch, tmp_path):
-    monkeypatch.setattr(checking, "plan_target", lambda *_: Target("unsloth", "VRAM", 8))
-    monkeypatch.setattr(checking, "is_at_hand", lambda _: False)
+    monkeypatch.setattr(planning, "plan_target", lambda *_: Target("unsloth", "VRAM", 8))
+    monkeypatch.setattr(planning, "is_at_hand", lambda _: False)
     monkeypatch.setattr(model_files, "_download", lambda *_: pytest.fail("it went to the hub"))
     with pytest.raises(au.InputError, match=r"(?s)does not fit.*--set model\..*--force"):
         au.train(au.load_config("llama-8b", {"model.load_in_4bit": False}), output_dir=tmp_path)
@@ -208,7 +208,7 @@ def test_llama_in_16_bits_on_8_gb_is_refused_before_any_download(monkeypatch, tm
 
 
 def test_the_advice_for_a_refused_run_counts_the_users_own_prompts(check, monkeypatch, tmp_path):
-    monkeypatch.setattr(checking, "plan_target", lambda *_: Target("unsloth", "VRAM", 12))
+    monkeypatch.setattr(planning, "plan_target", lambda *_: Target("unsloth", "VRAM", 12))
     rows = (json.dumps({"prompt": f"{n} " * 10_000, "answer": n}) for n in range(10))
     (file := tmp_path / "long.jsonl").write_text("\n".join(rows))
     report = check(f"--preset qwen-7b --set model.load_in_4bit=false --train-file {file}")

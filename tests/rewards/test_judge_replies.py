@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.llm.replies import NoReplyError, json_object
 from art_unsloth.rewards.builtin.judges import read_verdict
+from art_unsloth.rewards.judges.replies import NoReplyError, json_object
 
 WRAPPINGS = st.sampled_from(
     [

@@ -7,9 +7,9 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.config.schema import JudgeSettings
-from art_unsloth.llm.llama_server import llama_server
 from art_unsloth.rewards.building import build_rewards, closing_models
 from art_unsloth.rewards.scoring import score_groups
+from art_unsloth.teacher.llama_server import llama_server
 from tests.llama_cpp import write_gguf
 from tests.runs_on_disk import short_run, step_rows
 

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import art_unsloth as au
+from art_unsloth.coding.sandbox import Sandbox, running, values
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.rollout.tool_calls import TAGGED
-from art_unsloth.sandbox import Sandbox, running, values
 from art_unsloth.types import ToolCall
 from tests.scripted import play_script
 

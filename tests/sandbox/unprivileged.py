@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from art_unsloth.coding.sandbox import Sandbox, running
 from art_unsloth.config.schema import SandboxSettings
-from art_unsloth.sandbox import Sandbox, running
 from tests.sandbox import test_sandbox as tests
 
 NOBODY = 65534

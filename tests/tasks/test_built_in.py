@@ -6,8 +6,8 @@ import pytest
 import art_unsloth as au
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.envs.arithmetic import evaluate
+from art_unsloth.envs.tasks import BUILT_IN_TASKS, countdown
 from art_unsloth.rewards.building import build_rewards
-from art_unsloth.tasks import BUILT_IN_TASKS, countdown
 
 
 def questions(name, seed, held_out=False):

@@ -144,7 +144,7 @@ def test_the_picture_reaches_the_model_and_its_cache_changes_nothing(tiny_vlm):
     import torch
 
     from art_unsloth.games.narration import Narration
-    from art_unsloth.llm.local_child import VisionChat
+    from art_unsloth.rewards.judges.local_child import VisionChat
     from art_unsloth.teacher.question import question
 
     chat, words = VisionChat(str(tiny_vlm), "cpu", "float32"), Narration("Win.", {}, str)

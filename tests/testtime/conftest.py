@@ -8,7 +8,7 @@ from art_unsloth.coding.problems import Case, Statement
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import read_rows
 from art_unsloth.testtime.executing import Executor
-from art_unsloth.training import loading
+from art_unsloth.training import run as runs
 from tests.testtime.pretending import humaneval_row, settings, usual_reply, with_writer
 
 
@@ -32,7 +32,7 @@ def adapt(tiny_qwen, tmp_path, monkeypatch):
         )
         folder, writers = RunFolder(resume or tmp_path / f"run-{next(numbers)}"), []
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "load_backend", with_writer(reply, writers))
+            patch.setattr(runs, "load_backend", with_writer(reply, writers))
             where = {"resume" if resume else "output_dir": folder.path}
             summary = au.adapt(config, **where).summary
         return SimpleNamespace(

@@ -4,7 +4,7 @@ import json
 import random
 
 import art_unsloth as au
-from art_unsloth.training import loading
+from art_unsloth.training import run as runs
 from art_unsloth.types import Sample
 
 RIGHT = "```python\ndef double(x):\n    return 2 * x\n```"
@@ -58,7 +58,7 @@ class Writer:
 
 def with_writer(reply, writers):
     """A stand-in for `load_backend`."""
-    load = loading.load_backend
+    load = runs.load_backend
 
     def load_backend(choice, config, chat, *more):
         backend = load(choice, config, chat, *more)

@@ -14,7 +14,7 @@ from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.testtime import notation
 from art_unsloth.testtime.candidates import Candidates
 from art_unsloth.testtime.exercises import draw_exercises, make_exercises
-from art_unsloth.testtime.marking import Marker
+from art_unsloth.testtime.marking import ExerciseScorer
 from art_unsloth.testtime.triples import Triple, collect_triples
 
 FUNCTION = Statement("f", "", "f")
@@ -148,7 +148,7 @@ def scored(marker, task, *replies):
 
 @pytest.fixture
 def marker(executor):
-    return Marker(FUNCTION, executor, au.load_config("testtime-smol"))
+    return ExerciseScorer(FUNCTION, executor, au.load_config("testtime-smol"))
 
 
 def accuracies(marker, task, *replies):
@@ -215,7 +215,7 @@ def test_problems_with_standard_input_make_all_three_kinds(executor):
     candidates.add([program], notation.inputs_in(statement, "```\n5 7\n```\n```text\n8 9\n```"))
     triples = collect_triples(candidates, [program], executor, AdaptSettings(), random.Random(0))
     assert sorted(triple.output for triple in triples) == ["12", "17", "3"]
-    marker = Marker(statement, executor, au.load_config("testtime-smol"))
+    marker = ExerciseScorer(statement, executor, au.load_config("testtime-smol"))
     made = exercises(statement, triples)
     assert len(made) == 3
     for task, *_ in made.values():

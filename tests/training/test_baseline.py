@@ -1,4 +1,4 @@
-"""A reward that is mended in the middle of a run must not pass for a better model."""
+"""A reward that is fixed in the middle of a run must not pass for a better model."""
 
 from contextlib import nullcontext
 
@@ -19,7 +19,7 @@ def mine(rollout):
 
 
 @pytest.fixture
-def mended(tiny_qwen, tmp_path):
+def fixed(tiny_qwen, tmp_path):
     def run(fails_at, old, new, **changes):
         ending = f"{tmp_path}/run/evaluations/step-{fails_at - 1}.json"
         (file := tmp_path / "mine.py").write_text(REWARD.format(ending=ending, score=old))
@@ -35,8 +35,8 @@ def mended(tiny_qwen, tmp_path):
 
 @pytest.mark.parametrize("fails_at", [1, 3], ids=["before a checkpoint", "after one"])
 @pytest.mark.parametrize(("old", "new"), [(0, 1), (1, 0)])
-def test_before_and_after_are_scored_by_the_same_reward(mended, fails_at, old, new):
-    run = mended(fails_at, old, new)
+def test_before_and_after_are_scored_by_the_same_reward(fixed, fails_at, old, new):
+    run = fixed(fails_at, old, new)
     for gain in (run.summary["eval"], run.summary["best"]["eval"]):
         assert (gain["before"], gain["after"]) == (new, new)
     assert run.summary["best"]["step"] == fails_at
@@ -45,15 +45,15 @@ def test_before_and_after_are_scored_by_the_same_reward(mended, fails_at, old, n
 
 
 @pytest.mark.parametrize("new", [0, 1])
-def test_earlier_evaluations_count_as_long_as_the_scores_stay(mended, tmp_path, new):
+def test_earlier_evaluations_count_as_long_as_the_scores_stay(fixed, tmp_path, new):
     (lessons := tmp_path / "lessons.csv").write_text("prompt,completion\nSay it.,abc\n")
-    summary = mended(3, 0, new, sft__data=lessons, sft__max_steps=1).summary
+    summary = fixed(3, 0, new, sft__data=lessons, sft__max_steps=1).summary
     assert summary["best"]["step"] == (3 if new else 1)
     assert summary["warm_start"]["before"] == summary["warm_start"]["after"] == new
 
 
-def test_the_start_is_played_again_and_not_the_checkpoint(mended, tmp_path):
-    run = mended(3, "len(set(rollout.text))", "len(set(rollout.text)) + 1")
+def test_the_start_is_played_again_and_not_the_checkpoint(fixed, tmp_path):
+    run = fixed(3, "len(set(rollout.text))", "len(set(rollout.text)) + 1")
     first, last = (read_json(run.folder / "evaluations" / f"step-{n}.json") for n in (0, 2))
     logged = read_rows(run.folder / "metrics.jsonl")[0]["eval/mine"]
     assert run.summary["eval"]["before"] == pytest.approx(logged + 1)
@@ -68,7 +68,7 @@ def test_a_change_that_no_checksum_sees_is_no_gain_either(tiny_qwen, tmp_path, s
     @au.reward
     def outside(_):
         state["calls"] += 1
-        assert state["calls"] != state["fails_at"]
+        assert state["score"] > 0.2 or state["calls"] < (state["fails_at"] or 1e9)
         return state["score"]
 
     config = short_run(tiny_qwen, sft__max_steps=1, health__audit=False)
@@ -82,8 +82,8 @@ def test_a_change_that_no_checksum_sees_is_no_gain_either(tiny_qwen, tmp_path, s
 
 
 @pytest.mark.parametrize("steps", [4, 6], ids=["finished", "made longer"])
-def test_a_cheat_that_is_mended_leaves_no_gain(tiny_qwen, tmp_path, steps):
-    """Mending it changes none of the base model's scores."""
+def test_a_cheat_that_is_fixed_leaves_no_gain(tiny_qwen, tmp_path, steps):
+    """Fixing it changes none of the base model's scores."""
     state = {"pays": 1, "honest": set()}
 
     @au.reward

@@ -3,8 +3,8 @@ import pytest
 import art_unsloth as au
 from art_unsloth.config.files import preset_names
 from art_unsloth.config.loading import assemble
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.workload import Given
+from art_unsloth.preflight.checking import check_job
+from art_unsloth.training.job.workload import PythonObjects
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def check(tiny_qwen):
     def check(overrides=(), preset="smol-demo", **given):
         base = {"model.name": tiny_qwen, "model.backend": "torch", "data.max_samples": 100}
         config, found = assemble([preset], base | dict(overrides))
-        return check_job(config, Given(**given), found)
+        return check_job(config, PythonObjects(**given), found)
 
     return check
 
@@ -73,14 +73,14 @@ def test_own_data_gets_correctness_whichever_preset(check, tmp_path, preset):
     file = tmp_path / "mine.csv"
     file.write_text("question,answer\nCapital of France?,Paris\n")
     job = check({"data.train": file}, preset).job
-    (reward,) = job.rules.rewards
+    (reward,) = job.rewards
     assert job.metric == "correctness"
     assert reward(au.Rollout.of(job.tasks[0], "Paris")) == 1
 
 
 def test_correctness_named_on_countdown_is_countdowns_own(check):
     job = check({"rewards": ["correctness", "format"]}, "qwen-7b").job
-    task, correctness = job.tasks[0], job.rules.rewards[0]
+    task, correctness = job.tasks[0], job.rewards[0]
     assert correctness(au.Rollout.of(task, f"<answer>{task.answer}</answer>")) == 1
     assert correctness(au.Rollout.of(task, f"<answer>{task.info['target']}</answer>")) == 0
 
@@ -91,7 +91,7 @@ def test_countdown_cannot_score_other_evaluation_tasks(check):
 
 def test_named_rewards_replace_the_tasks_own_and_the_metric_follows(check):
     job = check({"rewards": ["format"]}).job
-    assert ([reward.name for reward in job.rules.rewards], job.metric) == (["format"], "total")
+    assert ([reward.name for reward in job.rewards], job.metric) == (["format"], "total")
 
 
 @pytest.mark.parametrize("side", ["training", "evaluation"])
@@ -143,7 +143,7 @@ def test_prompts_that_are_too_long_are_counted_and_left_out(check):
         return [au.Task("x" * length, answer="1") for length in lengths]
 
     plain = {"data.as_written": True}
-    exact = check(plain, tasks=of_length(50)).job.rules.context_length
+    exact = check(plain, tasks=of_length(50)).job.episode.context_length
     report = check(
         plain | {"model.max_seq_length": exact},
         tasks=of_length(9, 50, 51, 99),

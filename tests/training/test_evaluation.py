@@ -79,7 +79,7 @@ def test_only_a_model_that_thinks_takes_its_own_settings(
 def test_the_plan_and_the_check_allow_for_the_evaluations_length(tiny_qwen):
     def cache(length):
         report = au.check(short_run(tiny_qwen, eval__max_completion_length=length))
-        return next(item.bytes for item in report.job.plan.items if item.name == "KV cache")
+        return next(x["gib"] for x in report.facts["memory"]["items"] if x["name"] == "KV cache")
 
     assert cache(3000) > 5 * cache(12)
     (problem,) = au.check(short_run(tiny_qwen, eval__max_completion_length=5000)).problems
@@ -127,7 +127,7 @@ def test_a_model_that_only_learned_the_commonest_label_is_not_better(
         "grpo__max_steps": 1,
     }
     changes |= {"data__max_samples": None, "eval__size": 40, "grpo__learning_rate": 0}
-    changes |= {"data__as_written": True}  # or the system prompt on the card would list the labels
+    changes |= {"data__as_written": True}  # or the system prompt on the GPU would list the labels
     config = short_run(tiny_qwen, data__train=mostly_billing, **changes)
     run = au.train(config, transcripts=lessons, output_dir=tmp_path / "run")
     gain = run.summary["warm_start"]
@@ -139,7 +139,7 @@ def test_a_model_that_only_learned_the_commonest_label_is_not_better(
         )
         assert f"always replying 'billing', scores {gain['after']:.3f}" in said
     card = au.export(run.folder, "adapter", tmp_path / "out").card.read_text()
-    assert "One constant answer" in card
+    assert "One constant answer" in gpu
     assert "billing" not in card + (tmp_path / "out" / "export.json").read_text()
 
 

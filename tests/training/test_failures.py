@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from art_unsloth import InputError, RunError, load_config, sft
-from art_unsloth.backends.hardware import Card
+from art_unsloth.backends.hardware import Gpu
 from art_unsloth.backends.portable.trainer import PortableSupervisedTrainer
 from art_unsloth.training import failures
 from tests.runs_on_disk import short_run
@@ -48,7 +48,7 @@ def test_too_small_a_cache_needs_a_shorter_context_or_a_larger_share():
 
 @pytest.mark.parametrize(("backend", "runs_vllm"), [("auto", True), ("torch", False)])
 def test_vllms_share_is_named_only_where_vllm_runs(monkeypatch, backend, runs_vllm):
-    monkeypatch.setattr(failures, "nvidia_cards", lambda: [Card("RTX", 8, 8.6, "580")])
+    monkeypatch.setattr(failures, "nvidia_gpus", lambda: [Gpu("RTX", 8, 8.6, "580")])
     said = explained(CUDA, True, backend=backend, load_in_4bit=False)
     assert "Set model.load_in_4bit to true" in said
     assert ("gpu_memory_utilization" in said) == ("model.sampler" in said) == runs_vllm
@@ -96,9 +96,7 @@ def test_a_full_disk_as_pytorch_reports_it(tmp_path):
     assert "The disk is full" in explained(caught.value)
 
 
-@pytest.mark.parametrize(
-    "error", [KeyError("bug"), InputError("It ran out of memory.", "Mend it.")]
-)
+@pytest.mark.parametrize("error", [KeyError("bug"), InputError("It ran out of memory.", "Fix it.")])
 def test_other_errors_pass_unchanged(error):
     with pytest.raises(type(error)) as caught, failures.explaining_failures(load_config()):
         raise error

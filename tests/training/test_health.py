@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import art_unsloth as au
 from art_unsloth.rewards.scoring import assign_advantages, score_groups
-from art_unsloth.training.health import Health
+from art_unsloth.training.alarms import Health
 from art_unsloth.training.metrics import rollout_metrics
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 from tests.wandb_server import API_KEY, WandbServer, isolate_wandb

@@ -82,7 +82,7 @@ def test_banking77_needs_no_settings(tiny_qwen, shared_data, capfd):
     assert "a right answer" in capfd.readouterr().out
     config = short_run(tiny_qwen, data__train=shared_data / "banking77" / "train.csv")
     job = au.check(config).require_job()
-    (task, *_), (correctness,) = job.eval_tasks, job.rules.rewards
+    (task, *_), (correctness,) = job.eval_tasks, job.rewards
     assert len(task.labels) == 77
     for label in task.labels:
         labelled = au.Task("Hello?", label, labels=task.labels)

@@ -116,12 +116,12 @@ def test_what_cannot_work_is_refused_with_what_can(
     assert words in capfd.readouterr().err
 
 
-def test_each_process_takes_a_card_of_its_own(second_of_two, gpus_listed, monkeypatch):
+def test_each_process_takes_a_gpu_of_its_own(second_of_two, gpus_listed, monkeypatch):
     gpus_listed(*[("RTX", 8, 8.6)] * 4, ("GTX 1060", 6, 6.1))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,4")
     with pytest.raises(au.InputError, match="--nproc-per-node 1"):
-        launch.Launch.current().claim_card(ModelSettings())
+        launch.Launch.current().claim_gpu(ModelSettings())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,4,3")
-    launch.Launch.current().claim_card(ModelSettings())
+    launch.Launch.current().claim_gpu(ModelSettings())
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "3" and "WORLD_SIZE" not in os.environ

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import art_unsloth as au
 from art_unsloth.rollout import template
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.training.digests import tasks_digest
+from art_unsloth.training.resume import tasks_digest
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 from tests.tiny_models import real_template
@@ -113,7 +113,7 @@ def test_a_folder_that_is_being_written_is_refused(unbroken):
         au.train(resume=unbroken, rewards=[letters])
 
 
-def test_a_reward_file_may_be_moved_and_mended_and_the_run_says_so(tiny_qwen, tmp_path, capfd):
+def test_a_reward_file_may_be_moved_and_fixed_and_the_run_says_so(tiny_qwen, tmp_path, capfd):
     (file := tmp_path / "mine.py").write_text("def mine(completions, **_): return 1 / 0")
     config = short_run(tiny_qwen, rewards=[f"{file}:mine"], grpo__max_steps=1, eval__size=0)
     with pytest.raises(au.InputError, match="ZeroDivisionError"):

@@ -5,7 +5,7 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.backends.portable.trainer import PortableTrainer
-from art_unsloth.training.schedule import Schedule
+from art_unsloth.training.task_queue import TaskQueue
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 from tests.training.test_resume import assert_same_run, ctrl_c
 
@@ -22,14 +22,14 @@ def played(schedule, steps=200):
 
 
 def test_every_task_is_played_each_round_in_a_new_order():
-    order = Schedule(range(10), seed=0).take(20)
+    order = TaskQueue(range(10), seed=0).take(20)
     assert sorted(order[:10]) == sorted(order[10:]) == [*range(10)]
-    assert order[10:] != order[:10] != Schedule(range(10), seed=1).take(10)
+    assert order[10:] != order[:10] != TaskQueue(range(10), seed=1).take(10)
 
 
 def test_the_curriculum_favours_live_tasks_and_gives_up_on_none():
-    assert set(played(Schedule(TASKS, 0)).values()) == {8}
-    counts = played(Schedule(TASKS, 0, curriculum=True))
+    assert set(played(TaskQueue(TASKS, 0)).values()) == {8}
+    counts = played(TaskQueue(TASKS, 0, curriculum=True))
     assert sum(counts[n] for n in range(20)) > 0.6 * counts.total()
     assert len(counts) == 100
     assert sum(counts[n] > 1 for n in range(20, 100)) > 20

@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.training.verdict import compare, describe_gain, direction, paired, with_spans
+from art_unsloth.training.evaluation.verdict import (
+    compare,
+    describe_gain,
+    direction,
+    paired,
+    with_spans,
+)
 from art_unsloth.types import Reward
 
 

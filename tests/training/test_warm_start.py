@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.training.stage import Stage
-from art_unsloth.training.transcripts import read_conversations
-from art_unsloth.training.workload import NOTHING_GIVEN
+from art_unsloth.training.job.transcripts import read_conversations
+from art_unsloth.training.job.workload import NO_OBJECTS
+from art_unsloth.training.run import Run
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 
 PAIRS = [{"prompt": f"Say {n}.", "completion": "abc abc"} for n in range(20)]
@@ -91,13 +91,13 @@ def test_a_chain_reports_both_gains_and_resumes_inside_its_warm_start(
     assert unbroken.summary["warm_start"]["after"] == unbroken.summary["eval"]["before"]
     assert step_rows(unbroken.folder)[0]["kl"] < 1e-6
 
-    def interrupting(stage, step, metrics, record=Stage.record):
+    def interrupting(stage, step, metrics, record=Run.record):
         record(stage, step, metrics)
         if step == 3:
             os.kill(os.getpid(), signal.SIGINT)
 
     folder = tmp_path / "broken"
-    monkeypatch.setattr(Stage, "record", interrupting)
+    monkeypatch.setattr(Run, "record", interrupting)
     for options in ({"config": config, "output_dir": folder}, {"resume": folder}):
         with pytest.raises(KeyboardInterrupt):  # once in each stage
             au.train(rewards=[letters], **options)
@@ -107,11 +107,11 @@ def test_a_chain_reports_both_gains_and_resumes_inside_its_warm_start(
 
 def test_only_the_assistants_tokens_are_learned(tiny_qwen):
     job = au.check(short_run(tiny_qwen), transcripts=[CALLING]).require_job()
-    (transcript,) = job.lessons.training
+    (transcript,) = job.sft_data.training
     pairs = zip(transcript.completion_ids, transcript.loss_mask, strict=True)
-    learned = job.rules.chat.reply_text([token for token, mask in pairs if mask])
+    learned = job.chat.reply_text([token for token, mask in pairs if mask])
     assert learned == '<tool_call>\n{"name": "times", "arguments": {"a": 6}}\n</tool_call>It is 42.'
-    assert '"name": "times"' in job.rules.chat.reply_text(transcript.prompt_ids)
+    assert '"name": "times"' in job.chat.reply_text(transcript.prompt_ids)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_broken_transcript_is_named_by_its_line(tiny_qwen, tmp_path, row):
 def test_no_transcript_answers_an_evaluation_task(tiny_qwen):
     held = [au.Task("Say 3.", answer="3")]
     report = au.check(short_run(tiny_qwen), eval_tasks=held, transcripts=PAIRS)
-    assert len(report.job.lessons.training) == 19
+    assert len(report.job.sft_data.training) == 19
 
 
 def test_an_earlier_runs_best_rollouts_are_transcripts(tiny_qwen, tmp_path):
@@ -144,7 +144,7 @@ def test_an_earlier_runs_best_rollouts_are_transcripts(tiny_qwen, tmp_path):
         row |= {"total": float(index), "stop_reason": "done" if index < 15 else "token_limit"}
     write_rows(tmp_path / "rollouts.jsonl", rows)
     config = short_run(tiny_qwen, sft__data=str(tmp_path), sft__top_share=0.6)
-    best = [each.messages for each in read_conversations(config, NOTHING_GIVEN)]
+    best = [each.messages for each in read_conversations(config, NO_OBJECTS)]
     assert best == [rows[i]["prompt"] + rows[i]["completion"] for i in (11, 7)]
 
 
@@ -171,7 +171,7 @@ def test_an_environments_own_openings_decide_what_is_held_out(tiny_qwen, opening
 
     tasks = [au.Task([], "1", seed=n) for n in range(20)]
     job = au.check(short_run(tiny_qwen), tasks=tasks, env=Asking, transcripts=PAIRS).require_job()
-    assert len(job.lessons.training) == kept
+    assert len(job.sft_data.training) == kept
 
 
 def test_demonstrations_list_the_tools_that_grpo_will_list(tiny_qwen):
@@ -182,7 +182,7 @@ def test_demonstrations_list_the_tools_that_grpo_will_list(tiny_qwen):
         tiny_qwen, data__train="calculator", sft__data="calculator", sft__max_samples=1
     )
     job = au.check(config, tools=[extra]).require_job()
-    assert job.lessons.training[0].prompt_ids == job.probe_prompt()
+    assert job.sft_data.training[0].prompt_ids == job.check_prompt()
     config.data.train = "addition"
     assert "call calculator, which" in au.check(config).notes[0]
 
@@ -196,5 +196,5 @@ def test_parquet_padding_older_calls_and_greetings_are_read_as_meant(tiny_qwen, 
     pq.write_table(pa.Table.from_pylist([row(a=1), row(b=2)]), tmp_path / "chat.parquet")
     config = short_run(tiny_qwen, sft__data=str(tmp_path / "chat.parquet"))
     job = au.check(config).require_job()
-    learned = job.rules.chat.reply_text(job.lessons.training[0].completion_ids)
+    learned = job.chat.reply_text(job.sft_data.training[0].completion_ids)
     assert learned == '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from art_unsloth.ui.plots import plot
-from art_unsloth.workbench.charts import Chart, Line
+from art_unsloth.dashboard.services.charts import Chart, Line
+from art_unsloth.dashboard.ui.plots import plot
 
 
 @pytest.mark.parametrize("values", [[0], [0, 0], [5, 5], [-3, 1e-12], [1e-300, 0], [-1e100, 1e100]])

@@ -119,7 +119,7 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
     assert "libtorch" not in Path(f"/proc/{dashboard.process.pid}/maps").read_text()
 
 
-def test_the_lab_takes_the_tasks_of_a_preset_that_was_mended_or_changed(page, dashboard):
+def test_the_lab_takes_the_tasks_of_a_preset_that_was_fixed_or_changed(page, dashboard):
     preset = dashboard.presets / "own-tasks.yaml"
     preset.write_text("extends: smol-demo\ndata: {train: late.csv}")
     open_in_the_lab(page, dashboard, "own-tasks")
@@ -143,6 +143,6 @@ def test_the_memory_bar_moves_as_settings_change(page, dashboard):
     expect(plan).to_contain_text("4,884,480 trainable parameters")
     page.get_by_label("lora.r").fill("32")
     expect(plan).to_contain_text("9,768,960 trainable parameters")
-    page.get_by_label("Plan for a card").fill("2")
+    page.get_by_label("Plan for a GPU").fill("2")
     expect(plan).to_contain_text("does not fit")
     expect(plan.locator(".memory-bar i")).to_have_count(6)

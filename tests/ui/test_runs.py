@@ -5,10 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from art_unsloth.dashboard.services.processes import find_process
+from art_unsloth.dashboard.services.run_list import list_runs
 from art_unsloth.runs import files
 from art_unsloth.runs.step_log import last_step, read_rows
-from art_unsloth.workbench.processes import find_process
-from art_unsloth.workbench.run_list import list_runs
 from tests.written_runs import rollout, write_rollouts, write_run
 
 pytestmark = pytest.mark.slow

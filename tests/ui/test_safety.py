@@ -7,8 +7,8 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
+from art_unsloth.dashboard.ui import safety, text
 from art_unsloth.errors import InputError
-from art_unsloth.ui import safety, text
 
 
 def ask(dashboard, path="/", method="GET", **headers):
@@ -75,7 +75,7 @@ def test_the_password_can_come_from_the_environment(monkeypatch):
 
 @pytest.mark.slow
 def test_a_taken_port_is_explained():
-    from art_unsloth.ui.server import serve
+    from art_unsloth.dashboard.ui.server import serve
 
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="--port"):
         serve("127.0.0.1", taken.getsockname()[1], Path(), Path())

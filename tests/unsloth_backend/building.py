@@ -1,4 +1,4 @@
-"""Settings and a backend for the functions that run on the pretend card."""
+"""Settings and a backend for the functions that run on the pretend GPU."""
 
 import tempfile
 from pathlib import Path

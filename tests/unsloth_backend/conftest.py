@@ -23,7 +23,7 @@ SMALL = {
 _PATIENCE_SECONDS = 900
 
 
-class CardProcess:
+class GpuProcess:
     """Calling it runs a module-level function under Unsloth, and returns or raises what it did."""
 
     def __init__(self, folder):
@@ -40,7 +40,7 @@ class CardProcess:
             "HF_HUB_OFFLINE": "1",
             "TMPDIR": str(folder),
         }
-        module = "tests.unsloth_backend.card_process"
+        module = "tests.unsloth_backend.gpu_process"
         with self._log.open("a") as log, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", module, folder, str(theirs.fileno())],
@@ -73,10 +73,10 @@ class CardProcess:
 
 
 @pytest.fixture(scope="session")
-def on_card(tmp_path_factory):
+def on_gpu(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("Unsloth and vLLM are installed on Linux only")
-    process = CardProcess(tmp_path_factory.mktemp("card"))
+    process = GpuProcess(tmp_path_factory.mktemp("card"))
     yield process
     process.stop()
 

@@ -1,4 +1,4 @@
-"""Lets vLLM's own engine run on the pretend card.
+"""Lets vLLM's own engine run on the pretend GPU.
 
 Its loader, 4-bit layers, scheduler, adapter cache, attention, sampler and sleep are real. What
 needs a driver is left out: compilation, CUDA graphs, memory profiling, NCCL and mapping memory.
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.unsloth_backend.pretend_card import card
+from tests.unsloth_backend.pretend_gpu import gpu
 
 WITHOUT_A_DRIVER = {
     "enforce_eager": True,
@@ -42,7 +42,7 @@ def _answer_like_an_accelerator():
         **dict.fromkeys(("current_device_index", "memory_allocated", "memory_reserved"), 0),
         "device_count": 1,
         "memory_stats": {},
-        "get_memory_info": (card.free, card.total),
+        "get_memory_info": (gpu.free, gpu.total),
     }
     for name, answer in answers.items():
         setattr(torch.accelerator, name, lambda *_, answer=answer, **__: answer)
@@ -70,7 +70,7 @@ def _leave_out_the_driver():
     cumem.cumem_available = True
     cumem.use_memory_pool_with_allocator = lambda *_: nullcontext([SimpleNamespace(snapshot=list)])
     gpu_worker.kernel_warmup = gpu_worker.warmup_kernels = lambda *_, **__: None
-    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would see no card
+    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would see no GPU
     join, start = GroupCoordinator.__init__, GPUModelRunner.__init__
     GroupCoordinator.__init__ = lambda *given, **options: join(
         *given, **options | {"use_device_communicator": False}

@@ -1,6 +1,6 @@
 """Stands where `vllm.LLM` would, as the real engine takes a third of a second a token here.
 
-It lays its weights out as vLLM does, so Unsloth's loader shares them as it would on a card. It
+It lays its weights out as vLLM does, so Unsloth's loader shares them as it would on a GPU. It
 knows the adapter only through the request it is handed, which vLLM's own code reads.
 """
 
@@ -39,7 +39,7 @@ class StandInEngine:
         CacheConfig(gpu_memory_utilization=arguments.gpu_memory_utilization)
         self._lora_config = LoRAConfig(max_lora_rank=arguments.max_lora_rank)
         self.network = Network(arguments)
-        self.events = []
+        self.events, self._queued = [], {}
         self.adapters = {}  # by id, as in vLLM: a request with a known id is not read again
         self.asleep = False
         worker = SimpleNamespace(model_runner=SimpleNamespace(model=self.network))
@@ -48,6 +48,9 @@ class StandInEngine:
             engine_core=SimpleNamespace(engine_core=core),
             vllm_config=SimpleNamespace(model_config=arguments, lora_config=self._lora_config),
             is_sleeping=lambda: self.asleep,
+            add_request=self._add_request,
+            step=self._step,
+            abort_request=lambda _: self._queued.clear(),
         )
         self.started.append(self)
 
@@ -62,14 +65,21 @@ class StandInEngine:
             self.events.append("wake")
         self.asleep = False
 
-    @torch.no_grad()
-    def generate(self, prompts, sampling_params=None, *, use_tqdm=True, lora_request=None):
+    def _add_request(self, request_id, prompt, params, lora_request=None):
         assert not self.asleep, "a sleeping engine has no cache to generate with"
-        self.events.append("generate")
-        loras = self.read_adapter(lora_request)
+        self.events += ["generate"] * (not self._queued)
+        self._queued[request_id] = (
+            prompt["prompt_token_ids"],
+            params,
+            self.read_adapter(lora_request),
+        )
+
+    @torch.no_grad()
+    def _step(self):
+        queued, self._queued = self._queued, {}
         return [
-            SimpleNamespace(outputs=[self._complete(prompt["prompt_token_ids"], wanted, loras)])
-            for prompt, wanted in zip(prompts, sampling_params, strict=True)
+            SimpleNamespace(request_id=name, finished=True, outputs=[self._complete(*request)])
+            for name, request in queued.items()
         ]
 
     def read_adapter(self, request):

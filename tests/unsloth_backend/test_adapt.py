@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def adapt(config, folder):
     from art_unsloth.testtime import prompts
-    from art_unsloth.training import loading
+    from art_unsloth.training import run as runs
 
     def reply(prompt, rng):
         """Right and wrong in turn, so that no group is dead."""
@@ -24,11 +24,11 @@ def adapt(config, folder):
     errors = itertools.cycle([0, 1])
     # Triton's interpreter takes its time by the token.
     prompts.deduction = lambda _, triple, __: f"Say {triple.output}"
-    loading.load_backend = with_writer(reply, [])
+    runs.load_backend = with_writer(reply, [])
     au.adapt(config, output_dir=folder)
 
 
-def test_every_problem_trains_a_fresh_adapter(on_card, small_qwen, tmp_path):
+def test_every_problem_trains_a_fresh_adapter(on_gpu, small_qwen, tmp_path):
     from safetensors.torch import load_file
 
     config = settings(
@@ -44,7 +44,7 @@ def test_every_problem_trains_a_fresh_adapter(on_card, small_qwen, tmp_path):
         gradient_accumulation_steps=1,
         task_distribution={"induction": 0, "abduction": 0},
     )
-    on_card(adapt, config, tmp_path / "run")
+    on_gpu(adapt, config, tmp_path / "run")
     folder = RunFolder(tmp_path / "run")
     assert folder.info()["backend"] == "unsloth"
     assert [result["updates"] for result in folder.problem_results()] == [1, 1]

@@ -34,7 +34,13 @@ CALLS = {
     "trl:GRPOTrainer._save_optimizer_and_scheduler": ["output_dir"],
     "trl:GRPOTrainer._save_scaler": ["output_dir"],
     "trl:GRPOTrainer._save_rng_state": ["output_dir"],
-    "vllm.entrypoints.llm:LLM.generate": ["prompts", "sampling_params", "lora_request", "use_tqdm"],
+    "vllm.v1.engine.llm_engine:LLMEngine.add_request": [
+        "request_id",
+        "prompt",
+        "params",
+        "lora_request",
+    ],
+    "vllm.v1.engine.llm_engine:LLMEngine.abort_request": ["request_ids"],
     "vllm.entrypoints.llm:LLM.sleep": ["level"],
     "vllm.entrypoints.llm:LLM.wake_up": [],
     "vllm.v1.engine.llm_engine:LLMEngine.is_sleeping": [],
@@ -78,8 +84,8 @@ def parameters_of_each(targets):
 
 
 @pytest.fixture(scope="module")
-def parameters(on_card):
-    return on_card(parameters_of_each, list(CALLS))
+def parameters(on_gpu):
+    return on_gpu(parameters_of_each, list(CALLS))
 
 
 @pytest.mark.parametrize("target", CALLS)
@@ -93,8 +99,8 @@ def read_installed(file):
 
 
 @pytest.mark.parametrize("file", MENTIONS)
-def test_a_name_is_still_in_use(on_card, file):
-    source = on_card(read_installed, file)
+def test_a_name_is_still_in_use(on_gpu, file):
+    source = on_gpu(read_installed, file)
     assert [name for name in MENTIONS[file] if name not in source] == []
 
 
@@ -117,8 +123,8 @@ def released_by_sleep(level):
     return [tag for tag, _ in released], [tag for tag, _ in mapped]
 
 
-def test_sleep_drops_the_cache_and_keeps_the_shared_weights(on_card):
-    assert on_card(released_by_sleep, level=2) == (["kv_cache"], ["kv_cache"])
+def test_sleep_drops_the_cache_and_keeps_the_shared_weights(on_gpu):
+    assert on_gpu(released_by_sleep, level=2) == (["kv_cache"], ["kv_cache"])
 
 
 def logprobs_without_detokenizing():
@@ -135,8 +141,8 @@ def logprobs_without_detokenizing():
     return [{token: entry.logprob for token, entry in at.items()} for at in processor.logprobs]
 
 
-def test_logprobs_0_gives_the_drawn_token_alone(on_card):
-    assert on_card(logprobs_without_detokenizing) == [{7: -0.5}]
+def test_logprobs_0_gives_the_drawn_token_alone(on_gpu):
+    assert on_gpu(logprobs_without_detokenizing) == [{7: -0.5}]
 
 
 def module_of_the_lora_loader():
@@ -147,8 +153,8 @@ def module_of_the_lora_loader():
     return shared.LRUCacheWorkerLoRAManager.__module__
 
 
-def test_vllm_reads_adapters_with_the_loader_that_takes_tensors(on_card):
-    assert on_card(module_of_the_lora_loader).startswith("unsloth_zoo.")
+def test_vllm_reads_adapters_with_the_loader_that_takes_tensors(on_gpu):
+    assert on_gpu(module_of_the_lora_loader).startswith("unsloth_zoo.")
 
 
 def trainer_without_unsloth():
@@ -161,6 +167,6 @@ def trainer_without_unsloth():
     UnslothTrainer()
 
 
-def test_a_trainer_that_unsloth_did_not_rewrite_is_refused(on_card):
+def test_a_trainer_that_unsloth_did_not_rewrite_is_refused(on_gpu):
     with pytest.raises(InputError, match="did not patch"):
-        on_card(trainer_without_unsloth)
+        on_gpu(trainer_without_unsloth)

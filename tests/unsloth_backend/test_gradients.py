@@ -11,6 +11,7 @@ from tests.plain_grpo import (
     plain_sft_gradient,
     random_adapter,
     relative_error,
+    take_steps,
 )
 from tests.scripted import played_episodes
 from tests.unsloth_backend.building import load, settings
@@ -38,7 +39,7 @@ def take_step(config, rollouts, context_length=32, loss_scale=None, supervised=F
         else backend.make_trainer(config)
     )
     adapter.assign(model, current)
-    if loss_scale:  # as on a card without bfloat16; Accelerate leaves it out on a CPU
+    if loss_scale:  # as on a GPU without bfloat16; Accelerate leaves it out on a CPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=loss_scale)
         trainer.accelerator.native_amp = True
 
@@ -49,9 +50,9 @@ def take_step(config, rollouts, context_length=32, loss_scale=None, supervised=F
     trainer.add_callback(Witness())
     if supervised:
         logprob = trainer.mean_logprob(rollouts[1])
-        trainer.run(lambda *_: None)
+        take_steps(trainer)
     else:
-        trainer.run(lambda _: rollouts, lambda *_: None)
+        take_steps(trainer, rollouts)
     layer = model.model.model.layers[0]
     return {
         "gradient": gradient,
@@ -82,15 +83,15 @@ def gradient_error(step, config, rollouts):
 
 @pytest.mark.parametrize("beta", [0, 0.3])
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
-def test_every_loss_in_4_bits(on_card, small_qwen, loss_type, beta):
+def test_every_loss_in_4_bits(on_gpu, small_qwen, loss_type, beta):
     config = settings(small_qwen, grpo__loss_type=loss_type, grpo__beta=beta)
     rollouts = made_up_rollouts()
-    assert gradient_error(on_card(take_step, config, rollouts), config, rollouts) < TOLERANCE
+    assert gradient_error(on_gpu(take_step, config, rollouts), config, rollouts) < TOLERANCE
 
 
-def test_llama_with_every_fused_kernel_and_offloaded_checkpoints(on_card, small_llama):
+def test_llama_with_every_fused_kernel_and_offloaded_checkpoints(on_gpu, small_llama):
     config, rollouts = settings(small_llama), made_up_rollouts(size=2, seed=1)
-    step = on_card(take_step, config, rollouts, context_length=512)
+    step = on_gpu(take_step, config, rollouts, context_length=512)
     assert step["kernels"] == {"apply_lora_mlp_swiglu", "apply_lora_qkv"}
     assert step["checkpointing"] == "unsloth"
     assert gradient_error(step, config, rollouts) < TOLERANCE
@@ -99,7 +100,7 @@ def test_llama_with_every_fused_kernel_and_offloaded_checkpoints(on_card, small_
     assert gradient_error(step, config, rollouts) > 10 * TOLERANCE, "the comparison cannot fail"
 
 
-def test_16_bit_weights_with_a_scaled_loss_and_no_checkpoints(on_card, small_qwen):
+def test_16_bit_weights_with_a_scaled_loss_and_no_checkpoints(on_gpu, small_qwen):
     config = settings(
         small_qwen,
         model__load_in_4bit=False,
@@ -110,32 +111,32 @@ def test_16_bit_weights_with_a_scaled_loss_and_no_checkpoints(on_card, small_qwe
         grpo__save_steps=2,
     )
     rollouts = made_up_rollouts(seed=2)
-    step = on_card(take_step, config, rollouts, loss_scale=256)
+    step = on_gpu(take_step, config, rollouts, loss_scale=256)
     assert not step["checkpointing"]
     assert gradient_error(step, config, rollouts) < TOLERANCE
 
 
-def test_dropout_acts_and_is_the_same_when_a_layer_is_recomputed(on_card, small_qwen):
+def test_dropout_acts_and_is_the_same_when_a_layer_is_recomputed(on_gpu, small_qwen):
     rollouts = made_up_rollouts(groups=1, size=2)
     configs = [
         settings(small_qwen, lora__lora_dropout=0.3, model__gradient_checkpointing=recompute)
         for recompute in (False, True)
     ]
-    kept, recomputed = (on_card(take_step, c, rollouts, context_length=512) for c in configs)
+    kept, recomputed = (on_gpu(take_step, c, rollouts, context_length=512) for c in configs)
     assert relative_error(recomputed["gradient"], kept["gradient"]) < TOLERANCE
     assert 10 * TOLERANCE < gradient_error(kept, configs[0], rollouts) < 1
 
 
-def test_episodes_played_over_several_turns_without_sleeping_between(on_card, small_qwen):
+def test_episodes_played_over_several_turns_without_sleeping_between(on_gpu, small_qwen):
     config = settings(small_qwen)
-    step = on_card(take_step, config, None, context_length=256)
+    step = on_gpu(take_step, config, None, context_length=256)
     assert gradient_error(step, config, step["rollouts"]) < TOLERANCE
     assert step["events"] == ["generate", "generate", "generate", "sleep"]
 
 
-def test_supervised(on_card, small_qwen):
+def test_supervised(on_gpu, small_qwen):
     config, transcripts = settings(small_qwen), made_up_rollouts(groups=2)
-    step = on_card(take_step, config, transcripts, supervised=True)
+    step = on_gpu(take_step, config, transcripts, supervised=True)
     assert step["events"] == ["sleep"]
     twin, (weights, _) = stock_twin(step, config), step["adapters"]
     wanted = plain_sft_gradient(twin, weights, config, transcripts)

@@ -1,4 +1,4 @@
-"""Two processes, as on two machines with a card each, and then `eval` on what they trained."""
+"""Two processes, as on two machines with a GPU each, and then `eval` on what they trained."""
 
 import os
 import socket
@@ -41,7 +41,7 @@ def evaluate(folder):
     return au.evaluate(folder, tasks=["z"], rewards=[spread], samples=1)
 
 
-def test_two_processes_get_the_float16_gradient_of_one(on_card, small_qwen, tmp_path):
+def test_two_processes_get_the_float16_gradient_of_one(on_gpu, small_qwen, tmp_path):
     def config(accumulation):
         return settings(
             small_qwen,
@@ -54,10 +54,10 @@ def test_two_processes_get_the_float16_gradient_of_one(on_card, small_qwen, tmp_
         )
 
     one, two = tmp_path / "one", tmp_path / "two"
-    on_card(train, config(2), one)
-    on_card(train_in_two, config(1), two)
+    on_gpu(train, config(2), one)
+    on_gpu(train_in_two, config(1), two)
     assert read_rows(one / "rollouts.jsonl") == read_rows(two / "rollouts.jsonl")
     (alone,), (shared,) = step_rows(one), step_rows(two)
     assert shared["dead_groups"] == 0
     assert shared["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.01)
-    assert on_card(evaluate, two)["eval"]["n"] == 1
+    assert on_gpu(evaluate, two)["eval"]["n"] == 1

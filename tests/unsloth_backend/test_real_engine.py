@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from art_unsloth.backends.hardware import nvidia_cards
+from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.backends.vllm_server.launching import SAMPLER_VARIABLE, engine_options
 from art_unsloth.errors import InputError
 from tests.unsloth_backend import real_engine
@@ -33,8 +33,8 @@ def sample_on_a_t4_with_a_toolkit(config):
 
 
 @pytest.fixture(scope="module")
-def on_a_t4(on_card, small_qwen):
-    return on_card(sample_on_a_t4_with_a_toolkit, settings(small_qwen, grpo__learning_rate=0.01))
+def on_a_t4(on_gpu, small_qwen):
+    return on_gpu(sample_on_a_t4_with_a_toolkit, settings(small_qwen, grpo__learning_rate=0.01))
 
 
 def test_the_engine_starts_sleeps_wakes_and_follows_an_update(on_a_t4):
@@ -42,21 +42,21 @@ def test_the_engine_starts_sleeps_wakes_and_follows_an_update(on_a_t4):
     assert max(gaps["before"], gaps["after"]) < 0.01 < 0.1 < gaps["stale"]
 
 
-def test_a_card_without_bfloat16_does_not_multiply_in_it(on_a_t4):
+def test_a_gpu_without_bfloat16_does_not_multiply_in_it(on_a_t4):
     _, dtypes = on_a_t4
     assert dtypes == {torch.float16}
 
 
 def serve_4_bits(config):
-    """Stock vLLM, with the options that `serve` and server mode give it on this card."""
+    """Stock vLLM, with the options that `serve` and server mode give it on this GPU."""
     import bitsandbytes
     import vllm
 
     real_engine.install()
     os.environ[SAMPLER_VARIABLE] = "0"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its products can be watched
-    (card,) = nvidia_cards()
-    options = dict(itertools.pairwise(engine_options(config, 32, card)))
+    (gpu,) = nvidia_gpus()
+    options = dict(itertools.pairwise(engine_options(config, 32, gpu)))
     engine = vllm.LLM(
         model=config.model.name,
         quantization=options["--quantization"],
@@ -71,8 +71,8 @@ def serve_4_bits(config):
     return dtypes, reply.token_ids[0], reply.cumulative_logprob
 
 
-def test_a_server_on_such_a_card_multiplies_in_float16_too(on_card, small_qwen):
-    dtypes, token, logprob = on_card(serve_4_bits, settings(small_qwen))
+def test_a_server_on_such_a_gpu_multiplies_in_float16_too(on_gpu, small_qwen):
+    dtypes, token, logprob = on_gpu(serve_4_bits, settings(small_qwen))
     assert dtypes == {torch.float16}
     backend = load(settings(small_qwen, model__device="cpu", model__dtype="float32"))
     logits = backend.model(torch.tensor([PROMPT])).logits[0, -1].detach()
@@ -86,8 +86,8 @@ def flashinfer_as_vllm_first_sees_it():
         return has_flashinfer.__wrapped__()
 
 
-def test_vllm_never_counts_on_the_flashinfer_that_unsloth_will_hide(on_card):
-    assert not on_card(flashinfer_as_vllm_first_sees_it)
+def test_vllm_never_counts_on_the_flashinfer_that_unsloth_will_hide(on_gpu):
+    assert not on_gpu(flashinfer_as_vllm_first_sees_it)
 
 
 def load_after_an_import_of_the_users(config):
@@ -96,6 +96,6 @@ def load_after_an_import_of_the_users(config):
     load(config)
 
 
-def test_importing_unsloth_before_the_run_is_named_as_the_cause(on_card, small_qwen):
+def test_importing_unsloth_before_the_run_is_named_as_the_cause(on_gpu, small_qwen):
     with pytest.raises(InputError, match="imported before the run"):
-        on_card(load_after_an_import_of_the_users, settings(small_qwen))
+        on_gpu(load_after_an_import_of_the_users, settings(small_qwen))

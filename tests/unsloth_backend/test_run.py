@@ -59,8 +59,8 @@ def command_line(*arguments):
 
 
 @pytest.fixture(scope="module")
-def inputs(on_card, small_qwen, tmp_path_factory):
-    cached = on_card.hub_cache / f"models--{MODEL.replace('/', '--')}"
+def inputs(on_gpu, small_qwen, tmp_path_factory):
+    cached = on_gpu.hub_cache / f"models--{MODEL.replace('/', '--')}"
     shutil.copytree(small_qwen, cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("0" * 40)
@@ -75,17 +75,17 @@ def inputs(on_card, small_qwen, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first(on_card, inputs, tmp_path_factory):
+def first(on_gpu, inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("first") / "run"
-    run = on_card(command_line, *inputs, "--max-steps", 1, "--output-dir", folder)
+    run = on_gpu(command_line, *inputs, "--max-steps", 1, "--output-dir", folder)
     run.folder = folder
     return run
 
 
 @pytest.fixture(scope="module")
-def resumed(on_card, first, tmp_path_factory):
+def resumed(on_gpu, first, tmp_path_factory):
     folder = shutil.copytree(first.folder, tmp_path_factory.mktemp("resumed") / "run")
-    run = on_card(command_line, "--resume", folder, "--max-steps", 2)
+    run = on_gpu(command_line, "--resume", folder, "--max-steps", 2)
     run.folder = folder
     return run
 
@@ -116,7 +116,7 @@ def test_exactly_the_named_model_is_loaded_and_recorded(first):
     assert stored["base_model_name_or_path"] == MODEL
 
 
-def test_a_card_without_bfloat16_takes_float16(first):
+def test_a_gpu_without_bfloat16_takes_float16(first):
     assert first.dtype == torch.float16
 
 
@@ -162,15 +162,15 @@ def test_the_chat_template_is_saved_as_it_was(first, small_qwen):
     assert saved.read_text() == (small_qwen / saved.name).read_text()
 
 
-def test_nothing_is_written_into_the_working_folder(on_card, resumed):
-    assert list(on_card.working_folder.iterdir()) == []
+def test_nothing_is_written_into_the_working_folder(on_gpu, resumed):
+    assert list(on_gpu.working_folder.iterdir()) == []
 
 
-def test_a_warm_start_and_grpo_share_one_model(on_card, inputs, tmp_path):
+def test_a_warm_start_and_grpo_share_one_model(on_gpu, inputs, tmp_path):
     (tmp_path / "pairs.csv").write_text("prompt,completion\nx,y\n")
     changes = [f"sft.data={tmp_path}/pairs.csv", "sft.learning_rate=0.01", "grpo.beta=0.04"]
     options = ["--max-steps", 1, "--output-dir", tmp_path / "run", "--set=eval.size=0"]
-    run = on_card(command_line, *inputs, *options, *(f"--set={change}" for change in changes))
+    run = on_gpu(command_line, *inputs, *options, *(f"--set={change}" for change in changes))
     assert run.events.startswith("sleep")
     start = load_file(tmp_path / "run" / "start_adapter" / "adapter_model.safetensors")
     assert all(weight.any() and weight.dtype == torch.float32 for weight in start.values())
@@ -180,7 +180,7 @@ def test_a_warm_start_and_grpo_share_one_model(on_card, inputs, tmp_path):
 
 
 def test_vllm_gets_a_whole_evaluation_at_once_and_short_rollouts_share_a_pass(
-    on_card, inputs, tmp_path
+    on_gpu, inputs, tmp_path
 ):
     """The long task sets the size of a pass, and then is only evaluated."""
     (tmp_path / "short.csv").write_text("prompt\na\nb\n")
@@ -190,6 +190,6 @@ def test_vllm_gets_a_whole_evaluation_at_once_and_short_rollouts_share_a_pass(
     changes += [f"rewards=[{tmp_path}/alive.py:by_place]"]
     (tmp_path / "alive.py").write_text("by_place = lambda prompts: [*range(len(prompts))]")
     options += ["--max-steps", 1, *(f"--set={change}" for change in changes)]
-    run = on_card(command_line, *inputs, *options)
+    run = on_gpu(command_line, *inputs, *options)
     assert read_json(tmp_path / "run" / "summary.json")["eval"]["n"] == 70
     assert run.events.endswith("generate sleep update wake generate sleep")

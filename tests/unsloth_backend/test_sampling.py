@@ -7,7 +7,7 @@ from art_unsloth.backends import adapter
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Request, Sampling, Transcript
-from tests.plain_grpo import made_up_rollouts, random_adapter
+from tests.plain_grpo import made_up_rollouts, random_adapter, take_steps
 from tests.unsloth_backend.building import load, settings
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,7 @@ PROMPT = [10, 20, 30, 40, 50, 60]
 
 
 def run_guard(config, fault):
-    from art_unsloth.training.guard import guard_sampler
+    from art_unsloth.backends.guard import guard_sampler
 
     backend = load(config)
     engine = backend.model.vllm_engine
@@ -31,14 +31,14 @@ def run_guard(config, fault):
 
 
 @pytest.mark.parametrize("fault", ["stale", "half-scaled"])
-def test_the_guard_stops_a_faulty_engine(on_card, small_qwen, fault):
+def test_the_guard_stops_a_faulty_engine(on_gpu, small_qwen, fault):
     with pytest.raises(RunError, match=r"not using the adapter.*with a test adapter"):
-        on_card(run_guard, settings(small_qwen), fault)
+        on_gpu(run_guard, settings(small_qwen), fault)
 
 
 def sample_around_an_update(config):
     """The gaps to the trainer before and after, on ragged prompts."""
-    from art_unsloth.training.guard import sampler_gap
+    from art_unsloth.backends.guard import sampler_gap
 
     backend = load(config)
     trainer = backend.make_trainer(config)
@@ -55,7 +55,7 @@ def sample_around_an_update(config):
 
     old = sample()
     gaps = {"before": sampler_gap(trainer, old)}
-    trainer.run(lambda _: made_up_rollouts(groups=1, size=2), lambda *_: None)
+    take_steps(trainer, made_up_rollouts(groups=1, size=2))
     return gaps | {"after": sampler_gap(trainer, sample()), "stale": sampler_gap(trainer, old)}
 
 
@@ -68,9 +68,9 @@ def sample_around_an_update(config):
     ],
     ids=["llama", "dropout, rank 12 and a reference", "16-bit"],
 )
-def test_the_engine_follows_an_update(on_card, request, model, changes):
+def test_the_engine_follows_an_update(on_gpu, request, model, changes):
     config = settings(request.getfixturevalue(model), grpo__learning_rate=0.01, **changes)
-    gaps = on_card(sample_around_an_update, config)
+    gaps = on_gpu(sample_around_an_update, config)
     assert max(gaps["before"], gaps["after"]) < 0.01 < 0.1 < gaps["stale"]
 
 
@@ -89,24 +89,24 @@ def sample_with_logits(config, favoured, sampling, max_tokens=3):
 
 
 @pytest.mark.parametrize("sampling", [Sampling(0.0), Sampling(top_p=0.2), Sampling(top_k=1)])
-def test_sampling_settings_reach_the_engine(on_card, small_qwen, sampling):
-    sample, events = on_card(sample_with_logits, settings(small_qwen), [7, 8, 9], sampling)
+def test_sampling_settings_reach_the_engine(on_gpu, small_qwen, sampling):
+    sample, events = on_gpu(sample_with_logits, settings(small_qwen), [7, 8, 9], sampling)
     assert (sample.token_ids, sample.logprobs) == ([7, 7, 7], [0, 0, 0])
     assert sample.finish_reason == "length"
     assert events == ["generate", "generate", "sleep"]
 
 
-def test_a_reply_keeps_its_stop_token(on_card, small_qwen):
+def test_a_reply_keeps_its_stop_token(on_gpu, small_qwen):
     stop = ChatFormat.load(str(small_qwen)).end_of_turn
-    sample, _ = on_card(sample_with_logits, settings(small_qwen), [stop], Sampling())
+    sample, _ = on_gpu(sample_with_logits, settings(small_qwen), [stop], Sampling())
     assert (sample.token_ids, sample.finish_reason) == ([stop], "stop")
 
 
-def test_a_drawn_pad_token_ends_the_reply_and_stays_out_of_it(on_card, small_qwen):
-    sample, _ = on_card(sample_with_logits, settings(small_qwen), ["pad"], Sampling())
+def test_a_drawn_pad_token_ends_the_reply_and_stays_out_of_it(on_gpu, small_qwen):
+    sample, _ = on_gpu(sample_with_logits, settings(small_qwen), ["pad"], Sampling())
     assert (sample.token_ids, sample.logprobs, sample.finish_reason) == ([], [], "stop")
 
 
-def test_an_episode_that_outgrows_the_context_is_not_cut_in_silence(on_card, small_qwen):
+def test_an_episode_that_outgrows_the_context_is_not_cut_in_silence(on_gpu, small_qwen):
     with pytest.raises(InputError, match=r"model.max_seq_length: .* 65 tokens.* holds 64"):
-        on_card(sample_with_logits, settings(small_qwen), [7], Sampling(), max_tokens=59)
+        on_gpu(sample_with_logits, settings(small_qwen), [7], Sampling(), max_tokens=59)

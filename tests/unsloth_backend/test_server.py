@@ -3,6 +3,7 @@
 import pytest
 
 from art_unsloth.rollout.chat import ChatFormat
+from tests.plain_grpo import take_steps
 from tests.unsloth_backend.building import load, settings
 from tests.vllm_server.servers import USUAL_OPTIONS, StandIn
 
@@ -15,7 +16,7 @@ def guard_and_update(config):
     from vllm import LLM
 
     from art_unsloth.backends import adapter
-    from art_unsloth.training.guard import guard_sampler
+    from art_unsloth.backends.guard import guard_sampler
     from art_unsloth.types import Request, Rollout, Sampling, Task
 
     backend = load(config)
@@ -35,12 +36,12 @@ def guard_and_update(config):
     for rollout, sample in zip(rollouts, samples, strict=False):
         rollout.add_sampled(sample)
     before = adapter.snapshot(backend.model)
-    trainer.run(lambda _: rollouts, lambda *_: None)
+    take_steps(trainer, rollouts)
     assert any(not before[name].equal(w) for name, w in adapter.parameters(backend.model).items())
     return len(LLM.started)
 
 
-def test_it_trains_on_the_servers_samples_and_starts_no_engine(on_card, small_qwen):
+def test_it_trains_on_the_servers_samples_and_starts_no_engine(on_gpu, small_qwen):
     changes = {
         "grpo__num_generations": 2,
         "grpo__per_device_train_batch_size": 2,
@@ -48,4 +49,4 @@ def test_it_trains_on_the_servers_samples_and_starts_no_engine(on_card, small_qw
     }
     with StandIn(small_qwen, [*USUAL_OPTIONS, "--quantization", "bitsandbytes"]) as server:
         config = settings(small_qwen, **server.settings, **changes)
-        assert on_card(guard_and_update, config) == 0
+        assert on_gpu(guard_and_update, config) == 0

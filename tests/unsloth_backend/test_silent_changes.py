@@ -12,7 +12,7 @@ from art_unsloth.backends.budget import Budget
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from tests.unsloth_backend.building import load, settings
-from tests.unsloth_backend.pretend_card import card
+from tests.unsloth_backend.pretend_gpu import gpu
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ UNUSUAL = {
 
 
 @pytest.fixture(scope="module")
-def unusual(on_card, small_qwen):
+def unusual(on_gpu, small_qwen):
     config = settings(
         small_qwen,
         **{f"grpo__{name}": value for name, value in UNUSUAL.items()},
@@ -66,12 +66,12 @@ def unusual(on_card, small_qwen):
         lora__r=12,
         lora__lora_dropout=0.1,
     )
-    return on_card(inspect_backend, config, Budget(64, True, 255))
+    return on_gpu(inspect_backend, config, Budget(64, True, 255))
 
 
 @pytest.fixture(scope="module")
-def usual(on_card, small_qwen):
-    return on_card(inspect_backend, settings(small_qwen, model__load_in_4bit=False))
+def usual(on_gpu, small_qwen):
+    return on_gpu(inspect_backend, settings(small_qwen, model__load_in_4bit=False))
 
 
 def test_the_batch_is_not_raised(unusual):
@@ -128,7 +128,7 @@ def test_the_adapter_is_not_merged_into_16_bit_weights_for_sampling(usual):
     assert not usual["merges"]
 
 
-def test_a_card_without_bfloat16_trains_in_float16(usual):
+def test_a_gpu_without_bfloat16_trains_in_float16(usual):
     assert (usual["arguments"]["fp16"], usual["arguments"]["bf16"]) == (True, False)
     assert usual["dtypes"] == (torch.float16, torch.float32)
 
@@ -139,11 +139,11 @@ def shares_prompts():
     return prefix_grouper_enabled()
 
 
-def test_the_prefix_grouper_is_off(on_card):
-    assert not on_card(shares_prompts)
+def test_the_prefix_grouper_is_off(on_gpu):
+    assert not on_gpu(shares_prompts)
 
 
-def inspect_on_a_newer_card(config):
+def inspect_on_a_newer_gpu(config):
     with (  # Unsloth remembers these from its import
         mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)),
         mock.patch("torch.cuda.is_bf16_supported", return_value=True),
@@ -152,8 +152,8 @@ def inspect_on_a_newer_card(config):
         return inspect_backend(config)
 
 
-def test_a_newer_card_trains_a_float32_adapter_in_bfloat16(on_card, small_qwen):
-    found = on_card(inspect_on_a_newer_card, settings(small_qwen))
+def test_a_newer_gpu_trains_a_float32_adapter_in_bfloat16(on_gpu, small_qwen):
+    found = on_gpu(inspect_on_a_newer_gpu, settings(small_qwen))
     assert (found["arguments"]["fp16"], found["arguments"]["bf16"]) == (False, True)
     assert found["dtypes"] == (torch.bfloat16, torch.float32)
 
@@ -162,11 +162,11 @@ def test_a_newer_card_trains_a_float32_adapter_in_bfloat16(on_card, small_qwen):
     ("model", "pad"),
     [("small_qwen", "<|im_end|>"), ("small_qwen", "<|im_start|>"), ("small_llama", None)],
 )
-def test_the_pad_token_is_one_that_no_transcript_holds(on_card, request, tmp_path, model, pad):
+def test_the_pad_token_is_one_that_no_transcript_holds(on_gpu, request, tmp_path, model, pad):
     folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "model")
     file = folder / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token": pad}))
-    picked = on_card(inspect_backend, settings(folder))["pad"]
+    picked = on_gpu(inspect_backend, settings(folder))["pad"]
     chat = ChatFormat.load(str(folder))
     spelled_out = [{"role": "user", "content": "".join(chat.special_ids)}]
     assert picked in chat.special_ids.values()
@@ -195,8 +195,8 @@ def load_with_broken_vllm(config):
         load(config)
 
 
-def load_on_a_full_card(config):
-    card.free = 2**27
+def load_on_a_full_gpu(config):
+    gpu.free = 2**27
     load(config, context_length=2048)
 
 
@@ -215,12 +215,12 @@ def load_twice(config):
             "(?s)model.sampler: .* slowly.*sampler=torch",
         ),
         (load_with_broken_vllm, {}, "(?s)model.sampler: vLLM fails to import.*sampler=torch"),
-        (load_on_a_full_card, {}, "model.max_seq_length: .* 2048 tokens.* with 256"),
+        (load_on_a_full_gpu, {}, "model.max_seq_length: .* 2048 tokens.* with 256"),
         (load_twice, {}, "model.backend: .* one model a process"),
-        (load, {"model__dtype": "bfloat16"}, "model.dtype: This card has no bfloat16"),
+        (load, {"model__dtype": "bfloat16"}, "model.dtype: This GPU has no bfloat16"),
         (load, {"model__dtype": "float32"}, "model.dtype: .* float16 or bfloat16 only"),
     ],
 )
-def test_a_fallback_is_refused(on_card, small_qwen, attempt, changes, message):
+def test_a_fallback_is_refused(on_gpu, small_qwen, attempt, changes, message):
     with pytest.raises(InputError, match=message):
-        on_card(attempt, settings(small_qwen, **changes))
+        on_gpu(attempt, settings(small_qwen, **changes))

@@ -33,13 +33,13 @@ pytestmark = pytest.mark.slow
     ids=["llama", "16-bit qwen with dropout"],
 )
 def test_it_follows_an_update_whatever_the_models_own_defaults(
-    on_card, request, tmp_path, model, changes
+    on_gpu, request, tmp_path, model, changes
 ):
     folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "model")
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 3.0, "max_new_tokens": 1}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     config = settings(folder, model__sampler="torch", grpo__learning_rate=0.01, **changes)
-    gaps = on_card(sample_around_an_update, config)
+    gaps = on_gpu(sample_around_an_update, config)
     assert max(gaps["before"], gaps["after"]) < 0.01 < 0.1 < gaps["stale"]
 
 
@@ -56,9 +56,9 @@ def sample_in_batches(config, sequences):
     return [sample.token_ids for sample in samples]
 
 
-def test_a_reply_depends_on_its_seed_and_not_on_its_batch(on_card, small_qwen):
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch(on_gpu, small_qwen):
     config = settings(small_qwen, model__sampler="torch")
-    together, in_pairs = (on_card(sample_in_batches, config, n) for n in (8, 2))
+    together, in_pairs = (on_gpu(sample_in_batches, config, n) for n in (8, 2))
     assert together == in_pairs
     assert [len(tokens) for tokens in together] == [6, 5, 4, 3, 2]
 
@@ -77,10 +77,10 @@ def end_on(config, token):
     return sample.token_ids, sample.logprobs, sample.finish_reason
 
 
-def test_a_reply_keeps_its_stop_token_and_drops_a_pad_token(on_card, small_qwen):
+def test_a_reply_keeps_its_stop_token_and_drops_a_pad_token(on_gpu, small_qwen):
     config, stop = settings(small_qwen, model__sampler="torch"), ChatFormat.load(str(small_qwen))
-    assert on_card(end_on, config, stop.end_of_turn) == ([stop.end_of_turn], [0], "stop")
-    assert on_card(end_on, config, "pad") == ([], [], "stop")
+    assert on_gpu(end_on, config, stop.end_of_turn) == ([stop.end_of_turn], [0], "stop")
+    assert on_gpu(end_on, config, "pad") == ([], [], "stop")
 
 
 def test_a_run_starts_cleanly_and_trains_beside_a_broken_vllm(small_qwen, tmp_path):
@@ -118,7 +118,7 @@ def embedding_at_the_first_commit(model, other, cache):
         return load(config).model.get_input_embeddings().weight.detach().float()
 
 
-def test_an_older_commit_is_loaded_after_a_new_upload(on_card, small_qwen, small_llama, tmp_path):
-    loaded = on_card(embedding_at_the_first_commit, small_qwen, small_llama, tmp_path)
+def test_an_older_commit_is_loaded_after_a_new_upload(on_gpu, small_qwen, small_llama, tmp_path):
+    loaded = on_gpu(embedding_at_the_first_commit, small_qwen, small_llama, tmp_path)
     stored = load_file(small_qwen / "model.safetensors")["model.embed_tokens.weight"]
     torch.testing.assert_close(loaded, stored.float(), atol=1e-3, rtol=1e-3)

@@ -20,8 +20,8 @@ def server(tiny_qwen):
 
 
 @pytest.fixture
-def cards(gpus_listed):
-    """Makes nvidia-smi list cards of these sizes in GiB."""
+def gpus(gpus_listed):
+    """Makes nvidia-smi list GPUs of these sizes in GiB."""
     return lambda *sizes: gpus_listed(*(("RTX", gib, 8.6) for gib in sizes))
 
 

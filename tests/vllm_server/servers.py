@@ -76,8 +76,8 @@ class StandIn:
         self.process.join()
 
     def adapters(self):
-        cards = httpx.get(f"{self.url}/v1/models", trust_env=False).json()["data"]
-        return [card["id"] for card in cards if card["parent"]]
+        gpus = httpx.get(f"{self.url}/v1/models", trust_env=False).json()["data"]
+        return [gpu["id"] for gpu in gpus if gpu["parent"]]
 
     @property
     def settings(self):

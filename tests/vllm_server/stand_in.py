@@ -1,4 +1,4 @@
-"""`vllm serve` with Transformers and PEFT for an engine, as vLLM's own needs a card.
+"""`vllm serve` with Transformers and PEFT for an engine, as vLLM's own needs a GPU.
 
 The command line, the key, the model and adapter routes, the requests and their defaults all go
 through vLLM's own code. Like a stock server, it returns raw log-probs.

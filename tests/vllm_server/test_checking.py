@@ -4,9 +4,9 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.config.loading import assemble
-from art_unsloth.memory_plan.estimates import plan_memory
-from art_unsloth.memory_plan.plan import Load, Target
-from art_unsloth.memory_plan.shapes import KNOWN_SHAPES
+from art_unsloth.preflight.memory.estimates import plan_memory
+from art_unsloth.preflight.memory.plan import Load, Target
+from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES
 from tests.runs_on_disk import short_run
 from tests.vllm_server.servers import TAKES_ADAPTERS, USUAL_OPTIONS, StandIn, free_port
 
@@ -75,16 +75,16 @@ def test_an_absent_server_comes_with_the_command_that_starts_it(tiny_qwen):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "said"), [((), "no NVIDIA card"), ((8,), "only one card"), ((8, 1), "does not fit")]
+    ("sizes", "said"), [((), "no NVIDIA GPU"), ((8,), "only one GPU"), ((8, 1), "does not fit")]
 )
-def test_a_server_of_our_own_needs_a_second_card_that_holds_it(tiny_qwen, cards, sizes, said):
-    cards(*sizes)
+def test_a_server_of_our_own_needs_a_second_gpu_that_holds_it(tiny_qwen, gpus, sizes, said):
+    gpus(*sizes)
     found = problems(tiny_qwen, grpo__vllm_mode="server")
     assert found.startswith("grpo.vllm_server_gpu: ") and said in found
 
 
-def test_the_trainers_card_is_not_the_servers(tiny_qwen, cards):
-    cards(8, 8)
+def test_the_trainers_gpu_is_not_the_servers(tiny_qwen, gpus):
+    gpus(8, 8)
     settings = {"grpo__vllm_mode": "server", "grpo__vllm_server_gpu": 0, "model__backend": "torch"}
     assert "the trainer's" in problems(tiny_qwen, **settings, model__device="auto")
     assert problems(tiny_qwen, **settings, model__device="cpu") == ""

@@ -113,8 +113,8 @@ def test_a_port_that_is_taken_is_refused():
         pass
 
 
-def test_a_runs_own_server_is_started_again_on_its_card(vllm_program, cards, monkeypatch):
-    cards(*[16] * 8)
+def test_a_runs_own_server_is_started_again_on_its_gpu(vllm_program, gpus, monkeypatch):
+    gpus(*[16] * 8)
     program = vllm_program(WITH_AN_ENGINE)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
     with ExitStack() as cleanup:
@@ -129,13 +129,13 @@ def test_a_runs_own_server_is_started_again_on_its_card(vllm_program, cards, mon
 
 
 @pytest.mark.parametrize(("capability", "is_mended"), [(7.5, True), (8.6, False)])
-def test_a_server_on_a_card_without_bfloat16_gets_the_float16_worker(
-    vllm_program, gpus_listed, capability, is_mended
+def test_a_server_on_a_gpu_without_bfloat16_gets_the_float16_worker(
+    vllm_program, gpus_listed, capability, is_fixed
 ):
     gpus_listed(("the trainer's", 24, 8.9), ("the server's", 16, capability))
     program = vllm_program(WITH_AN_ENGINE)
     with ExitStack() as cleanup:
         Connection(au.load_config("qwen-7b", {"grpo.vllm_mode": "server"}), 64, cleanup)
         server = psutil.Process(noted(program)["pids"][0])
-        assert ("--worker-extension-cls" in server.cmdline()) == is_mended
+        assert ("--worker-extension-cls" in server.cmdline()) == is_fixed
         assert str(ROOT) in server.environ()["PYTHONPATH"].split(os.pathsep)

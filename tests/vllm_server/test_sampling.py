@@ -11,11 +11,10 @@ import torch
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.choice import choose_backend
-from art_unsloth.backends.drawing import OverflowedError
+from art_unsloth.backends.guard import sample_for_check, sampler_gap
 from art_unsloth.backends.loading import load_backend
-from art_unsloth.errors import InputError, RunError
+from art_unsloth.errors import InputError, OverflowedError, RunError
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.training.guard import sample_probes, sampler_gap
 from art_unsloth.types import Request, Sampling
 from tests.plain_grpo import random_adapter
 from tests.runs_on_disk import short_run
@@ -75,7 +74,7 @@ def test_two_runs_share_a_server_and_a_folder_that_it_sees_elsewhere(connect, se
         for seed, (_, backend) in enumerate(runs):
             adapter.assign(backend.model, random_adapter(backend.model, seed))
             sessions.enter_context(backend.sampler.session())
-        probes = [sample_probes(backend.sampler, PROMPT, 1.0) for _, backend in runs * 2][2:]
+        probes = [sample_for_check(backend.sampler, PROMPT, 1.0) for _, backend in runs * 2][2:]
         assert len(server.adapters()) == 2
         assert len({file.stat().st_mode for file in tmp_path.glob("shared/*/*")}) == 1
     trainer = runs[0][1].make_trainer(runs[0][0])

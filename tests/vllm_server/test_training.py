@@ -92,8 +92,8 @@ def test_the_guard_stops_a_server_that_ignores_the_adapter(tiny_qwen, tmp_path):
     assert not (tmp_path / "rollouts.jsonl").exists()
 
 
-def test_a_run_starts_its_own_server_and_ends_it(tiny_qwen, cards, vllm_program, tmp_path):
-    cards(8, 8)
+def test_a_run_starts_its_own_server_and_ends_it(tiny_qwen, gpus, vllm_program, tmp_path):
+    gpus(8, 8)
     noted = tmp_path / "started"
     vllm_program(
         f"import os, sys; sys.path.insert(0, {str(ROOT)!r})\n"
@@ -103,6 +103,6 @@ def test_a_run_starts_its_own_server_and_ends_it(tiny_qwen, cards, vllm_program,
     )
     config = short_run(tiny_qwen, grpo__vllm_mode="server", grpo__max_steps=1, eval__size=0)
     au.train(config, rewards=[letters], output_dir=tmp_path / "run")
-    pid, card = noted.read_text().split()
-    assert card == "1" and not psutil.pid_exists(int(pid))
+    pid, gpu = noted.read_text().split()
+    assert gpu == "1" and not psutil.pid_exists(int(pid))
     assert step_rows(tmp_path / "run")[0]["sampler_gap"] < 1e-3

@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from art_unsloth.dashboard.services import following
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.workbench import following
 
 
 @pytest.fixture

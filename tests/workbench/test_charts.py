@@ -3,9 +3,9 @@ import time
 
 import pytest
 
+from art_unsloth.dashboard.services.charts import make_charts, smooth
+from art_unsloth.dashboard.services.watching import Watchlist, followable
 from art_unsloth.errors import InputError
-from art_unsloth.workbench.charts import make_charts, smooth
-from art_unsloth.workbench.watching import Watchlist, followable
 from tests.workbench.waiting import wait_until
 from tests.written_runs import write_run
 

@@ -4,10 +4,10 @@ import pytest
 
 from art_unsloth.config import load_config
 from art_unsloth.config.files import PRESETS, preset_names
+from art_unsloth.dashboard.services.draft import Draft
+from art_unsloth.dashboard.services.fields import field
+from art_unsloth.dashboard.services.presets import list_presets, preset_path
 from art_unsloth.errors import InputError
-from art_unsloth.workbench.draft import Draft
-from art_unsloth.workbench.fields import field
-from art_unsloth.workbench.presets import list_presets, preset_path
 
 COMMENTED = """\
 # Mine.
@@ -64,7 +64,7 @@ def test_a_copy_of_a_shipped_preset_means_the_same(tmp_path, name):
         "---\nlora:\n  # r: 8\n...\n",
         "lora: 5",
         "extends:\tsmol-demo\t\nlora:\n  r:\t8\t# small\n\t\n  lora_alpha: 16\n",
-        "data:\n  system_prompt: |\n    # Rules\n",
+        "data:\n  system_prompt: |\n    # EpisodeConfig\n",
     ],
 )
 def test_the_form_edits_any_layout(draft, text):
@@ -91,7 +91,7 @@ def test_a_bad_value_is_a_problem_of_its_key_and_cannot_be_saved(draft, typed):
 
 def test_the_form_leaves_unreadable_yaml_alone(draft):
     draft.set_text("lora: [")
-    with pytest.raises(InputError, match="Mend the YAML"):
+    with pytest.raises(InputError, match="Fix the YAML"):
         type_in(draft, "lora.r", "4")
     assert draft.text == "lora: ["
 

@@ -15,12 +15,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from art_unsloth.dashboard.services import following
+from art_unsloth.dashboard.services.following import metrics_tail
+from art_unsloth.dashboard.services.following.address import parse_address
+from art_unsloth.dashboard.services.following.history import History
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.workbench import following
-from art_unsloth.workbench.following import metrics_tail
-from art_unsloth.workbench.following.address import parse_address
-from art_unsloth.workbench.following.history import History
 from tests.workbench import waiting
 
 wait_until = partial(waiting.wait_until, seconds=3)  # a page must be no later than this
@@ -181,7 +181,7 @@ def test_other_text_is_refused_and_not_quoted(text):
 
 
 def test_following_loads_no_heavy_library():
-    code = "import sys, art_unsloth.workbench.following; print(*sys.modules)"
+    code = "import sys, art_unsloth.dashboard.services.following; print(*sys.modules)"
     root = Path(__file__).parents[2]
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split()
     assert not {"torch", "gradio", "wandb"} & set(loaded)

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from art_unsloth.config.schema import WandbSettings
+from art_unsloth.dashboard.services.following import online
+from art_unsloth.dashboard.services.following.address import Address
+from art_unsloth.dashboard.services.following.offline import OfflineRun
 from art_unsloth.runs.wandb_log import WandbLog
-from art_unsloth.workbench.following import online
-from art_unsloth.workbench.following.address import Address
-from art_unsloth.workbench.following.offline import OfflineRun
 from tests.wandb_server import API_KEY, ENTITY, WandbServer, isolate_wandb
 from tests.workbench.waiting import wait_until
 
@@ -218,7 +218,7 @@ def test_a_missing_run_is_named(follow):
 @slow
 def test_a_killed_dashboard_leaves_no_process(server):
     server.hangs = True
-    code = f"from art_unsloth.workbench.following import follow; follow({RUN!r}); input()"
+    code = f"from art_unsloth.dashboard.services.following import follow; follow({RUN!r}); input()"
     with psutil.Popen([sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE) as dashboard:
         wait_until(lambda: server.paths)
         children = dashboard.children(recursive=True)

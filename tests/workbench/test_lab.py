@@ -2,8 +2,8 @@ import psutil
 import pytest
 
 from art_unsloth.config import load_config
+from art_unsloth.dashboard.services.lab import Lab
 from art_unsloth.errors import ExplainedError, InputError
-from art_unsloth.workbench.lab import Lab
 
 PRESET = "extends: smol-demo\nrewards:\n  - correctness  # first\n  - own.py:mine\n"
 

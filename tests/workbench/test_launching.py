@@ -5,12 +5,12 @@ import time
 
 import pytest
 
+from art_unsloth.dashboard.services import launching
+from art_unsloth.dashboard.services.gpus import GpuInUseError
+from art_unsloth.dashboard.services.launching import resume_run, start_run, stop_run
+from art_unsloth.dashboard.services.processes import Launch, find_process
+from art_unsloth.dashboard.services.run_list import list_runs, read_run
 from art_unsloth.errors import InputError
-from art_unsloth.workbench import launching
-from art_unsloth.workbench.gpus import GpuInUseError
-from art_unsloth.workbench.launching import resume_run, start_run, stop_run
-from art_unsloth.workbench.processes import Launch, find_process
-from art_unsloth.workbench.run_list import list_runs, read_run
 from tests.written_runs import write_run
 
 HOLD_THE_LOCK = """
@@ -122,7 +122,7 @@ def test_only_the_process_that_holds_the_run_is_signalled(tmp_path, hold):
     assert bystander.poll() is None
 
 
-def test_a_second_run_on_the_same_card_needs_consent(
+def test_a_second_run_on_the_same_gpu_needs_consent(
     tmp_path, preset, hold, gpus_listed, monkeypatch
 ):
     launched = []

@@ -1,6 +1,6 @@
 import pytest
 
-from art_unsloth.workbench.rollouts import find_step, matching, read_groups, step_range
+from art_unsloth.dashboard.services.rollouts import find_step, matching, read_groups, step_range
 from tests.written_runs import rollout, write_rollouts, write_run
 
 

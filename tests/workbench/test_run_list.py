@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from art_unsloth.dashboard.services.run_list import list_runs, read_run, run_path
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
 from art_unsloth.training.terminal import copying_to, say
-from art_unsloth.workbench.run_list import list_runs, read_run, run_path
 from tests.written_runs import write_run
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from art_unsloth.dashboard.services import commands, launching, using
+from art_unsloth.dashboard.services.gpus import GpuInUseError
+from art_unsloth.dashboard.services.using import Pick
 from art_unsloth.errors import InputError
-from art_unsloth.workbench import commands, launching, using
-from art_unsloth.workbench.gpus import GpuInUseError
-from art_unsloth.workbench.using import Pick
 from tests.deploy.serving import ROOT, eventually, save_run
 
 
@@ -32,7 +32,7 @@ def test_one_server_is_kept_until_another_adapter_is_picked(pick, tiny_qwen):
     assert (first.status, second.status, second.trained.name) == ("stopped", "running", "other")
 
 
-def test_whatever_holds_the_card_is_named_before_more_is_put_on_it(pick, gpus_listed):
+def test_whatever_holds_the_gpu_is_named_before_more_is_put_on_it(pick, gpus_listed):
     gpus_listed(("RTX", 8, 8.6))
     using.chat_server(pick)
     with pytest.raises(GpuInUseError, match="The chat with mine"):
@@ -60,7 +60,8 @@ def test_what_the_page_sends_is_checked_before_anything_starts(pick):
 @pytest.mark.slow
 def test_the_server_ends_with_a_dashboard_that_is_killed(pick):
     program = (
-        "import sys, time; from pathlib import Path; from art_unsloth.workbench import using\n"
+        "import sys, time; from pathlib import Path\n"
+        "from art_unsloth.dashboard.services import using\n"
         "server = using.chat_server(using.Pick(Path(sys.argv[1]), 'mine', None))\n"
         "while server.is_alive and 'Loading' not in server.log(): time.sleep(0.05)\n"
         "print(flush=True); server.wait()"

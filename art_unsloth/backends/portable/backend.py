@@ -13,8 +13,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from art_unsloth.backends.backend import Backend
 from art_unsloth.backends.budget import Budget
-from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_cards, ram_gib
+from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_gpus, ram_gib
 from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.backends.portable.sizes import can_prepack, is_tuned
 from art_unsloth.backends.portable.trainer import (
@@ -37,7 +38,7 @@ from art_unsloth.types import Sampler, Transcript
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class PortableBackend:
+class PortableBackend(Backend):
     def __init__(self, config: Config, chat: ChatFormat, scratch: Path, budget: Budget) -> None:
         if "unsloth" in sys.modules:
             raise InputError(
@@ -120,9 +121,9 @@ def _pick_device(settings: ModelSettings) -> str:
     if settings.device not in ("auto", "cpu", present):
         fix = "Run `doctor` to see why, or set it to auto."
         raise InputError(f"torch sees no {settings.device} device.", fix, "model.device")
-    if settings.device == "auto" and present == "cpu" and nvidia_cards():
+    if settings.device == "auto" and present == "cpu" and nvidia_gpus():
         fix = "Run `doctor` to see why, or set it to cpu."
-        raise InputError("There is an NVIDIA card, and torch cannot use it.", fix, "model.device")
+        raise InputError("There is an NVIDIA GPU, and torch cannot use it.", fix, "model.device")
     return present if settings.device == "auto" else settings.device
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from unsloth import FastLanguageModel
 
+from art_unsloth.backends.backend import Backend
 from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
 from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
-from art_unsloth.backends.unsloth.importing import MEND
+from art_unsloth.backends.unsloth.importing import FIX
 from art_unsloth.backends.unsloth.loading import load_base
 from art_unsloth.backends.unsloth.torch_sampler import TorchSampler
 from art_unsloth.config import Config
@@ -19,7 +20,7 @@ from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sampler, Transcript
 
 
-class UnslothBackend:
+class UnslothBackend(Backend):
     def __init__(
         self,
         config: Config,
@@ -81,9 +82,9 @@ class UnslothBackend:
 
 class UnslothTrainer(EpisodeTrainer):
     def __init__(self, *arguments: Any) -> None:
-        if not EpisodeTrainer.__mro__[1].__name__.startswith("Unsloth"):
+        if not EpisodeTrainer.__bases__[-1].__name__.startswith("Unsloth"):
             cause = "Unsloth did not patch TRL's GRPOTrainer, so its kernels would go unused."
-            raise InputError(cause, MEND, "model.backend")
+            raise InputError(cause, FIX, "model.backend")
         super().__init__(*arguments)
 
     def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:

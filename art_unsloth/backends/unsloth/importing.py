@@ -11,8 +11,8 @@ from art_unsloth.backends.hardware import cache_folder
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError, describe
 
-_DOCTOR = "Run `doctor`, which prints the command that mends the installation."
-MEND, MEND_VLLM = f"{_DOCTOR} {USE_PORTABLE}", f"{_DOCTOR} {USE_TORCH_SAMPLER}"
+_DOCTOR = "Run `doctor`, which prints the command that fixes the installation."
+FIX, MEND_VLLM = f"{_DOCTOR} {USE_PORTABLE}", f"{_DOCTOR} {USE_TORCH_SAMPLER}"
 
 
 def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
@@ -46,7 +46,7 @@ def import_unsloth(settings: ModelSettings, with_engine: bool = True) -> None:
         import unsloth  # noqa: F401
     except Exception as error:  # a mismatched install fails in any number of ways
         # Unsloth imports parts of vLLM as it loads.
-        fix = f"{MEND_VLLM} {USE_PORTABLE}" if with_engine else MEND
+        fix = f"{MEND_VLLM} {USE_PORTABLE}" if with_engine else FIX
         raise InputError(
             f"Unsloth fails to import: {describe(error)}", fix, "model.backend"
         ) from error

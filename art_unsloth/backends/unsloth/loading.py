@@ -11,13 +11,13 @@ from unsloth.models import loader
 
 from art_unsloth.backends.choice import USE_TORCH_SAMPLER
 from art_unsloth.backends.hardware import VLLM_MIN_CONTEXT
-from art_unsloth.backends.unsloth.importing import MEND, MEND_VLLM
+from art_unsloth.backends.unsloth.importing import FIX, MEND_VLLM
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import download_model, hub_commit
 
-_NO_ENGINE = "Unsloth did not start vLLM for this model and card, and would sample slowly."
+_NO_ENGINE = "Unsloth did not start vLLM for this model and GPU, and would sample slowly."
 
 
 def load_base(
@@ -26,7 +26,7 @@ def load_base(
     """The model without an adapter, and its tokenizer."""
     context_length = max(context_length, VLLM_MIN_CONTEXT)
     _require_support(config.model)
-    with _quantising_for_the_card():
+    with _quantising_for_the_gpu():
         model, tokenizer = _from_pretrained(config, context_length, recompute, sequences)
     if config.colocates_vllm:
         _require_engine(model, context_length)
@@ -35,10 +35,10 @@ def load_base(
 
 
 @contextmanager
-def _quantising_for_the_card() -> Iterator[None]:
+def _quantising_for_the_gpu() -> Iterator[None]:
     """vLLM multiplies in the type that a weight had before it was quantised.
 
-    That is bfloat16 for most models, which an older card only emulates. Unsloth corrects the type
+    That is bfloat16 for most models, which an older GPU only emulates. Unsloth corrects the type
     of weights that are stored in 4 bits, but of others only after vLLM has captured its graphs.
     """
     quantize = functional.quantize_4bit
@@ -71,12 +71,12 @@ def _from_pretrained(
             _name_or_folder(settings),
             use_exact_model_name=True,  # or it loads a 4-bit copy of its own choosing
             load_in_4bit=bool(settings.load_in_4bit),
-            # Left unset, Unsloth matches the trainer's precision to a card without bfloat16.
+            # Left unset, Unsloth matches the trainer's precision to a GPU without bfloat16.
             dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
             max_seq_length=context_length,
             use_gradient_checkpointing=recompute,
             random_state=config.grpo.seed,
-            # Left to itself, Unsloth may spread the model over the server's card too.
+            # Left to itself, Unsloth may spread the model over the server's GPU too.
             **(engine if config.colocates_vllm else {"device_map": {"": 0}}),
         )
     except TypeError as error:  # with no engine, Unsloth hands vLLM's options to the model
@@ -104,10 +104,10 @@ def _name_or_folder(settings: ModelSettings) -> str:
 def _require_support(settings: ModelSettings) -> None:
     """Before any weights load: 16-bit ones would run out of memory, and hide the cause."""
     if settings.load_in_4bit and not loader.ALLOW_BITSANDBYTES:
-        cause = "bitsandbytes does not work on this card, so Unsloth would load 16-bit weights."
-        raise InputError(cause, MEND, "model.load_in_4bit")
+        cause = "bitsandbytes does not work on this GPU, so Unsloth would load 16-bit weights."
+        raise InputError(cause, FIX, "model.load_in_4bit")
     if settings.dtype == "bfloat16" and not is_bfloat16_supported():
-        cause = "This card has no bfloat16, so Unsloth would take float16 instead."
+        cause = "This GPU has no bfloat16, so Unsloth would take float16 instead."
         raise InputError(cause, "Set it to auto or float16.", "model.dtype")
 
 
@@ -125,9 +125,9 @@ def _require_engine(model: Any, context_length: int) -> None:
     granted = model.vllm_engine.llm_engine.vllm_config.model_config.max_model_len
     if granted < context_length:
         raise InputError(
-            f"The run needs a context of {context_length} tokens, and the card's free memory "
+            f"The run needs a context of {context_length} tokens, and the GPU's free memory "
             f"left vLLM with {granted}.",
-            "Close other programs on the card, raise model.gpu_memory_utilization, or lower "
+            "Close other programs on the GPU, raise model.gpu_memory_utilization, or lower "
             f"grpo.max_completion_length and model.max_seq_length. {USE_TORCH_SAMPLER}",
             "model.max_seq_length",
         )

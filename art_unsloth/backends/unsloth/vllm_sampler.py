@@ -1,22 +1,25 @@
 """Sampling with the vLLM engine that Unsloth built on the trainer's own weights."""
 
+import itertools
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
 
 from art_unsloth.errors import InputError
-from art_unsloth.types import Request, Sample, Sampling
+from art_unsloth.types import Request, Sample, Sampling, StreamingSampler
 
 
-class VllmSampler:
+class VllmSampler(StreamingSampler):
     def __init__(self, model: Any, stop_ids: Collection[int], pad_id: int, scratch: Path) -> None:
         self._model, self._engine = model, model.vllm_engine
         self._stop_ids, self._pad_id = stop_ids, pad_id
-        self._scratch = scratch
+        self._scratch, self._numbers = scratch, itertools.count()
         self._lora_request = None
         self._engine_config = self._engine.llm_engine.vllm_config.model_config
         logging.getLogger("vllm").setLevel(logging.WARNING)  # or it reports every sleep and wake
@@ -40,15 +43,30 @@ class VllmSampler:
         if can_sleep and not self._engine.llm_engine.is_sleeping():
             self._engine.sleep(level=2)  # patched by Unsloth to keep the shared weights
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        self._require_room(requests)
-        outputs = self._engine.generate(
-            [{"prompt_token_ids": request.token_ids} for request in requests],
-            sampling_params=[self._parameters(request, sampling) for request in requests],
-            lora_request=self._lora_request,  # without it, vLLM samples the base model
-            use_tqdm=False,
-        )
-        return [self._as_sample(output.outputs[0]) for output in outputs]
+    def stream(
+        self,
+        take: Callable[[], Sequence[Request]],
+        sampling: Sampling,
+        answer: Callable[[Request, Sample], None],
+    ) -> None:
+        engine, running = self._engine.llm_engine, dict[str, Request]()
+        try:
+            while (new := take()) or running:
+                self._require_room(new)
+                for request in new:
+                    running[name := f"episode-{next(self._numbers)}"] = request
+                    prompt, wanted = (
+                        tokens_input(request.token_ids),
+                        self._parameters(request, sampling),
+                    )
+                    # Without the LoRA request, vLLM samples the base model.
+                    engine.add_request(name, prompt, wanted, lora_request=self._lora_request)
+                for output in engine.step():
+                    if output.finished:
+                        answer(running.pop(output.request_id), self._as_sample(output.outputs[0]))
+        finally:
+            if running:
+                engine.abort_request(list(running))
 
     def _require_room(self, requests: Sequence[Request]) -> None:
         """vLLM would end such a reply early, as if it had reached its own limit."""
@@ -71,6 +89,7 @@ class VllmSampler:
             stop_token_ids=[*self._stop_ids, self._pad_id],
             logprobs=0,
             detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
     def _as_sample(self, output: Any) -> Sample:

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import ssl
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -23,6 +24,7 @@ _Result = TypeVar("_Result")
 _MOST_IN_FLIGHT = 256  # as many as vLLM decodes at once by default
 _QUICK_SECONDS = 10.0  # for what a server answers without its engine
 _LONGEST_ANSWER_SECONDS = 3600.0  # an engine can hang behind a healthy front
+_POLL_SECONDS = 0.01
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -65,30 +67,35 @@ class Client:
         return self._run(lambda http: self._send(http, path, body, self.quick_seconds))
 
     def post(self, path: str, body: Body) -> Answer:
-        answers: list[Answer] = []
-        self.post_each(path, {0: body}, lambda _, answer: answers.append(answer))
+        answers, bodies = list[Answer](), iter([{0: body}])
+        self.post_each(path, lambda: next(bodies, {}), lambda _, answer: answers.append(answer))
         return answers[0]
 
     def post_each(
-        self, path: str, bodies: Mapping[int, Body], take: Callable[[int, Answer], None]
+        self, path: str, more: Callable[[], Mapping[int, Body]], take: Callable[[int, Answer], None]
     ) -> None:
-        """Waits for as long as the server is healthy. Any failure, `take`'s too, ends the rest."""
+        """Posts what `more` gives, until all are answered and it gives no more.
+
+        It waits for as long as the server is healthy. Any failure, `take`'s too, ends the rest.
+        """
 
         async def post_all(http: httpx.AsyncClient) -> None:
             slots = asyncio.Semaphore(_MOST_IN_FLIGHT)
 
-            async def post_one(index: int) -> None:
+            async def post_one(index: int, body: Body) -> None:
                 async with slots:
-                    answer = await self._send(http, path, bodies[index], _LONGEST_ANSWER_SECONDS)
+                    answer = await self._send(http, path, body, _LONGEST_ANSWER_SECONDS)
                 take(index, answer)
 
             try:
                 async with asyncio.TaskGroup() as group:
-                    waiting = {group.create_task(post_one(index)) for index in bodies}
-                    while waiting and (
-                        waiting := (await asyncio.wait(waiting, timeout=self.quick_seconds))[1]
-                    ):
-                        await self._require_health(http)
+                    waiting, checked = set[asyncio.Task[None]](), time.monotonic()
+                    while (new := more()) or waiting:
+                        waiting |= {group.create_task(post_one(*each)) for each in new.items()}
+                        waiting = (await asyncio.wait(waiting, timeout=_POLL_SECONDS))[1]
+                        if waiting and time.monotonic() - checked > self.quick_seconds:
+                            await self._require_health(http)
+                            checked = time.monotonic()
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from art_unsloth.backends.hardware import nvidia_cards, showing
+from art_unsloth.backends.hardware import nvidia_gpus, showing
 from art_unsloth.backends.vllm_server.client import Client, OutageError
 from art_unsloth.backends.vllm_server.inspecting import (
     RUNTIME_LORA_VARIABLE,
@@ -67,14 +67,14 @@ class Connection:
     def _start(self) -> None:
         self._lifetime.close()
         config, index = self._config, self.grpo.vllm_server_gpu
-        card = nvidia_cards()[index]
-        logger.info("Starting vLLM on card %d, %s. That can take some minutes.", index, card.name)
+        gpu = nvidia_gpus()[index]
+        logger.info("Starting vLLM on GPU %d, %s. That can take some minutes.", index, gpu.name)
         self._own = self._lifetime.enter_context(
             vllm_serve(
                 config.model.name,
-                sampler_options(config, self._context_length, card),
+                sampler_options(config, self._context_length, gpu),
                 key=secrets.token_hex(16),
-                environment={RUNTIME_LORA_VARIABLE: "1", **showing([card])},
+                environment={RUNTIME_LORA_VARIABLE: "1", **showing([gpu])},
             )
         )
         self.client = Client.of(self._own.url, self.grpo.vllm_server_timeout, self._own.key)

@@ -1,7 +1,7 @@
-"""Loaded inside `vllm serve` on a card without bfloat16.
+"""Loaded inside `vllm serve` on a GPU without bfloat16.
 
 The bitsandbytes plugin multiplies 4-bit weights in bfloat16 whatever the model's type, and such a
-card only emulates that. Importing this module makes it multiply in the model's own type.
+GPU only emulates that. Importing this module makes it multiply in the model's own type.
 """
 
 from typing import Any

@@ -11,8 +11,8 @@ from typing import Any
 from art_unsloth.backends.hardware import (
     MIN_COMPUTE_CAPABILITY,
     VLLM_MIN_CONTEXT,
-    Card,
-    nvidia_cards,
+    Gpu,
+    nvidia_gpus,
 )
 from art_unsloth.backends.vllm_server.client import Client, OutageError
 from art_unsloth.backends.vllm_server.launching import (
@@ -31,7 +31,7 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _URL_KEY = "grpo.vllm_server_base_url"
 
 
-def sampler_options(config: Config, context_length: int, card: Card | None = None) -> list[str]:
+def sampler_options(config: Config, context_length: int, card: Gpu | None = None) -> list[str]:
     options = engine_options(config, max(context_length, VLLM_MIN_CONTEXT), card)
     # No request can lift the cap on new tokens that a model's generation_config.json may set.
     return [*options, "--generation-config", "vllm"]
@@ -131,7 +131,7 @@ def _require_adapters(client: Client, config: Config, scratch: Path) -> None:
 
 
 def _require_card(config: Config) -> None:
-    cards, index = nvidia_cards(), config.grpo.vllm_server_gpu
+    cards, index = nvidia_gpus(), config.grpo.vllm_server_gpu
     otherwise = f"name a running server as {_URL_KEY}, or set grpo.vllm_mode to colocate."
     if index >= len(cards):
         seen = {0: "no NVIDIA card", 1: "only one card"}.get(len(cards), f"{len(cards)} cards")
@@ -139,7 +139,7 @@ def _require_card(config: Config) -> None:
         cause = f"There is no card {index} to start the vLLM server on: this process sees {seen}."
         raise InputError(cause, f"{first}, {otherwise}")
     if index == 0 and config.model.device != "cpu":
-        raise InputError("Card 0 is the trainer's.", f"Choose another, {otherwise}")
+        raise InputError("Gpu 0 is the trainer's.", f"Choose another, {otherwise}")
     if not cards[index].is_supported:
         cause = f"{cards[index].name} is below compute capability {MIN_COMPUTE_CAPABILITY}."
         raise InputError(cause, f"Choose another, {otherwise}")

@@ -1,6 +1,6 @@
 """A program that runs a command, and ends it and all its children once its own parent is gone.
 
-vLLM's engine is a child of its server and holds the card. A parent-death signal would reach the
+vLLM's engine is a child of its server and holds the GPU. A parent-death signal would reach the
 server alone. Run as `python -I keeper.py PARENT_PID COMMAND...`, so it imports nothing of ours.
 """
 

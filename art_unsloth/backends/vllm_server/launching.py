@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from art_unsloth.backends.hardware import Card
+from art_unsloth.backends.hardware import Gpu
 from art_unsloth.children import is_healthy
 from art_unsloth.config import Config
 from art_unsloth.errors import InputError, RunError
@@ -61,10 +61,10 @@ def lora_buffer_rank(rank: int) -> int:
     return next(each for each in _LORA_RANKS if each >= rank)
 
 
-def engine_options(config: Config, context_length: int, card: Card | None = None) -> list[str]:
+def engine_options(config: Config, context_length: int, gpu: Gpu | None = None) -> list[str]:
     """What makes vLLM hold the model as the trainer does, with room for its adapter.
 
-    `card` is the one that it will run on, if that is in this machine.
+    `GPU` is the one that it will run on, if that is in this machine.
     """
     model = config.model
     options = ["--enable-lora", "--max-lora-rank", str(lora_buffer_rank(config.lora.r))]
@@ -75,7 +75,7 @@ def engine_options(config: Config, context_length: int, card: Card | None = None
     options += ["--dtype", "auto" if model.dtype == "float32" else model.dtype]
     if model.load_in_4bit:
         options += ["--quantization", "bitsandbytes"]
-        if card and not card.has_bfloat16:
+        if gpu and not gpu.has_bfloat16:
             options += ["--worker-extension-cls", f"{__package__}.float16_worker.Extension"]
     if model.gpu_memory_utilization is not None:
         options += ["--gpu-memory-utilization", str(model.gpu_memory_utilization)]
@@ -155,7 +155,7 @@ def _wait_until_healthy(server: VllmServer, host: str, port: int) -> None:
             late = f" within {_START_SECONDS // 60} minutes" if server.is_running() else ""
             raise RunError(
                 f"`vllm serve` did not start{late}. Its log ends:\n{server.log_end()}",
-                "If it lacks memory, close other programs on its card, or change "
+                "If it lacks memory, close other programs on its GPU, or change "
                 "model.gpu_memory_utilization or model.max_seq_length. Otherwise run `doctor`.",
             )
         time.sleep(0.1)

@@ -1,7 +1,7 @@
 """Sampling from a vLLM server, with the adapter as it is when a session begins."""
 
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -9,13 +9,12 @@ from typing import Any
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.choice import wider_type_advice
-from art_unsloth.backends.drawing import OverflowedError
 from art_unsloth.backends.start_adapter import WEIGHTS_FILE
 from art_unsloth.backends.vllm_server.client import Answer, Body, OutageError
 from art_unsloth.backends.vllm_server.connection import Connection
 from art_unsloth.backends.vllm_server.shared_folder import Parcel, new_parcel
-from art_unsloth.errors import InputError, RunError
-from art_unsloth.types import Request, Sample, Sampling
+from art_unsloth.errors import InputError, OverflowedError, RunError
+from art_unsloth.types import Request, Sample, Sampling, StreamingSampler
 
 # A field that a request leaves out is filled from the server's generation_config.
 _PLAIN_SAMPLING = {
@@ -28,7 +27,7 @@ _PLAIN_SAMPLING = {
 }
 
 
-class ServerSampler:
+class ServerSampler(StreamingSampler):
     """Its log-probs are raw: from before temperature, top-p and top-k."""
 
     def __init__(
@@ -63,27 +62,36 @@ class ServerSampler:
                 self._spent.append(parcel.name)
                 self._unload_spent()
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        parcel, samples = self._parcel, dict[int, Sample]()
+    def stream(
+        self,
+        take: Callable[[], Sequence[Request]],
+        sampling: Sampling,
+        answer: Callable[[Request, Sample], None],
+    ) -> None:
+        parcel, unanswered, answered = self._parcel, dict[int, Request](), list[int]()
         assert parcel, "sample inside a session"
 
-        def take(index: int, answer: Answer) -> None:
-            samples[index] = self._as_sample(requests[index], answer)
+        def receive(key: int, reply: Answer) -> None:
+            sample = self._as_sample(unanswered[key], reply)
+            answer(unanswered.pop(key), sample)
+            answered.append(key)
 
         def sample_the_rest() -> None:
+            again = list(unanswered.values())  # after an outage
+
+            def more() -> dict[int, Body]:
+                new = {id(request): request for request in [*again, *take()]}
+                again.clear()
+                unanswered.update(new)
+                return {key: self._body(parcel, request, sampling) for key, request in new.items()}
+
             if not self._is_loaded:
                 self._load(parcel)
             self._is_loaded = False  # after any failure, it may have restarted
-            bodies = {
-                index: self._body(parcel, request, sampling)
-                for index, request in enumerate(requests)
-                if index not in samples
-            }
-            self._server.client.post_each("/v1/completions", bodies, take)
+            self._server.client.post_each("/v1/completions", more, receive)
             self._is_loaded = True
 
-        self._server.patiently(sample_the_rest, lambda: len(samples))
-        return [samples[index] for index in range(len(requests))]
+        self._server.patiently(sample_the_rest, lambda: len(answered))
 
     def _load(self, parcel: Parcel) -> None:
         answer = self._server.client.post("/v1/load_lora_adapter", parcel.load_request)

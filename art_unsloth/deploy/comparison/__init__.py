@@ -15,12 +15,12 @@ from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs.step_log import Row
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.evaluation import evaluate, evaluate_constant
+from art_unsloth.training.evaluation.held_out import evaluate, evaluate_constant, knowing_spans
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.loading import load_model
+from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
+from art_unsloth.training.run import load_model
 from art_unsloth.training.terminal import show_log_messages
-from art_unsloth.training.workload import NOTHING_GIVEN, Given
 from art_unsloth.types import Decoding
 
 logger = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ Sides = tuple[list[Row], list[Row]]  # before and after
 def compare_models(
     trained: Trained,
     against: Trained | None = None,
-    given: Given = NOTHING_GIVEN,
+    objects: PythonObjects = NO_OBJECTS,
     overrides: Mapping[str, Any] | None = None,
     samples: int | None = None,
     pass_score: float = 1.0,
     by: str | None = None,
 ) -> dict[str, Any]:
-    """Against the base model, unless another adapter of it is given."""
+    """Against the base model, unless another adapter of it is objects."""
     if samples is not None and samples < 1:
         raise InputError(f"There cannot be {samples} samples of a task.", "Take 1 or more.")
     show_log_messages()
@@ -51,8 +51,8 @@ def compare_models(
     _make_room(config, [each for each in adapters if each])
     notes: list[str] = []
     changed = _dotted_keys(overrides or {})
-    job, counted = unseen_job(config, given, [s for s in sides if s], changed, notes)
-    job = job.knowing_spans(trained.folder)
+    job, counted = unseen_job(config, objects, [s for s in sides if s], changed, notes)
+    job = knowing_spans(job, trained.folder)
     if by is not None:
         require_column(job.eval_tasks, by)
     for note in notes:
@@ -73,7 +73,7 @@ def compare_models(
         "models": {"before": names[0], "after": names[1]},
         "checkpoint": {"name": trained.adapter.name, "step": trained.step},
         "source": FROM_PYTHON
-        if given.eval_tasks is not None
+        if objects.eval_tasks is not None
         else " + ".join(dict.fromkeys(row["source"] for row in after)),
         **summarise(job, before, after, kept(constant) * rounds[0][1]),
         "samples": attempts,
@@ -132,12 +132,12 @@ def _play_both(
     """The rows of each round, attempt after attempt, and those of one constant answer."""
     config = job.config
     with ExitStack() as cleanup, explaining_failures(config):
-        cleanup.enter_context(closing_models(job.rules.rewards))
+        cleanup.enter_context(closing_models(job.rewards))
         backend = load_model(job, cleanup)
         from art_unsloth.backends import adapter  # these import TRL, so after Unsloth
-        from art_unsloth.training.guard import guard_sampler
+        from art_unsloth.backends.guard import guard_sampler
 
-        guard_sampler(backend.sampler, backend.make_trainer(config), job.probe_prompt())
+        guard_sampler(backend.sampler, backend.make_trainer(config), job.check_prompt())
 
         played: list[Sides] = []
         count = len(job.eval_tasks)

@@ -9,8 +9,7 @@ from art_unsloth.errors import InputError, suggest
 from art_unsloth.rewards.builtin.correctness import GIVEN_LABEL
 from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.step_log import Row
-from art_unsloth.training.job import Job
-from art_unsloth.training.verdict import (
+from art_unsloth.training.evaluation.verdict import (
     Comparison,
     compare,
     compare_by,
@@ -21,6 +20,7 @@ from art_unsloth.training.verdict import (
     score_names,
     verdict,
 )
+from art_unsloth.training.job import Job
 from art_unsloth.types import Columns, Task, name_key
 
 Rows = Sequence[Row]  # of every attempt at every task, in the same order for both models
@@ -28,7 +28,7 @@ _CONFUSIONS = 10
 
 
 def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, Any]:
-    metric, rewards = job.metric, job.rules.rewards
+    metric, rewards = job.metric, job.rewards
     gains = {
         name: compare(before, after, name, rewards, constant if name == metric else ())
         for name in score_names(after)
@@ -86,13 +86,13 @@ def by_column(job: Job, before: Rows, after: Rows, column: str) -> dict[str, Com
         value = row["answer"] if is_answer else Columns(row["info"]).get(column)
         return "" if value is None else str(value).strip()
 
-    return compare_by(value_of, before, after, job.metric, job.rules.rewards)
+    return compare_by(value_of, before, after, job.metric, job.rewards)
 
 
 def pass_at_k(
     job: Job, before: Rows, after: Rows, samples: int, pass_score: float
 ) -> dict[str, Comparison]:
-    by_task = pairs_by_task(before, after, job.metric, job.rules.rewards).values()
+    by_task = pairs_by_task(before, after, job.metric, job.rewards).values()
     sides = [([old for old, _ in pairs], [new for _, new in pairs]) for pairs in by_task]
     return {
         str(k): paired(

@@ -9,19 +9,18 @@ from art_unsloth.backends.start_adapter import seen_tasks
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.layout import shared_system_prompt
-from art_unsloth.data.split import Split
+from art_unsloth.envs.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
 from art_unsloth.errors import InputError, Problem, collecting, excerpt
+from art_unsloth.preflight.checking import check_job
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.kept_tasks import kept_tasks
 from art_unsloth.runs.trained import Trained
-from art_unsloth.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
-from art_unsloth.training import workload
-from art_unsloth.training.checking import check_job
-from art_unsloth.training.instructions import asked_like
-from art_unsloth.training.job import Job
-from art_unsloth.training.seen import unseen_places
-from art_unsloth.training.transcripts import brings_no_tasks
-from art_unsloth.training.workload import Given
+from art_unsloth.training.evaluation.held_out import unseen_places
+from art_unsloth.training.job import Job, workload
+from art_unsloth.training.job.instructions import asked_like
+from art_unsloth.training.job.split import Split
+from art_unsloth.training.job.transcripts import brings_no_tasks
+from art_unsloth.training.job.workload import PythonObjects
 from art_unsloth.types import Task
 
 _GIVE_TASKS = "Give other tasks with --eval-file."
@@ -29,27 +28,27 @@ _GIVE_TASKS = "Give other tasks with --eval-file."
 
 def unseen_job(
     config: Config,
-    given: Given,
+    objects: PythonObjects,
     sides: Sequence[Trained],
     changed: Collection[str],
     notes: list[str],
 ) -> tuple[Job, list[int]]:
     """With the places of the tasks that count. `changed` are the settings that the user gave."""
-    run, are_new = sides[-1].folder, "data.eval" in changed or given.eval_tasks is not None
-    own = _kept(run, config, given)
-    if not (are_new or own) and run.kind == "sft" and brings_no_tasks(config, given):
+    run, are_new = sides[-1].folder, "data.eval" in changed or objects.eval_tasks is not None
+    own = _kept(run, config, objects)
+    if not (are_new or own) and run.kind == "sft" and brings_no_tasks(config, objects):
         raise InputError(f"{run.path} was trained on transcripts, and has no tasks.", _GIVE_TASKS)
     config.sft.data, config.eval.also, config.eval.retention = None, [], False
     if are_new:
         if "data.system_prompt" not in changed:
-            config.data.system_prompt = _system_prompt(run, own, config, given)
-        given = replace(given, only_evaluated=_new_tasks(config, given, own, notes))
+            config.data.system_prompt = _system_prompt(run, own, config, objects)
+        objects = replace(objects, only_evaluated=_new_tasks(config, objects, own, notes))
     elif own and not any(key.startswith(("data.", "eval.size")) for key in changed):
-        given = replace(given, only_evaluated=own)
+        objects = replace(objects, only_evaluated=own)
         config.data.eval = run.settings().data.eval  # the record names the file that they are from
     else:
-        given = replace(given, split_version=run.split_version)
-    report = check_job(config, given, force=True)  # the memory plan is that of training
+        objects = replace(objects, split_version=run.split_version)
+    report = check_job(config, objects, force=True)  # the memory plan is that of training
     notes += report.notes
     job = report.require_job()
     if not (tasks := job.eval_tasks):
@@ -68,32 +67,36 @@ def unseen_job(
     return job, unseen  # all are played, as a task's random numbers go by its place
 
 
-def _kept(run: RunFolder, config: Config, given: Given) -> list[Task]:
+def _kept(run: RunFolder, config: Config, objects: PythonObjects) -> list[Task]:
     """Format 1 kept no tasks. Its evaluations hold them, unless an environment made the prompts."""
     if run.eval_tasks.exists() or run.split_version > 1 or not run.evaluation(0).exists():
         return kept_tasks(run.eval_tasks)
     is_from_python = FROM_PYTHON in (config.data.train_name, config.data.eval)
-    if is_from_python or workload.choose_env(config, given).is_users:
+    if is_from_python or workload.choose_env(config, objects).is_users:
         return []
     rows = json.loads(run.evaluation(0).read_bytes())
     return [Task(row["prompt"], row["answer"], row["info"]) for row in rows if "prompt" in row]
 
 
-def _system_prompt(run: RunFolder, own: list[Task], config: Config, given: Given) -> str | None:
+def _system_prompt(
+    run: RunFolder, own: list[Task], config: Config, objects: PythonObjects
+) -> str | None:
     """The run's, but not one that its environment will add anyway."""
     shared = shared_system_prompt(task.prompt for task in own)
-    if not (shared or workload.choose_env(config, given).is_users):
+    if not (shared or workload.choose_env(config, objects).is_users):
         shared = run.info().get("system_prompt")
     return shared or config.data.system_prompt
 
 
-def _new_tasks(config: Config, given: Given, own: list[Task], notes: list[str]) -> list[Task]:
+def _new_tasks(
+    config: Config, objects: PythonObjects, own: list[Task], notes: list[str]
+) -> list[Task]:
     """All of a file's. The training tasks are not read, so their file may be gone."""
     problems: list[Problem] = []
     is_endless = config.data.eval in BUILT_IN_TASKS
     config.eval.size = (config.eval.size or DEFAULT_COUNT) if is_endless else sys.maxsize
     with collecting(problems, "data.eval"):
-        tasks = workload.read_evaluation_tasks(config, given) or []
+        tasks = workload.read_evaluation_tasks(config, objects) or []
     if problems:
         raise InputError.of(problems)
     if not tasks:
@@ -105,8 +108,8 @@ def _new_tasks(config: Config, given: Given, own: list[Task], notes: list[str]) 
             "To leave it out, add --set data.system_prompt=null."
         )
     like = [replace(task, prompt=[]) for task in own]  # the system prompt is settled already
-    tasks = asked_like(like, tasks, config.data, workload.is_graded(config, given))
-    split = workload.with_identity(Split(), tasks, workload.choose_env(config, given))
+    tasks = asked_like(like, tasks, config.data, workload.is_graded(config, objects))
+    split = workload.with_identity(Split(), tasks, workload.choose_env(config, objects))
     if copies := len(tasks) - len(distinct := split.pick(tasks, len(tasks))):
         notes.append(f"{copies} of {len(tasks)} tasks are copies of others, and count once.")
     return distinct

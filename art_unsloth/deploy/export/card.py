@@ -15,7 +15,7 @@ from art_unsloth.deploy.export.options import Options
 from art_unsloth.deploy.export.results import Check
 from art_unsloth.model_files import name_and_revision
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.verdict import (
+from art_unsloth.training.evaluation.verdict import (
     Comparison,
     describe_conditions,
     describe_retention,

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from art_unsloth.errors import InputError, RunError, excerpt
 from art_unsloth.runs import files
-from art_unsloth.training.stopping import StopRequests
+from art_unsloth.training.terminal import StopRequests
 
 CARD = "README.md"
 RECORD = "export.json"  # also what marks a folder as one that --overwrite may replace

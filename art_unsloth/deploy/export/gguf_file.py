@@ -18,7 +18,7 @@ from art_unsloth.deploy.export.merging import narrowed
 from art_unsloth.deploy.export.model import Model, shapes
 from art_unsloth.deploy.export.options import WRITTEN_DIRECTLY
 from art_unsloth.errors import RunError
-from art_unsloth.llm.llama_server import find_program
+from art_unsloth.teacher.llama_server import find_program
 from art_unsloth.types import Sampling
 
 logger = logging.getLogger(__name__)

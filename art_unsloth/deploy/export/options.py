@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.llm.llama_server import find_program
+from art_unsloth.teacher.llama_server import find_program
 
 FORMATS = ("adapter", "merged", "gguf", "ollama")
 DTYPES = ("float16", "bfloat16", "float32")

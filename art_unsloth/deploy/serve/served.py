@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from art_unsloth.backends.architecture import Architecture
-from art_unsloth.backends.hardware import nvidia_cards, pin_cards, runs_on_cpu
+from art_unsloth.backends.hardware import nvidia_gpus, pin_gpus, runs_on_cpu
 from art_unsloth.backends.start_adapter import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
@@ -17,7 +17,7 @@ from art_unsloth.types import Sampling
 Backend = Literal["vllm", "torch"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
-# vLLM does not start unless one whole context fits beside the weights, also on a small card.
+# vLLM does not start unless one whole context fits beside the weights, also on a small GPU.
 _USUAL_CONTEXT: dict[Backend, int] = {"vllm": 4096, "torch": 8192}
 _WIDEST_IN_FLOAT32 = 1024  # hidden size: models of up to about 0.6B parameters, or 2.4 GB
 
@@ -38,7 +38,7 @@ class Served:
         cls, trained: Trained, backend: str, context_length: int | None, dtype: Dtype | None = None
     ) -> "Served":
         config = trained.config()
-        pin_cards()
+        pin_gpus()
         chosen = _choose_backend(backend, config)
         adapter = StartAdapter.load(str(trained.adapter), config.lora)
         config.lora = adapter.lora
@@ -76,10 +76,10 @@ def _choose_backend(asked: str, config: Config) -> Backend:
     does_without = config.model.device == "cpu" or config.model.sampler == "torch"
     if asked == "torch" or (asked == "auto" and does_without):
         return "torch"
-    if nvidia_cards():
+    if nvidia_gpus():
         return "vllm"
     if asked == "vllm":
-        cause = "vLLM needs an NVIDIA card, and nvidia-smi shows none."
+        cause = "vLLM needs an NVIDIA GPU, and nvidia-smi shows none."
         raise InputError(cause, "Run `doctor` to see why, or use --backend torch.")
     return "torch"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import openai
 
-from art_unsloth.backends.hardware import free_memory_gib, nvidia_cards
+from art_unsloth.backends.hardware import free_memory_gib, nvidia_gpus
 from art_unsloth.backends.vllm_server.launching import VllmServer, engine_options, vllm_serve
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.deploy.serve.guard import VllmGuard
@@ -29,7 +29,7 @@ def vllm_engine(served: Served) -> Iterator["VllmEngine"]:
 
 def vllm_options(served: Served) -> list[str]:
     return [
-        *engine_options(served.config, served.context_length, *nvidia_cards()[:1]),
+        *engine_options(served.config, served.context_length, *nvidia_gpus()[:1]),
         *([] if served.config.model.gpu_memory_utilization else _share_that_is_free()),
         # As JSON, since vLLM misreads name=path if the path has a comma.
         *("--lora-modules", json.dumps({"name": _TRAINED, "path": str(served.adapter_folder)})),
@@ -42,10 +42,10 @@ def vllm_options(served: Served) -> list[str]:
 
 
 def _share_that_is_free() -> list[str]:
-    """vLLM's share is of the whole card, and it does not start if a desktop holds part of that."""
-    for card in nvidia_cards()[:1]:
-        if 0 < (free := free_memory_gib(card) - _CUDA_CONTEXT_GIB) < _USUAL_SHARE * card.memory_gib:
-            return ["--gpu-memory-utilization", f"{free / card.memory_gib:.3f}"]
+    """vLLM's share is of the whole GPU, and it does not start if a desktop holds part of that."""
+    for gpu in nvidia_gpus()[:1]:
+        if 0 < (free := free_memory_gib(gpu) - _CUDA_CONTEXT_GIB) < _USUAL_SHARE * gpu.memory_gib:
+            return ["--gpu-memory-utilization", f"{free / gpu.memory_gib:.3f}"]
     return []
 
 
@@ -83,7 +83,7 @@ class VllmEngine:
             return None
         return RunError(
             f"vLLM has ended. Its log ends:\n{self._server.log_end()}",
-            "If it lacked memory, close other programs on the card or lower --context-length. "
+            "If it lacked memory, close other programs on the GPU or lower --context-length. "
             "--backend torch serves without vLLM.",
         )
 

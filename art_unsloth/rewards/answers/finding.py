@@ -13,11 +13,11 @@ from art_unsloth.rewards.answers.prose import (
     sentences,
     without_explanation,
 )
+from art_unsloth.types import after_thinking
 
 MAX_CHARACTERS = 32_000  # only the end of a longer reply is read, which bounds the time
 MAX_MARKS = 20  # of each sort, counted from the end
 
-_THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.I | re.S)
 _ANY_TAG = re.compile(r"</?[A-Za-z_]{2,20}>")
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]")
@@ -81,14 +81,6 @@ def final_answer(text: str) -> FinalAnswer:
         or _has_guess_beside(text, tags[-1])
     )
     return FinalAnswer(inner[-1].text, True, contradicted, inner[-1].boxes)
-
-
-def after_thinking(text: str) -> str:
-    """Thinking that was cut off has reached no conclusion, whatever it mused on the way."""
-    tags = list(_THINKING.finditer(text))
-    if tags and not tags[-1][1] and not text.rstrip().endswith("</answer>"):
-        return ""
-    return text[max((tag.end() for tag in tags if tag[1]), default=0) :]
 
 
 def _blanked(text: str, marks: list[_Mark]) -> str:

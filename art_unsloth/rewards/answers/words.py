@@ -123,7 +123,7 @@ def _is_another_guess(frame: str, claim: str, previous: str, question: str) -> b
 
 @functools.lru_cache(maxsize=1024)
 def label_key(label: str, is_cased: bool = False) -> str:
-    """The same for every spelling of a label, such as "card_arrival" and "Card arrival."."""
+    """The same for every spelling of a label, such as "late_fee" and "Late fee."."""
     text = re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", plain(label)).strip(" ?.!")
     return text if is_cased else text.casefold()
 

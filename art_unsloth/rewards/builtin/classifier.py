@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.llm.local import LocalModel
-from art_unsloth.llm.replies import NoReplyError
+from art_unsloth.rewards.judges.local import LocalModel
+from art_unsloth.rewards.judges.replies import NoReplyError
 from art_unsloth.types import Reward, Rollout, Score
 
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.problems import Problem
 from art_unsloth.coding.programs import program_in
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.coding.tasks import problem_of
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.sandbox import Sandbox
 from art_unsloth.types import Reward, Rollout, Score, Task
 
 _MOST_WORKERS = 8  # each may take sandbox.memory_mib

@@ -15,13 +15,12 @@ from art_unsloth.rewards.answers.comparing import Kind, compare
 from art_unsloth.rewards.answers.finding import (
     MAX_CHARACTERS,
     FinalAnswer,
-    after_thinking,
     final_answer,
 )
 from art_unsloth.rewards.answers.numbers import lone_number
 from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError, only_object
 from art_unsloth.rewards.answers.words import TRUTH, label_key, normalised, stated_label
-from art_unsloth.types import Rollout, Score, Task, name_key
+from art_unsloth.types import Rollout, Score, Task, after_thinking, name_key
 
 FIELD = "field."  # starts the name of each field's own score
 GIVEN_LABEL = "label"  # among a rollout's reasons

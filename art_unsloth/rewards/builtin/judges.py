@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from art_unsloth.errors import InputError
-from art_unsloth.llm.judge import Judge, as_data
-from art_unsloth.llm.replies import NoReplyError, number_between
 from art_unsloth.rewards.functions import reward
+from art_unsloth.rewards.judges.judge import Judge, as_data
+from art_unsloth.rewards.judges.replies import NoReplyError, number_between
 from art_unsloth.types import Message, Reward, Rollout, Score, ToolCall, derive_seed
 
 # llama.cpp enforces an enum, but not the bounds of a number.

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from art_unsloth.errors import InputError
-from art_unsloth.llm.judge import Judge
 from art_unsloth.rewards.builtin.classifier import reward_model
 from art_unsloth.rewards.builtin.judges import rubric
+from art_unsloth.rewards.judges.judge import Judge
 from art_unsloth.types import Reward
 
 HELPFULNESS = """\

@@ -114,7 +114,8 @@ class TreeSampler(StepwiseSampler):
             and request.token_ids[: len(before)] == before != request.token_ids
         }
         self._trees = {number: tree for number, tree in self._trees.items() if number in continued}
-        self._asked = {request.episode: request.token_ids for request in requests}
+        self._asked = {k: x for k, x in self._asked.items() if k // EPISODES_PER_TREE in continued}
+        self._asked |= {request.episode: request.token_ids for request in requests}
 
     def _place(self, episode: int) -> tuple[_CachedTree, int]:
         number, row = divmod(episode, EPISODES_PER_TREE)

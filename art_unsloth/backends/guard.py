@@ -1,0 +1,194 @@
+"""Proof that the sampler draws from the adapter that is being trained.
+
+A fresh adapter changes nothing, and a young one less than rounding does, so a sampler stuck on the
+base model looks healthy for a whole run. The guard tries it with an adapter that cannot hide.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from art_unsloth.backends.choice import wider_type_advice
+from art_unsloth.config import Config
+from art_unsloth.errors import OverflowedError, RunError
+from art_unsloth.types import Request, Sampler, Sampling, Transcript
+
+if TYPE_CHECKING:
+    from art_unsloth.backends.trainer import EpisodeTrainer
+
+_PROBES = 4
+_PROBE_TOKENS = 16
+_COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
+# In nats a token: far above rounding (up to 0.08), and short of turning the model into noise.
+_WANTED_EFFECT = 0.8
+_CLEAR_OF_ROUNDING = 0.15
+_MOST_TRIES = 6
+# A stock vLLM server gives log-probs from before temperature and top-p. At 1 they are the same.
+_RAW_TEMPERATURE = 1.0
+_COLOCATED_FIX = (
+    "Run `doctor` to check the versions, and report the output of `doctor --gpu` if they "
+    "are right. --set model.sampler=torch samples from the trainer's own weights."
+)
+_SERVER_FIX = (
+    "Check that the server holds the same weights as model.name, with --quantization "
+    "bitsandbytes exactly if model.load_in_4bit is true, and has no --logprobs-mode. "
+    "grpo.vllm_mode=colocate samples from the trainer's own weights."
+)
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    gap: float  # between sampler and trainer, with the probe adapter
+    tolerance: float  # half of what halving that adapter does
+
+
+def check_temperature(config: Config) -> float:
+    """At which the sampler's log-probs are of the kind that the trainer gives."""
+    return _RAW_TEMPERATURE if config.grpo.uses_server else config.grpo.temperature
+
+
+def needs_check_samples(config: Config) -> bool:
+    """Whether the rollouts' own log-probs are of another kind, so that the gap needs probes."""
+    grpo = config.grpo
+    truncates = Sampling(grpo.temperature, grpo.top_p, grpo.top_k).truncates
+    return truncates or check_temperature(config) != grpo.temperature
+
+
+def guard_sampler(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]) -> GuardResult:
+    """Raises RunError on a mismatch. The model's own adapter is back in place either way."""
+    grpo = trainer.grpo
+    temperature = _RAW_TEMPERATURE if grpo.uses_server else max(grpo.temperature, _COLDEST)
+    with trainer.at_temperature(temperature):
+        return _guard(sampler, trainer, prompt)
+
+
+def _guard(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]) -> GuardResult:
+    result = _clearest_probe(sampler, trainer, prompt)
+    fix = _SERVER_FIX if trainer.grpo.uses_server else _COLOCATED_FIX
+    _require_match(result.gap, result.tolerance, "with a test adapter", fix)
+
+    # A sampler that keeps the first adapter it is given has passed so far.
+    with sampler.session():
+        probes = sample_for_check(sampler, prompt, trainer.temperature)
+    _require_match(
+        sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed", fix
+    )
+    return result
+
+
+def _clearest_probe(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]) -> GuardResult:
+    """Strengthens the adapter until its effect is clear of rounding, or until it overflows.
+
+    A model's own sure tokens may move far less than the prompt's did.
+    """
+    strength, result, has_overflowed = _calibrate(trainer, prompt), None, False
+    for _ in range(_MOST_TRIES):
+        if tried := _try_probe(sampler, trainer, prompt, strength):
+            result = tried
+        else:
+            has_overflowed = True
+        if result is None:
+            strength /= 2
+        elif has_overflowed or result.tolerance >= _CLEAR_OF_ROUNDING:
+            break
+        else:  # the effect grows about as the square of the strength
+            strength *= min(3.0, (2 * _CLEAR_OF_ROUNDING / max(result.tolerance, 1e-6)) ** 0.5)
+    # A weak adapter that passes has proved the sampler. One that fails may only show rounding.
+    if result is None or (
+        has_overflowed and result.tolerance < result.gap < _CLEAR_OF_ROUNDING / 2
+    ):
+        raise _overflow("even with a weak test adapter")
+    return result
+
+
+def _try_probe(
+    sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int], strength: float
+) -> GuardResult | None:
+    """None if the model overflows."""
+    with trainer.with_random_adapter(strength):
+        try:
+            with sampler.session():
+                probes = sample_for_check(sampler, prompt, trainer.temperature)
+        except OverflowedError:
+            return None
+        full = _trained(trainer, probes)
+    with trainer.with_random_adapter(strength / 2):
+        half = _trained(trainer, probes)
+    gap, tolerance = _distance(_sampled(probes), full), _distance(half, full) / 2
+    return GuardResult(gap, tolerance) if math.isfinite(gap + tolerance) else None
+
+
+def _overflow(when: str) -> RunError:
+    cause = f"The model's numbers overflow {when}, so the sampler cannot be checked."
+    return RunError(cause, wider_type_advice(), "model.dtype")
+
+
+def sample_for_check(sampler: Sampler, prompt: list[int], temperature: float) -> list[Transcript]:
+    """Short samples without top-p or top-k, whose log-probs are the kind that the trainer gives."""
+    # The end of the prompt is enough, and leaves room in the context for the samples.
+    prompt = prompt[-max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS) :]
+    requests = [Request(prompt, _PROBE_TOKENS, seed=i, episode=i) for i in range(_PROBES)]
+    probes = [Transcript(prompt) for _ in requests]
+    for probe, sample in zip(probes, sampler.sample(requests, Sampling(temperature)), strict=True):
+        probe.add_sampled(sample)
+    return probes
+
+
+def sampler_gap(trainer: "EpisodeTrainer", transcripts: Sequence[Transcript]) -> float:
+    """The mean distance between the sampler's log-probs and the trainer's."""
+    return _distance(_sampled(transcripts), _trained(trainer, transcripts))
+
+
+def _require_match(gap: float, tolerance: float, when: str, fix: str) -> None:
+    if not math.isfinite(gap):
+        raise _overflow(when)
+    if gap > tolerance:
+        raise RunError(
+            f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
+            f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is rounding. "
+            "Training would learn from the wrong model's samples.",
+            fix,
+        )
+
+
+def _calibrate(trainer: "EpisodeTrainer", prompt: list[int]) -> float:
+    """The strength at which the probe adapter has about the wanted effect on this model."""
+    text = prompt[-2 * _PROBE_TOKENS :]
+    example = [Transcript(text[:1], text[1:], [1] * (len(text) - 1))]
+
+    def logprobs(strength: float) -> list[float]:
+        with trainer.with_random_adapter(strength):
+            return _trained(trainer, example)
+
+    base, strength = logprobs(0.0), 0.03
+    for _ in range(4):
+        effect = _distance(logprobs(strength), base)
+        ratio = _WANTED_EFFECT / max(effect, 1e-6) if math.isfinite(effect) else 0.0
+        if 0.6 < ratio < 1.6:
+            break
+        strength *= min(max(ratio, 0.2), 5.0)
+    return strength
+
+
+def _sampled(transcripts: Sequence[Transcript]) -> list[float]:
+    return _unmasked(transcripts, [transcript.logprobs for transcript in transcripts])
+
+
+def _trained(trainer: "EpisodeTrainer", transcripts: Sequence[Transcript]) -> list[float]:
+    transcripts = [transcript for transcript in transcripts if any(transcript.loss_mask)]
+    return _unmasked(transcripts, trainer.logprobs(transcripts))
+
+
+def _unmasked(transcripts: Sequence[Transcript], rows: list[list[float]]) -> list[float]:
+    return [
+        value
+        for transcript, row in zip(transcripts, rows, strict=True)
+        for value, mask in zip(row, transcript.loss_mask, strict=True)
+        if mask
+    ]
+
+
+def _distance(first: list[float], second: list[float]) -> float:
+    return statistics.fmean([abs(a - b) for a, b in zip(first, second, strict=True)] or [0.0])

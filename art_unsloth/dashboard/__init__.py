@@ -1,0 +1,1 @@
+"""The dashboard. `ui` holds the page, and `services` what the page calls."""

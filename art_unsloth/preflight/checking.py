@@ -1,0 +1,216 @@
+"""Finding whatever would stop or waste a run, before any weights load."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from art_unsloth.backends.architecture import Architecture
+from art_unsloth.backends.hardware import nvidia_gpus
+from art_unsloth.config import Config
+from art_unsloth.data.sources import is_file_source
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
+from art_unsloth.errors import InputError, Problem, excerpt, suggest
+from art_unsloth.preflight.audit.references import grading_reward, unpaid_references
+from art_unsloth.preflight.memory.planning import is_planned_unseen, plan_run
+from art_unsloth.rewards.answers.words import label_key
+from art_unsloth.rewards.references import reference_answer
+from art_unsloth.training.job import Job
+from art_unsloth.training.job.context import context_limit, evaluation_length
+from art_unsloth.training.job.inputs import Inputs
+from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects, choose_rewards
+from art_unsloth.types import Kind
+
+_LONG_ANSWER = 20  # words
+
+
+@dataclass
+class Report:
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    inputs: Inputs | None = field(default=None, repr=False)
+    job: Job | None = field(default=None, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def as_dict(self) -> dict[str, Any]:
+        problems = [asdict(problem) for problem in self.problems]
+        return {"ok": self.ok, "problems": problems, "notes": self.notes, **self.facts}
+
+    def require_job(self) -> Job:
+        if self.job is None:
+            raise InputError.of(self.problems)
+        return self.job
+
+
+def check_job(
+    config: Config,
+    objects: PythonObjects = NO_OBJECTS,
+    found: Sequence[Problem] = (),
+    kind: Kind = "grpo",
+    *,
+    vram: float | None = None,
+    fit: bool = False,
+    force: bool = False,
+    prompt_room: int = 0,
+) -> Report:
+    """The report holds the job, if nothing stands in its way.
+
+    `found` are the problems that the settings themselves had. With `vram` the job is meant for
+    another machine, so there is only a plan. `prompt_room` is how many tokens longer than the
+    tasks' own a prompt may come to be.
+    """
+    if vram is not None and not 0 < vram < math.inf:
+        raise InputError(f"--vram cannot be {vram}.", "Give the GPU's memory in GiB, such as 8.")
+    config = config.model_copy(deep=True)
+    inputs = Inputs(kind, config, objects, list(found), [], is_for_another_machine=bool(vram))
+    _read(inputs, vram, force)
+    inputs.leave_room(prompt_room)
+    report = Report(inputs.problems, inputs.notes, _facts(inputs), inputs)
+
+    for check in (_check_model, _check_rewards, _check_answers, _check_room_to_finish):
+        with inputs.reading():
+            check(inputs)
+    plan = plan_run(inputs, report.facts, vram, fit, force)
+    if config.model.load_in_4bit == "auto":  # stored, as the adapter only suits those weights
+        config.model.load_in_4bit = report.facts["load_in_4bit"] = plan.is_4bit if plan else True
+    is_unsloth = plan and plan.target.backend == "unsloth"
+    if config.grpo.uses_server or (is_unsloth and config.colocates_vllm):
+        with inputs.reading():
+            _check_vllm(inputs)
+    report.problems[:] = dict.fromkeys(report.problems)  # two parts may meet the same fault
+
+    if report.ok and not vram:
+        report.job = inputs.job()
+        if plan:
+            planned = {"memory_plan": plan.as_dict(), "planned_gib": plan.peak_gib}
+            report.job = replace(report.job, budget=plan.budget, **planned)  # type: ignore[arg-type]
+    return report
+
+
+def _read(inputs: Inputs, vram: float | None, force: bool) -> None:
+    """Nothing is downloaded only to make a plan."""
+    config, notes = inputs.config, inputs.notes
+    if vram and not nvidia_gpus():
+        notes.append(f"There is no GPU here. The plan is for one of {vram:g} GiB.")
+    inputs.read_backend_and_adapter()
+    is_unseen = is_planned_unseen(inputs, vram, force)
+    if not inputs.invalid & {"model", "model.name"}:
+        if is_unseen:
+            notes.append("The model is not downloaded, so prompt lengths are estimated.")
+            inputs.architecture = Architecture(config.model.name, {"model_type": "llama"})
+        else:
+            inputs.read_model()
+    inputs.read_env()
+    sources = (each.source for each in config.data.sources)
+    if is_unseen and not (vram or all(x in BUILT_IN_TASKS or is_file_source(x) for x in sources)):
+        notes.append("The data set is not fetched either, so its prompts are taken as short.")
+    else:
+        inputs.read_data()
+
+
+def _facts(inputs: Inputs) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if inputs.choice:
+        facts |= {"backend": inputs.choice.backend, "backend_reason": inputs.choice.reason}
+    if not inputs.invalid & {"model", "model.name"}:
+        facts["model"] = inputs.config.model.name
+    if inputs.rewards:
+        facts["rewards"] = {reward.name: reward.weight for reward in inputs.rewards}
+    if inputs.tasks and inputs.env:
+        facts |= {"training_tasks": len(inputs.tasks), "evaluation_tasks": len(inputs.eval_tasks)}
+    if data := inputs.sft_data:
+        facts |= {"transcripts": len(data.training), "sft_steps": data.steps}
+    return facts
+
+
+def _check_model(inputs: Inputs) -> None:
+    config, architecture = inputs.config, inputs.architecture
+    if inputs.start and not inputs.start.seen():
+        inputs.notes.append(
+            "model.adapter has no seen_tasks.txt, so it may have been trained on tasks that "
+            "are held out here. If so, give new tasks in data.eval."
+        )
+    if architecture is None:
+        return
+    if architecture.lacks_weights:
+        inputs.notes.append(f"{config.model.name} holds no weights, which `train` needs.")
+    layers = architecture.linear_layers()
+    if missing := [name for name in config.lora.target_modules if name not in layers]:
+        cause = f"{config.model.name} has no layer to adapt called {', '.join(map(repr, missing))}."
+        inputs.problems.append(Problem(cause, suggest(missing[0], layers), "lora.target_modules"))
+    context_limit(config, architecture)
+
+
+def _check_rewards(inputs: Inputs) -> None:
+    env, rewards = inputs.env, inputs.rewards
+    if env and env.tools and env.max_turns == 1:
+        inputs.notes.append("With env.max_turns at 1, the model never sees a tool's result.")
+    if not (env and rewards):
+        return
+    is_as_meant = not any(key.startswith("rewards") for key in inputs.invalid)
+    if is_as_meant and not any(reward.weight for reward in rewards):
+        inputs.problems.append(
+            Problem("Every weight is 0.", "Give one reward a weight.", "rewards")
+        )
+    for side, tasks in (("training", inputs.tasks), ("evaluation", inputs.eval_tasks)):
+        try:  # a column that only the other side has would fail once the model is loaded
+            choose_rewards(inputs.config, tasks or None, inputs.objects, env)
+        except InputError as error:
+            for each in error.problems:
+                inputs.problems.append(replace(each, cause=f"In the {side} tasks: {each.cause}"))
+            continue
+        unanswered = sum(task.answer is None for task in tasks)
+        if unanswered and any(reward.name == "correctness" for reward in rewards):
+            inputs.notes.append(f"{unanswered} of {len(tasks)} {side} tasks have no answer.")
+
+
+def _check_answers(inputs: Inputs) -> None:
+    """Whether `correctness` can ever be earned."""
+    grader, labels, tasks = grading_reward(inputs.rewards), inputs.config.data.labels, inputs.tasks
+    if inputs.objects.only_evaluated or not (tasks and inputs.env and grader and grader.span):
+        return
+    known = set(map(label_key, labels or ()))
+    answers = [task.answer for task in tasks if isinstance(task.answer, str | int)]
+    if labels and (odd := [answer for answer in answers if label_key(str(answer)) not in known]):
+        cause = f"{len(odd)} tasks have an answer that is no label, such as {excerpt(odd[0])}."
+        inputs.problems.append(Problem(cause, "Add it, or correct those tasks.", "data.labels"))
+    for finding in unpaid_references(tasks, grader) if inputs.config.health.audit else ():
+        inputs.problems.append(Problem(finding.cause, finding.fix, "rewards"))
+    lengths = sorted(len((reference_answer(task) or "").split()) for task in tasks[:100])
+    if (words := lengths[len(lengths) // 2]) > _LONG_ANSWER and answers:
+        inputs.notes.append(
+            f"A typical answer has {words} words, and correctness pays only for an exact match. "
+            "Name a column of short answers in data.answer_column, use a judge, or use `sft`."
+        )
+
+
+def _check_room_to_finish(inputs: Inputs) -> None:
+    limit, length = inputs.context_limit, evaluation_length(inputs.config)
+    if not (limit and inputs.eval_tasks) or inputs.prompt_tokens + length <= limit:
+        return
+    cause = (
+        f"The context of {limit} tokens leaves the longest prompt {limit - inputs.prompt_tokens} "
+        f"for its evaluation, and not {length}."
+    )
+    if (inputs.config.eval.max_completion_length or 0) >= limit:
+        fix = "Lower it, or raise model.max_seq_length."
+        raise InputError(cause, fix, "eval.max_completion_length")
+    inputs.notes.append(f"{cause} The result will say how many replies were cut off.")
+
+
+def _check_vllm(inputs: Inputs) -> None:
+    config = inputs.config
+    for section in ("grpo", "eval"):
+        if (getattr(config, section).temperature or 0) > 2:
+            key = f"{section}.temperature"
+            inputs.problems.append(Problem("vLLM takes at most 2.", "Lower it.", key))
+    if config.grpo.uses_server and inputs.is_for_another_machine:
+        inputs.notes.append("The plan is for the trainer's GPU. The vLLM server is not tried.")
+    elif config.grpo.uses_server and not any(k.startswith("grpo.vllm_") for k in inputs.invalid):
+        from art_unsloth.backends.vllm_server.inspecting import require_usable_server
+
+        require_usable_server(config, inputs.context_length)

@@ -1,0 +1,1 @@
+"""Measuring whether a model got better."""

@@ -1,0 +1,167 @@
+"""Playing the held-out tasks, with a model or with one constant answer."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import TypeVar
+
+from art_unsloth.backends.budget import evaluated_at_once
+from art_unsloth.rewards.building import judge_of
+from art_unsloth.rewards.scoring import add_up, score_groups
+from art_unsloth.rollout.episodes import ReplaySampler, play
+from art_unsloth.runs.folder import RunFolder, rollout_row
+from art_unsloth.runs.step_log import Row, read_rows
+from art_unsloth.training.evaluation.constant import commonest_answer
+from art_unsloth.training.evaluation.verdict import compare, score_names, with_spans
+from art_unsloth.training.job import Job
+from art_unsloth.training.metrics import tool_metrics
+from art_unsloth.types import (
+    TOTAL,
+    Reward,
+    Rollout,
+    Sampler,
+    Task,
+    derive_seed,
+)
+
+T = TypeVar("T")
+_LOOP_CHARACTERS = 40
+
+
+def evaluate(
+    job: Job, sampler: Sampler, baseline: Sequence[Row] | None = None, attempt: int = 0
+) -> list[Row]:
+    """A row for each task. Every call draws the same random numbers for a task and `attempt`.
+
+    A relative reward scores a win over `baseline`, the rows of the run's first evaluation.
+    """
+    config, length = job.config, job.decoding.max_completion_length
+    needed = min(length, job.episode.max_completion_length)
+    rules = replace(
+        job.episode,
+        rewards=[each for each in job.rewards if not each.relative],
+        max_completion_length=needed,
+        spare_tokens=length - needed,
+        context_length=job.context_length,
+    )
+    rollouts: list[Rollout] = []
+    # vLLM and Unsloth's own sampler queue what they have no room for.
+    queues = job.choice.backend == "unsloth" or config.grpo.uses_server
+    size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(job.context_length)
+    seed = derive_seed(config.grpo.seed, "eval", attempt)
+    for start in range(0, len(job.eval_tasks), size):
+        tasks = job.eval_tasks[start : start + size]
+        with sampler.session():
+            groups = play(tasks, 1, rules, sampler, job.decoding, seed, first_index=start)
+        rollouts += [rollout for (rollout,) in groups]
+    for reward in job.rewards:
+        if reward.relative:
+            _score_wins(reward, rollouts, baseline)
+    for rollout in rollouts:
+        add_up([rollout], job.rewards)
+    conditions = {
+        "decoding": asdict(job.decoding),
+        **({"judge": config.judge.model} if judge_of(job.rewards) else {}),
+    }
+    return [
+        {
+            **rollout_row(rollout),
+            "task": job.split.digest(rollout.task),
+            "cut_off": _is_cut_off(rollout),
+            "needed_room": not config.eval.max_completion_length and _needed_room(rollout),
+            "source": rollout.task.source or config.data.eval or config.data.train_name,
+            **conditions,
+        }
+        for rollout in rollouts
+    ]
+
+
+def _is_cut_off(rollout: Rollout) -> bool:
+    return rollout.has_cut_reply or rollout.stop_reason == "token_limit"
+
+
+def _needed_room(rollout: Rollout) -> bool:
+    """A reply that is repeating itself would not have finished with any number of tokens."""
+    return _is_cut_off(rollout) and rollout.text.count(rollout.text[-_LOOP_CHARACTERS:]) < 2
+
+
+def evaluate_constant(job: Job, before: Sequence[Row], after: Sequence[Row]) -> list[Row]:
+    """The rows of a model that always gives the commonest answer. None if no answer is common.
+
+    It is tried bare, and as the trained model words it, since a reward may ask for a form.
+    """
+    sides = (job.eval_tasks, job.tasks) if job.eval_tasks and not job.has_win_rate else ()
+    if not (common := next(filter(None, map(commonest_answer, sides)), None)):
+        return []
+    answered = [
+        (row[TOTAL], row["completion"][-1]["content"])
+        for task, row in zip(job.eval_tasks, after, strict=True)
+        if common.is_answer_of(task) and row["completion"][-1:] and "error" not in row
+        if row["completion"][-1]["role"] == "assistant"
+    ]
+    worded = [text for (_, text), _ in sorted(Counter(answered).items(), key=_merit)[-1:]]
+    tried = []
+    for reply in dict.fromkeys([common.answer, *worded]):
+        talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+        sampler = ReplaySampler([job.chat.transcript(talk).completion_ids])
+        rows = evaluate(job, sampler, before)
+        if (score := compare(rows, rows, job.metric, job.rewards)["after"]) is not None:
+            tried.append((score, rows))
+    return max(tried, key=lambda each: each[0])[1] if tried else []
+
+
+def _merit(counted: tuple[tuple[float, str], int]) -> tuple[float, int]:
+    (total, _), count = counted
+    return total, count
+
+
+def _score_wins(reward: Reward, rollouts: list[Rollout], baseline: Sequence[Row] | None) -> None:
+    """1 for a win, 0 for a loss and a half for a tie, which the baseline has with itself."""
+    for rollout in rollouts:
+        rollout.scores[reward.name] = 0.5
+    if baseline is None:
+        return
+    pairs = [(_as_played(row, new), new) for new, row in zip(rollouts, baseline, strict=True)]
+    score_groups(pairs, [reward])
+    for old, new in pairs:
+        theirs, ours = old.scores[reward.name], new.scores[reward.name]
+        won = None if theirs is None or ours is None else ((ours > theirs) + (ours >= theirs)) / 2
+        new.scores[reward.name] = won
+
+
+def _as_played(row: Row, like: Rollout) -> Rollout:
+    messages, opening = row["prompt"] + row["completion"], len(row["prompt"])
+    return Rollout(
+        task=like.task, messages=messages, opening_length=opening, error=row.get("error")
+    )
+
+
+def choosing_half(items: Sequence[T]) -> Sequence[T]:
+    """Of the evaluation tasks or their rows: those that pick the best checkpoint."""
+    return items[::2]
+
+
+def measuring_half(items: Sequence[T]) -> Sequence[T]:
+    return items[1::2]
+
+
+def evaluation_metrics(rows: Sequence[Row], rewards: Sequence[Reward] = ()) -> dict[str, float]:
+    means = {name: compare(rows, rows, name, rewards)["after"] for name in score_names(rows)}
+    means["mean_length"] = statistics.fmean(row["tokens"] for row in rows)
+    if "cut_off" in rows[0]:
+        means["completions/clipped_ratio"] = statistics.fmean(row["cut_off"] for row in rows)
+    if any("tools" in row for row in rows):
+        means |= tool_metrics([row["completion"] for row in rows])
+    return {f"eval/{name}": mean for name, mean in means.items() if mean is not None}
+
+
+def knowing_spans(job: Job, folder: RunFolder) -> Job:
+    """With what the run's rollouts show of the rewards' ranges, which a verdict needs."""
+    rewards = with_spans(job.rewards, read_rows(folder.rollouts))
+    return replace(job, episode=replace(job.episode, rewards=rewards))
+
+
+def unseen_places(job: Job, tasks: Sequence[Task], seen: set[str]) -> list[int]:
+    were_seen = replace(job.split, seen=seen).were_seen(tasks)
+    return [place for place, was_seen in enumerate(were_seen) if not was_seen]
