@@ -12,65 +12,65 @@ _EVEN_SHARES: dict[ExerciseKind, float] = {"induction": 0.33, "deduction": 0.33,
 
 class AdaptSettings(Section):
     max_adaptation_steps: Int = Field(default=10, ge=1)
-    """Optimizer steps in each cycle."""
+    """The number of optimizer steps in each cycle."""
     adaptation_batch_size: Int = Field(default=1, ge=1)
-    """Tasks in a batch, each played grpo.num_generations times."""
+    """The number of practice tasks in a batch. Each is played grpo.num_generations times."""
     gradient_accumulation_steps: Int = Field(default=4, ge=1)
-    """Batches in a step."""
+    """The number of batches in a step."""
     learning_rate: Float = Field(default=1e-6, ge=0, le=1)
-    """The default is a figure for full weights. The presets raise it for LoRA."""
+    """The learning rate. The default suits full fine-tuning, so the presets raise it for LoRA."""
     max_cycles: Int = Field(default=3, ge=1)
-    """The most rounds of making tasks, training and trying the problem again."""
+    """The most cycles for a problem. A cycle makes practice tasks, trains and tries it again."""
     min_improvement_threshold: Float = Field(default=0.05, ge=0, le=1)
-    """The rise in the share of visible examples passed that counts as progress."""
+    """How much the share of visible examples passed must rise to count as progress."""
     early_stopping_patience: Int = Field(default=2, ge=1)
-    """Stop after this many cycles in a row without progress."""
+    """Stops after this many cycles in a row without progress."""
     max_ipo_triples: Int = Field(default=10, ge=1)
-    """The most (input, program, output) triples in a cycle."""
+    """The most (input, program, output) triples that a cycle makes its practice tasks from."""
     validate_triples: bool = True
-    """Keep only those that a second run, in another process, repeats."""
+    """Keeps a triple only if a second run, in another process, gives the same output."""
     python_executor_timeout: Float = Field(default=5.0, gt=0, le=86400)
-    """Seconds for each input, while making and scoring tasks."""
+    """How many seconds a program may take on one input while tasks are made and scored."""
     max_workers: Int = Field(default=2, ge=1, le=256)
-    """Programs that run at once."""
+    """How many programs may run at once."""
     num_program_variations: Int = Field(default=4, ge=1)
-    """Varied programs that are sampled in each cycle."""
+    """How many different programs are sampled in each cycle."""
     diverse_generation_temperature: Float = Field(default=0.7, ge=0, lt=10)
-    """For those programs, and for the inputs that the model proposes."""
+    """The temperature for sampling those programs and the inputs that the model proposes."""
     baseline_evaluation_rounds: Int = Field(default=5, ge=1)
-    """Tries at the problem that pass@1 is the mean of, before and after each cycle."""
+    """How many attempts at the problem pass@1 averages, before and after each cycle."""
     baseline_generation_temperature: Float = Field(default=0.05, ge=0, lt=10)
-    """For those tries."""
+    """The temperature for those attempts."""
     task_distribution: dict[ExerciseKind, Annotated[Float, Field(ge=0)]] = _EVEN_SHARES
-    """How often each kind of task is drawn. A kind that is not named keeps its default."""
+    """How often each kind of task is drawn. A kind that you leave out keeps its default."""
     max_tasks_per_type: Int = Field(default=5, ge=1)
-    """The most tasks of each kind in a cycle."""
+    """The most practice tasks of each kind in a cycle."""
     use_azr_templates: bool = True
-    """Ask for thinking and then an answer, in tags. Off, only the answer is asked for."""
+    """Asks for thinking and then an answer, both in tags. If off, only the answer is asked for."""
     skip_task_evaluation: bool = True
-    """Off, tasks are scored before training, and `improvement` starts from that."""
+    """If off, the tasks are scored before training, and `improvement` starts from that score."""
     use_accuracy_reward: bool = True
-    """Reward a right answer."""
+    """Rewards a right answer."""
     accuracy_weight: Float = 1.0
-    """Its factor in the total."""
+    """The accuracy reward's weight in the total."""
     use_improvement_reward: bool = True
-    """Reward coming closer than the model did when it last met the task."""
+    """Rewards an answer that comes closer than the model did when it last saw the task."""
     improvement_weight: Float = 0.5
-    """Its factor in the total."""
+    """The improvement reward's weight in the total."""
     use_complexity_reward: bool = True
-    """Reward the simpler of the right answers."""
+    """Rewards the simpler ones among the right answers."""
     complexity_weight: Float = 0.1
-    """Its factor in the total."""
+    """The complexity reward's weight in the total."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
-    """What the terminal and run.log are told. DEBUG adds every program."""
+    """How much is written to the terminal and run.log. DEBUG adds every program."""
     save_intermediate_results: bool = True
-    """Keep each problem's adapter, programs, triples and tasks beside its scores."""
+    """Keeps each problem's adapter, programs, triples and tasks next to its scores."""
     log_triples: bool = False
-    """Log each triple."""
+    """Logs each triple."""
     log_tasks: bool = False
-    """Log each task."""
+    """Logs each practice task."""
     log_training_metrics: bool = True
-    """Show each step in the terminal and on W&B. metrics.jsonl always has it."""
+    """Shows each step in the terminal and on W&B. metrics.jsonl has the steps either way."""
 
     @field_validator("log_level", mode="before")
     @classmethod
@@ -87,14 +87,15 @@ class AdaptSettings(Section):
 
 class BenchmarkSettings(Section):
     name: Literal["humaneval", "mbpp", "livecodebench"] | None = None
-    """Downloaded once, unless there is a data_path. With either set, the run is `adapt`'s."""
+    """A coding benchmark, which is downloaded once unless data_path is set. Setting either of the
+    two makes this a run for `adapt`."""
     data_path: str | None = None
-    """A file of coding problems, as --problems gives it."""
+    """A file of coding problems. --problems sets the same thing."""
     start_index: Int = Field(default=0, ge=0)
-    """The first problem: the number in its id, as in Mbpp/2, or else its place, from 0."""
+    """The first problem, by the number in its id (2 for Mbpp/2) or else by its place from 0."""
     max_problems: Int | None = Field(default=5, ge=1)
-    """How many problems to take from there; null takes all."""
+    """How many problems to take from there on. null takes all of them."""
     test_timeout: Float = Field(default=10.0, gt=0, le=86400)
-    """Seconds for each input of the hidden tests."""
+    """How many seconds a program may take on one input of the hidden tests."""
     use_plus_version: bool = True
-    """Also score on the plus tests, where the problems have them."""
+    """Also scores on the extra "plus" tests, where the problems have them."""

@@ -1,4 +1,4 @@
-"""The settings, each with its default, bounds and help. Names follow TRL's and PEFT's."""
+"""Every setting, with its default, its bounds and its help text. Names follow TRL's and PEFT's."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -7,41 +7,41 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from art_unsloth.config.adapt_schema import AdaptSettings, BenchmarkSettings
 from art_unsloth.config.section import Float, Int, Section
-from art_unsloth.config.version import FORMAT_VERSION
 from art_unsloth.model_files import at_revision
 
+FORMAT_VERSION = 1
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-# Stands in a run's config.yaml for what was handed to `au.train` as a Python object.
+# A run's config.yaml has this in place of anything that `au.train` was given as a Python object.
 FROM_PYTHON = "<python>"
-# Keeps the place of a reward that failed validation, so that later ones keep their numbers.
+# Replaces a reward that failed validation, so that the later rewards keep their numbers.
 UNUSABLE = "<unusable>"
 
 
 class ModelSettings(Section):
     name: str = Field(default="Qwen/Qwen2.5-7B-Instruct", min_length=1)
-    """A hub id or a folder. Exactly this model is loaded."""
+    """The model to train: a Hugging Face Hub id or a folder. Exactly this model is loaded."""
     revision: str | None = Field(default=None, min_length=1)
-    """A commit, tag or branch on the hub. Unset, a new run takes the newest commit and keeps it."""
+    """A commit, tag or branch on the Hub. If unset, a run keeps the newest commit at its start."""
     adapter: str | None = None
-    """Start from this adapter: a run, a folder or a hub id. Its rank and layers replace lora's."""
+    """A run, folder or Hub id whose adapter to start from. Its rank and layers override `lora`."""
     load_in_4bit: bool | Literal["auto"] = True
-    """Hold the frozen weights in 4 bits (NF4). auto takes the faster 16 bits when they fit."""
+    """Stores the frozen weights in 4 bits (NF4). `auto` uses the faster 16 bits if they fit."""
     backend: Literal["auto", "unsloth", "torch"] = "auto"
-    """auto takes unsloth on an NVIDIA GPU and torch elsewhere."""
+    """The library that trains. `auto` uses Unsloth on an NVIDIA GPU and PyTorch elsewhere."""
     sampler: Literal["auto", "vllm", "torch"] = "auto"
-    """What writes the replies. auto takes vllm on the unsloth backend; torch needs no vLLM."""
+    """The engine that generates replies. `auto` uses vLLM with Unsloth. `torch` needs no vLLM."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
-    """auto takes the largest usable GPU. CUDA_VISIBLE_DEVICES names another."""
+    """Where to train. `auto` uses the largest usable GPU; CUDA_VISIBLE_DEVICES picks another."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """auto takes bfloat16 where it is fast, else float16 on a GPU and float32 on a CPU."""
+    """`auto` uses bfloat16 where it is fast, or else float16 on a GPU and float32 on a CPU."""
     attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """For the torch backend; naming one takes Transformers' own forward pass."""
+    """For the torch backend. Any value but `auto` switches to Transformers' own forward pass."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """Recompute activations to save memory. auto does so only when the memory plan needs it."""
+    """Recomputes activations to save memory. `auto` does so only if the run would not fit."""
     gpu_memory_utilization: Float | None = Field(default=None, gt=0, le=1)
-    """The share of the GPU that vLLM may take. Unset, Unsloth picks it for the GPU."""
+    """The share of the GPU's memory that vLLM may use. If unset, Unsloth chooses it."""
     max_seq_length: Int | None = Field(default=None, ge=2)
-    """Tokens of prompt and completion together. Unset, it is sized for the longest prompt."""
+    """The token limit for prompt plus completion. If unset, it fits the longest prompt."""
 
     @property
     def source(self) -> str:
@@ -51,80 +51,83 @@ class ModelSettings(Section):
 
 class LoraSettings(Section):
     r: Int = Field(default=16, ge=1, le=512)
-    """The adapter's rank."""
+    """The rank of the LoRA adapter. A higher rank can learn more, and needs more memory."""
     lora_alpha: Int = Field(default=32, ge=1)
     """The adapter's output is scaled by lora_alpha / r."""
     lora_dropout: Float = Field(default=0.0, ge=0, lt=1)
-    """Applies to the update only; sampling never drops out. 0 is the fastest."""
+    """The adapter's dropout during updates. Sampling never uses it, and 0 is the fastest."""
     target_modules: list[str] = Field(default=list(PROJECTIONS), min_length=1)
     """The linear layers that get an adapter."""
 
 
 class GrpoSettings(Section):
     num_generations: Int = Field(default=8, ge=2)
-    """Rollouts of each task. GRPO learns from the differences within such a group."""
+    """How many rollouts (attempts) each task gets. GRPO learns by comparing such a group."""
     per_device_train_batch_size: Int = Field(default=8, ge=1)
-    """A backward pass holds at most as many tokens as this many rollouts of full length."""
+    """A backward pass holds at most as many tokens as this many full-length rollouts."""
     gradient_accumulation_steps: Int = Field(default=1, ge=1)
-    """A step plays per_device_train_batch_size times this many rollouts."""
+    """The number of rollouts in a step is this times per_device_train_batch_size."""
     max_completion_length: Int = Field(default=256, ge=1)
-    """Tokens of a whole episode after its prompt, observations included."""
+    """The token limit for everything after the prompt, including what tools send back."""
     temperature: Float = Field(default=1.0, gt=0, lt=10)
-    """For sampling, and for the log-probs that are trained."""
+    """The sampling temperature. The update computes its log-probabilities at the same one."""
     top_p: Float = Field(default=1.0, gt=0, le=1)
-    """Sample from the likeliest tokens that add up to this probability."""
+    """Samples only from the likeliest tokens whose probabilities add up to this."""
     top_k: Int = Field(default=0, ge=0)
-    """Sample from this many of the likeliest tokens; 0 keeps all."""
+    """Samples only from this many of the likeliest tokens. 0 keeps all of them."""
     beta: Float = Field(default=0.0, ge=0)
-    """Weight of the KL penalty against the model as the run started."""
+    """The weight of the KL penalty, which keeps the model close to how it started the run."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """Divide by the step's tokens (dapo), each rollout's (grpo) or the length cap (dr_grpo)."""
+    """What the loss is divided by: all tokens in the step (dapo), the tokens of each rollout (grpo)
+    or max_completion_length (dr_grpo)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the standard deviation of the group, of the step, or by nothing."""
+    """Divides advantages by the standard deviation of the group or of the whole step (batch)."""
     mask_truncated_completions: bool = False
-    """Leave rollouts that hit max_completion_length out of the loss."""
+    """Leaves rollouts that were cut off at max_completion_length out of the loss."""
     refill_rounds: Int = Field(default=0, ge=0, le=100)
-    """Play fresh tasks in place of a step's dead groups, up to this many times."""
+    """How many times a step may replace its dead groups with fresh tasks. A group is dead when all
+    its rollouts got the same score, so it teaches nothing."""
     curriculum: bool = False
-    """Return to tasks that the model sometimes solves, and mostly pass over the others."""
+    """Spends more of each step on tasks that the model solves only sometimes, because those teach
+    it the most. Tasks that it always or never solves are mostly skipped."""
     num_iterations: Int = Field(default=1, ge=1)
-    """Optimizer steps on each batch of rollouts."""
+    """How many optimizer steps are taken on each batch of rollouts."""
     epsilon: Float = Field(default=0.2, gt=0, lt=1)
-    """How far the probability ratio may move. It only binds when num_iterations is above 1."""
+    """The clipping range of the probability ratio. It matters only if num_iterations is over 1."""
     epsilon_high: Float | None = Field(default=None, gt=0)
-    """A separate upper bound for the ratio. Unset, it is epsilon."""
+    """A separate upper clipping range. If unset, epsilon is used for both sides."""
     learning_rate: Float = Field(default=1e-5, ge=0, le=1)
     """The peak learning rate."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    """What the learning rate does after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: Int = Field(default=0, ge=0)
-    """Steps over which the learning rate rises from 0."""
+    """The number of steps over which the learning rate rises from 0 to its peak."""
     optim: Literal["auto", "adamw_torch", "adamw_8bit"] = "auto"
-    """auto takes adamw_8bit on the unsloth backend and adamw_torch on the other."""
+    """The optimizer. `auto` uses adamw_8bit with Unsloth and adamw_torch otherwise."""
     weight_decay: Float = Field(default=0.0, ge=0)
-    """AdamW's decay of the adapter's weights."""
+    """AdamW's weight decay, which applies to the adapter."""
     max_grad_norm: Float = Field(default=1.0, ge=0)
-    """Clip the gradient to this norm; 0 never clips."""
+    """The gradient is clipped to this norm. 0 turns clipping off."""
     max_steps: Int = Field(default=100, ge=1)
-    """Optimizer steps in the run."""
+    """The number of optimizer steps in the run."""
     save_steps: Int = Field(default=25, ge=1)
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     save_total_limit: Int = Field(default=2, ge=1)
     """How many of the newest checkpoints are kept."""
     seed: Int = Field(default=0, ge=0, lt=2**32)
-    """Fixes the adapter's start, the order of the tasks and all sampling."""
+    """The seed for the adapter's first weights, the order of the tasks and all sampling."""
     vllm_mode: Literal["colocate", "server"] = "colocate"
-    """Sample in the trainer's process, or from a dedicated vLLM server."""
+    """Whether vLLM runs inside the trainer's process (colocate) or as a separate server."""
     vllm_server_base_url: str | None = None
-    """A running server, such as http://sampler:8000. Unset, one is started on a second GPU."""
+    """A running server, such as http://sampler:8000. If unset, one starts on a second GPU."""
     vllm_server_timeout: Float = Field(default=240.0, gt=0, le=86400)
-    """Seconds for which an outage of the server is retried, before the run saves and stops."""
+    """How many seconds to keep retrying a server that is down before the run saves and stops."""
     vllm_server_gpu: Int = Field(default=1, ge=0)
-    """The GPU to start the server on, counted among the visible ones. The trainer has 0."""
+    """Which visible GPU the server is started on. The trainer uses GPU 0."""
     vllm_adapter_dir: str | None = Field(default=None, min_length=1)
-    """A folder that the server can read, for the adapters. Unset, it is a temporary one."""
+    """A folder for the adapters that the server can read. If unset, a temporary one is used."""
     vllm_server_adapter_dir: str | None = Field(default=None, min_length=1)
-    """That folder's path on the server, if it is mounted elsewhere there."""
+    """The path of vllm_adapter_dir on the server, if it is mounted somewhere else there."""
 
     @property
     def uses_server(self) -> bool:
@@ -141,36 +144,36 @@ class GrpoSettings(Section):
 
 class SftSettings(Section):
     data: str | None = None
-    """Transcripts, a run or a built-in agent task. If set, `train` warms up on it first."""
+    """Transcripts, an earlier run or a built-in agent task to imitate before GRPO starts."""
     max_samples: Int | None = Field(default=None, ge=1)
-    """Use a sample of this many transcripts. Unset, it is all of them, or 512 demonstrations."""
+    """How many transcripts to sample. If unset, all are used, or 512 of a built-in task."""
     top_share: Float = Field(default=0.25, gt=0, le=1)
-    """Of an earlier run, take rollouts whose total is in this top share."""
+    """When sft.data is a run, only this top share of its rollouts, by total reward, is used."""
     per_device_train_batch_size: Int = Field(default=4, ge=1)
-    """Transcripts in one backward pass."""
+    """The number of transcripts in one backward pass."""
     gradient_accumulation_steps: Int = Field(default=2, ge=1)
-    """Backward passes in a step."""
+    """The number of backward passes in a step."""
     learning_rate: Float = Field(default=2e-4, ge=0, le=1)
-    """The peak learning rate. The seed and the optimizer's other settings are grpo's."""
+    """The peak learning rate. The seed and the other optimizer settings come from `grpo`."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "linear"
-    """What the learning rate does after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: Int = Field(default=0, ge=0)
-    """Steps over which the learning rate rises from 0."""
+    """The number of steps over which the learning rate rises from 0 to its peak."""
     num_train_epochs: Int = Field(default=1, ge=1)
-    """Passes over the transcripts."""
+    """The number of passes over the transcripts."""
     max_steps: Int | None = Field(default=None, ge=1)
-    """Optimizer steps, in place of num_train_epochs."""
+    """The number of optimizer steps. If set, it overrides num_train_epochs."""
     save_steps: Int = Field(default=50, ge=1)
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
 
 
 class SourceSettings(Section):
     source: str = Field(min_length=1)
-    """A file, a hub data set or a built-in task."""
+    """A file, a Hub data set or a built-in task."""
     weight: Float | None = Field(default=None, gt=0)
-    """Its share of the steps, beside the others' weights. If no entry has one, sizes decide."""
+    """How often this source is drawn, relative to the others. Without weights, sizes decide."""
     subset: str | None = None
-    """In place of data.subset."""
+    """Overrides data.subset for this source."""
 
     @property
     def name(self) -> str:
@@ -179,37 +182,38 @@ class SourceSettings(Section):
 
 class DataSettings(Section):
     train: str | list[str | SourceSettings] = Field(default="countdown", min_length=1)
-    """A file, a hub data set or a built-in task. Or a list of them, or of {source, weight}."""
+    """A file, a Hub data set or a built-in task. To mix several, list names or {source, weight}."""
     eval: str | None = None
-    """Evaluation tasks. Unset, up to a fifth of the training tasks are held out."""
+    """The tasks to evaluate on. If unset, up to a fifth of the training tasks are held out."""
     system_prompt: str | None = None
-    """Put before every prompt that has no system message of its own."""
+    """A system message for every prompt that does not have one of its own."""
     prompt_column: str | None = None
-    """Unset, it is found by a usual name, such as prompt, question or text."""
+    """The column of prompts. If unset, a usual name such as prompt, question or text is found."""
     prompt_template: str | None = None
-    """Builds the prompt from columns, which it names in braces, as in "{title}: {body}"."""
+    """Builds each prompt from the columns named in braces, as in "{title}: {body}"."""
     answer_column: str | list[str] | None = Field(default=None, min_length=1)
-    """Unset, it is found by a usual name. A list names the fields of a JSON object to ask for."""
+    """The column of answers. If unset, it is found by a usual name. With a list of columns, the
+    model is asked for a JSON object with those fields."""
     labels: list[str] | None = Field(default=None, min_length=2)
-    """All the possible answers. Unset, they are found if the answers come from a small set."""
+    """All the possible answers. If unset, they are detected when there are only a few."""
     answer_format: Literal["auto", "text", "index_from_0", "index_from_1"] = "auto"
-    """What a number means as the answer to a multiple-choice question."""
+    """Whether a number that answers a multiple-choice question is a choice's text or index."""
     decimal_comma: bool | None = None
-    """Whether the answer 1,5 is one and a half. Unset, the whole column decides."""
+    """Whether the answer 1,5 means one and a half. If unset, it is inferred from the column."""
     as_written: bool = False
-    """Read only a prompt column and an answer column, and add nothing to the prompts."""
+    """Reads only a prompt column and an answer column, and adds nothing to the prompts."""
     subset: str | None = None
-    """The configuration of a hub data set, such as main for openai/gsm8k."""
+    """The configuration of a Hub data set, such as main for openai/gsm8k."""
     train_split: str = "train"
-    """The split of a hub data set, or the sheet of a workbook, to train on."""
+    """The split of a Hub data set, or the sheet of a workbook, to train on."""
     eval_split: str = "test"
-    """The split to take when data.eval is a hub data set, or the sheet when it is a workbook."""
+    """The split or the sheet to read when data.eval is a Hub data set or a workbook."""
     database: str | None = None
-    """A SQLite file for the sql task and its tools. Unset, a shop's database is generated."""
+    """A SQLite file for the sql task and its tools. If unset, a sample shop is generated."""
     max_samples: Int | None = Field(default=None, ge=1)
-    """Use a sample of this many tasks, drawn from the whole of data.train."""
+    """How many tasks to sample from the whole of data.train. If unset, all are used."""
     seed: Int = Field(default=0, ge=0)
-    """Fixes built-in tasks and which tasks are sampled or held out, so runs can be compared."""
+    """The seed for generating, sampling and holding out tasks. Keep it equal to compare runs."""
 
     @field_validator("train", mode="before")
     @classmethod
@@ -235,25 +239,25 @@ class DataSettings(Section):
 
 class EnvSettings(Section):
     use: str | None = None
-    """A built-in name or file.py:Name. Unset, it is the task's own or single_turn."""
+    """A built-in environment or file.py:Name. If unset, it is the task's own, or single_turn."""
     max_turns: Int | None = Field(default=None, ge=1)
-    """The most replies in an episode. Unset, it is the environment's own limit."""
+    """The most replies that an episode may have. If unset, the environment's own limit applies."""
     max_reply_length: Int | None = Field(default=None, ge=1)
-    """Tokens of one reply. One that is cut off here still gets its answer."""
+    """The token limit for one reply. The environment still answers a reply that is cut off."""
     options: dict[str, JsonValue] = {}
-    """For `gym`, or passed to your environment's class as keyword arguments."""
+    """The options of `gym`, or keyword arguments for your environment's class."""
     tools: list[str] = []
-    """Built-in tools or file.py:function, offered beside the environment's own."""
+    """Tools to offer in addition to the environment's own: built-in names or file.py:function."""
     tool_timeout: Float = Field(default=30.0, gt=0, le=86400)
-    """Seconds after which a call is answered with an error."""
+    """How many seconds a tool call may take before the model gets an error as its result."""
     max_result_length: Int = Field(default=2000, ge=20)
-    """Characters of a tool's result that the model is shown."""
+    """How many characters of a tool's result the model is shown."""
     parallel_tools: bool = True
     """Turning this off is the same as turning on env.serial."""
     serial: bool = False
-    """Run your environment, tools and rewards one call at a time, on the main thread."""
+    """Runs your environment, tools and rewards one call at a time, on the main thread."""
     timeout: Float = Field(default=300.0, gt=0, le=86400)
-    """Seconds that one call of your environment or reward may take before it goes unscored."""
+    """How many seconds a call of your environment or reward may take before it goes unscored."""
 
     @property
     def is_serial(self) -> bool:
@@ -262,13 +266,13 @@ class EnvSettings(Section):
 
 class RewardSettings(Section):
     use: str = Field(min_length=1)
-    """A built-in reward or file.py:function."""
+    """The name of a built-in reward, or file.py:function."""
     weight: Float | None = None
-    """Its factor in the total; 0 only logs it. Unset, it is 1 or what the decorator says."""
+    """The reward's weight in the total; 0 only logs it. If unset, it is its decorator's, or 1."""
     name: str | None = Field(default=None, min_length=1)
-    """Its name in logs. Unset, it is the function's."""
+    """The reward's name in the logs. If unset, the function's name is used."""
     options: dict[str, JsonValue] = {}
-    """Passed to the reward as keyword arguments: text, numbers, lists and mappings."""
+    """Keyword arguments for the reward. They can be text, numbers, lists and mappings."""
 
     @model_validator(mode="before")
     @classmethod
@@ -278,84 +282,85 @@ class RewardSettings(Section):
 
 class JudgeSettings(Section):
     model: str | None = Field(default=None, min_length=1)
-    """The model that judges: its name at base_url, or else a hub id or a folder to run here."""
+    """The judge model's name at base_url. Without base_url, a Hub id or a folder to run here."""
     base_url: str | None = None
     """An OpenAI-compatible endpoint, such as http://localhost:11434/v1."""
     api_key_env: str | None = None
-    """The variable with the endpoint's key. Unset, only OpenAI itself gets OPENAI_API_KEY."""
+    """The environment variable that holds the endpoint's key. If unset, OPENAI_API_KEY is sent to
+    OpenAI itself, and no key is sent to any other endpoint."""
     device: str = "cpu"
-    """Where a judge without base_url runs. The CPU leaves the GPU to training."""
+    """Where a local judge runs. On the CPU, it leaves the whole GPU to training."""
     temperature: Float | None = Field(default=0.0, ge=0, le=2)
-    """For an endpoint. null leaves it out, for models that refuse one."""
+    """The temperature sent to an endpoint. Set it to null for a model that refuses one."""
     max_tokens: Int = Field(default=512, ge=16)
-    """The longest reply of the judge."""
+    """The token limit for the judge's reply."""
     concurrency: Int = Field(default=8, ge=1, le=1024)
-    """Calls in flight at once."""
+    """How many calls to the judge may run at once."""
     timeout: Float = Field(default=120.0, gt=0)
-    """Seconds that one try of a call to an endpoint may take."""
+    """How many seconds one attempt to call the endpoint may take."""
     max_retries: Int = Field(default=3, ge=0, le=100)
-    """Further tries after a timeout, a 429 or a server error."""
+    """How many times a call is retried after a timeout, a 429 or a server error."""
     max_wait: Float = Field(default=300.0, ge=0)
-    """Seconds to wait for an endpoint that is still busy or down after those further tries."""
+    """How many seconds to wait for an endpoint that is still busy or down after those retries."""
 
 
 class SandboxSettings(Section):
     timeout: Float = Field(default=10.0, gt=0, le=86400)
-    """Seconds that one run of a model's program may take."""
+    """How many seconds one run of a model-written program may take."""
     memory_mib: Int = Field(default=2048, ge=64, le=2**30)
-    """Its memory."""
+    """The memory limit of such a program, in MiB."""
     output_mib: Int = Field(default=64, ge=1, le=2**20)
-    """What it may print or return at once, and the size of each file that it writes."""
+    """The limit, in MiB, on what it prints or returns at once and on each file that it writes."""
     unconfined: bool = False
-    """Let model-written code use your files and the network, where it cannot be confined."""
+    """Lets model-written code use your files and the network where no sandbox is available."""
 
 
 class HealthSettings(Section):
     audit: bool = True
-    """Try junk on the rewards before a new run, and warn. It asks no judge."""
+    """Before a new run, warns if your rewards pay for junk replies. It never calls a judge."""
     max_dead_steps: Int = Field(default=20, ge=0)
-    """Save and stop after this many steps in a row with every group dead; 0 never stops."""
+    """Saves and stops after this many steps in a row with only dead groups. 0 never stops."""
     max_judge_failures: Int = Field(default=10, ge=0)
-    """Save and stop after this many failed judge calls in a row; 0 never stops."""
+    """Saves and stops after this many failed judge calls in a row. 0 never stops."""
 
 
 class EvalSettings(Section):
     size: Int = Field(default=128, ge=0)
-    """The most held-out tasks to evaluate on; 0 holds none out."""
+    """The most held-out tasks to evaluate on. With 0, no task is held out."""
     metric: str | None = None
-    """The reward that counts as success. Unset: correctness, else env, else total."""
+    """The reward that measures success. If unset, it is correctness, or else env, or else total."""
     every: Int = Field(default=0, ge=0)
-    """Also evaluate after this many steps; 0 evaluates only before and after."""
+    """The number of steps between evaluations. 0 evaluates only before and after training."""
     temperature: Float | None = Field(default=None, ge=0, lt=10)
-    """0 is greedy. Unset, it is greedy too, unless the model's publisher warns against that."""
+    """0 decodes greedily. That is also the default, unless the model's publisher warns of it."""
     max_completion_length: Int | None = Field(default=None, ge=1)
-    """Tokens of an evaluated episode. Unset, there is room to finish: 512 or more."""
+    """The token limit for an evaluated episode. If unset, it is 512 or more, so replies finish."""
     retention: bool = True
-    """Ask a few general questions before and after, to see whether the model forgot anything."""
+    """Asks a few general questions before and after training, to see whether the model forgot."""
     also: list[str] = []
-    """More task files to measure before and after, such as your regression tests."""
+    """More task files to evaluate before and after training, such as your regression tests."""
 
 
 class WandbSettings(Section):
     project: str = "art-unsloth"
-    """The W&B project."""
+    """The Weights & Biases (W&B) project to log to."""
     entity: str | None = None
-    """The W&B user or team. Unset, it is your default."""
+    """The W&B user or team. If unset, your default is used."""
     name: str | None = None
-    """The run's name. Unset, it is the run folder's."""
+    """The run's name on W&B. If unset, it is the name of the run folder."""
     tags: list[str] = []
-    """The run's tags."""
+    """The run's tags on W&B."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """auto is online when you are logged in and offline otherwise."""
+    """`auto` logs online if you are logged in, and offline otherwise."""
     log_options: bool = False
-    """Also send the values of env.options and of the rewards' options, which may hold secrets."""
+    """Also sends the values of env.options and of the rewards' options, which may hold secrets."""
 
 
 class Config(Section):
     format_version: Int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
-    """The version of the preset format. It may be left out; a newer one is refused."""
+    """The version of the preset format. You may leave it out. A newer one is refused."""
     name: str = Field(default="run", pattern=r"^[^/\\]+$")
-    """Starts the name of the run folder. Unset, it is the name of the preset's file."""
+    """The start of the run folder's name. If unset, it is the name of the preset's file."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     grpo: GrpoSettings = Field(default_factory=GrpoSettings)
@@ -363,7 +368,7 @@ class Config(Section):
     data: DataSettings = Field(default_factory=DataSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
     rewards: list[RewardSettings] | None = Field(default=None, min_length=1)
-    """Unset, they are the built-in task's own, or correctness."""
+    """The rewards to train on. If unset, they are the built-in task's own, or correctness."""
     adapt: AdaptSettings = Field(default_factory=AdaptSettings)
     benchmark: BenchmarkSettings = Field(default_factory=BenchmarkSettings)
     judge: JudgeSettings = Field(default_factory=JudgeSettings)

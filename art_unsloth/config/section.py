@@ -25,6 +25,12 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Help text may be wrapped in the source, but tables and messages need it on one line."""
+        for field in cls.model_fields.values():
+            field.description = field.description and field.description.replace("\n", " ")
+
     @field_validator("*", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:

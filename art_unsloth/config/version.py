@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from art_unsloth.config.schema import FORMAT_VERSION
 from art_unsloth.errors import InputError, excerpt
-
-FORMAT_VERSION = 1
 
 
 def refuse_newer_format(settings: Mapping[str, Any], origin: str) -> None:
