@@ -30,8 +30,9 @@ from art_unsloth.testtime.run import run_adaptation
 from art_unsloth.training import distributed, grpo
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
+from art_unsloth.training.lifecycle import RunSetup
 from art_unsloth.training.resume import require_same_run, with_own_start
-from art_unsloth.training.run import RunResult, RunSetup
+from art_unsloth.training.run import RunResult
 from art_unsloth.training.sft import train as train_supervised
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.types import Kind

@@ -10,8 +10,9 @@ from art_unsloth.config import Config
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.checking import check_adaptation
+from art_unsloth.training.lifecycle import RunSetup, open_run
 from art_unsloth.training.resume import MAY_CHANGE, changed_settings, with_own_start
-from art_unsloth.training.run import RunResult, RunSetup, open_run
+from art_unsloth.training.run import RunResult
 
 logger = logging.getLogger(__name__)
 

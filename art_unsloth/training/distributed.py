@@ -24,9 +24,10 @@ from art_unsloth.rollout.episodes import play
 from art_unsloth.training import grpo
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
+from art_unsloth.training.lifecycle import RunSetup
 from art_unsloth.training.policy import Policy
 from art_unsloth.training.resume import tasks_digest
-from art_unsloth.training.run import Run, RunResult, RunSetup, load_model
+from art_unsloth.training.run import Run, RunResult, load_model
 from art_unsloth.training.terminal import StopRequests
 from art_unsloth.types import Kind, Sampler, Task
 

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from art_unsloth.rewards.scoring import Groups, assign_advantages, is_dead
 from art_unsloth.training.evaluation.results import evaluate_step, finish, renew_baseline
 from art_unsloth.training.job import Job
+from art_unsloth.training.lifecycle import RunSetup, open_run
 from art_unsloth.training.metrics import rollout_metrics
 from art_unsloth.training.monitor import Monitor
 from art_unsloth.training.policy import Policy
-from art_unsloth.training.run import Run, RunResult, RunSetup, open_run
+from art_unsloth.training.run import Run, RunResult
 from art_unsloth.training.sft import warm_start
 from art_unsloth.training.task_queue import TaskQueue
 from art_unsloth.types import Rollout, derive_seed

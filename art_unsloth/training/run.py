@@ -1,32 +1,28 @@
-"""A run in progress: its folder, its logs, its checkpoints and its final status."""
+"""A run in progress: what it logs, saves and reports between its steps."""
 
 import logging
-import shlex
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.loading import load_backend
-from art_unsloth.config import Config
 from art_unsloth.config.schema import WandbSettings
-from art_unsloth.errors import ExplainedError, NotFiniteError, RunError, describe
-from art_unsloth.rewards.building import closing_models
+from art_unsloth.errors import NotFiniteError, RunError
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.runs import files
-from art_unsloth.runs.folder import RunFolder
+from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 from art_unsloth.runs.step_log import Row, read_rows
-from art_unsloth.runs.wandb_log import WandbLog, settings_to_send
+from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.alarms import Alarm, not_finite
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.record import now, record_seen, record_start, rewind
-from art_unsloth.training.resume import allowed_changes
+from art_unsloth.training.job.split import Split
 from art_unsloth.training.task_queue import TaskQueue
-from art_unsloth.training.terminal import StepDisplay, StopRequests, copying_to, program_name
+from art_unsloth.training.terminal import StepDisplay, StopRequests
 from art_unsloth.types import Task
 
 if TYPE_CHECKING:  # these import torch, which has to come after Unsloth
@@ -38,47 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RunSetup:
-    folder: RunFolder
-    settings: Config  # as the folder stores them
-    check_resume: Callable[[], None] | None = None  # given if the folder's run is continued
-    is_forced: bool = False
-
-
-@dataclass(frozen=True)
 class RunResult:
     folder: Path
     adapter: Path  # `adapt` leaves none here, but one beside each problem's result
     summary: dict[str, Any]
-
-
-@contextmanager
-def open_run(job: Job, setup: RunSetup) -> Iterator["Run"]:
-    """Lock the folder and load the model. However the block ends, the folder then says how."""
-    stop, folder = StopRequests(), setup.folder.claimed()
-    with folder.locked(), stop.listening(), closing_models(job.rewards):
-        (setup.check_resume or folder.require_unused)()  # under the lock, as others may race us
-        changes = allowed_changes(folder, setup.settings) if setup.check_resume else None
-        with explaining_failures(job.config):
-            record_start(folder, job, setup.settings, setup.is_forced)
-        with copying_to(folder.log), _recording_end(folder), explaining_failures(job.config):
-            clock = _Clock(folder)
-            rewind(folder, job, changes)
-            with _logging_to_wandb(folder, setup.settings, stop) as (wandb, summary):
-                with ExitStack() as cleanup:
-                    cleanup.callback(clock.record)
-                    with stop.safe_to_interrupt():
-                        backend = load_model(job, cleanup)
-                    from art_unsloth.backends.memory import PeakMemory
-
-                    device, dtype = backend.model.device, backend.model.dtype
-                    logger.info("Loaded on %s, in %s.", device, dtype)
-                    folder.record(device=str(device), dtype=str(dtype))
-                    cleanup.enter_context((memory := PeakMemory(device)).watching())
-                    yield (run := Run(job, backend, folder, wandb, stop, memory, clock))
-                run.summary = _about(run) | run.summary
-                files.write_json(folder.summary, run.summary)
-                summary |= run.summary
 
 
 def load_model(job: Job, cleanup: ExitStack) -> "Backend":
@@ -98,7 +57,7 @@ class Run:
     wandb: WandbLog
     stop: StopRequests
     memory: "PeakMemory"
-    clock: "_Clock"
+    clock: "Clock"
     summary: dict[str, Any] = field(default_factory=dict)
     step: int = 0  # the steps taken so far
     saved_step: int = 0
@@ -215,7 +174,7 @@ class Run:
         return self.backend.using_adapter(start if start.exists() else None)
 
 
-class _Clock:
+class Clock:
     """The seconds of the whole run, over all the processes that have worked on it."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -233,62 +192,16 @@ class _Clock:
             self._folder.record(seconds=self.seconds)
 
 
-def _about(run: Run) -> dict[str, Any]:
-    job, rows = run.job, list(read_rows(run.folder.metrics))
-    peak = max([run.memory.gib, *(row.get("memory/peak_gib", 0) for row in rows)])
-    planned = job.planned_gib and round(job.planned_gib, 2)
-    return {
-        "kind": job.kind,
-        "memory": {"kind": run.memory.kind, "planned_gib": planned, "measured_gib": round(peak, 2)},
-        "alarms": [row["name"] for row in read_rows(run.folder.alarms)],
-        "failed_episodes": sum(row.get("episodes/failed", 0) for row in rows),
-        "model": job.config.model.name,
-        "steps": job.steps,
-        "seconds": run.clock.seconds,
-    }
+def record_seen(folder: Path, job: Job, tasks: Iterable[Task], transcripts: bool = True) -> None:
+    """List what has shaped an adapter, so that no later evaluation calls it held out.
+
+    The list holds digests, as task files may move or change, or may have been Python objects.
+    """
+    seen = set(map(Split(identity=job.split.identity).digest, tasks))
+    seen.update(map(Split().digest, job.sft_data.tasks if job.sft_data and transcripts else ()))
+    seen.update(job.start.seen() if job.start else ())
+    write_seen(folder, seen)
 
 
-@contextmanager
-def _logging_to_wandb(
-    folder: RunFolder, settings: Config, stop: StopRequests
-) -> Iterator[tuple[WandbLog, dict[str, Any]]]:
-    """The dict takes the summary to send at the end."""
-    info, summary = folder.info(), dict[str, Any]()
-    wandb = WandbLog(
-        settings.wandb,
-        folder=folder.path,
-        config=settings_to_send(settings),
-        run_id=info["id"],
-        logged_through=info["furthest_step"] if "wandb" in info else None,
-    )
-    try:
-        folder.record(wandb=wandb.info)
-        yield wandb, summary
-    finally:
-        wandb.finish(summary, failed=not summary and not stop.requested)
-
-
-@contextmanager
-def _recording_end(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-        folder.record(status="finished", ended=now())
-    except BaseException as error:
-        is_stopped = isinstance(error, KeyboardInterrupt)
-        cause = str(error) if isinstance(error, ExplainedError) else describe(error)
-        ending = {"status": "stopped"} if is_stopped else {"status": "failed", "error": cause}
-        with suppress(OSError):  # a full disk must not hide its own message
-            folder.record(**ending, ended=now())
-        step, warming = folder.saved_step(), folder.warm_start.last_checkpoint_step()
-        if step or warming or is_stopped:
-            saved = f"step {warming} of its warm start" if warming and not step else f"step {step}"
-            if folder.kind == "adapt":
-                saved = f"problem {len(folder.problem_results())}"
-            command = f"{program_name()} --resume {shlex.quote(str(folder.path))}"
-            if (count := folder.info().get("processes", 1)) > 1:
-                command = f"{command}\nunder the same launcher, with its {count} processes."
-            logger.warning("The run is saved up to %s. Continue it with:\n  %s", saved, command)
-        raise
-    finally:
-        with suppress(OSError):
-            folder.copy_late_imports()
+def write_seen(folder: Path, seen: set[str]) -> None:
+    files.write_text(folder / SEEN_TASKS, "".join(f"{digest}\n" for digest in sorted(seen)))

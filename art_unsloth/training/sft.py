@@ -14,7 +14,8 @@ from art_unsloth.training.evaluation.results import (
 )
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.run import Run, RunResult, RunSetup, open_run
+from art_unsloth.training.lifecycle import RunSetup, open_run
+from art_unsloth.training.run import Run, RunResult
 
 logger = logging.getLogger(__name__)
 

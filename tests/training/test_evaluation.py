@@ -139,7 +139,7 @@ def test_a_model_that_only_learned_the_commonest_label_is_not_better(
         )
         assert f"always replying 'billing', scores {gain['after']:.3f}" in said
     card = au.export(run.folder, "adapter", tmp_path / "out").card.read_text()
-    assert "One constant answer" in gpu
+    assert "One constant answer" in card
     assert "billing" not in card + (tmp_path / "out" / "export.json").read_text()
 
 

@@ -65,6 +65,10 @@ class StandInEngine:
             self.events.append("wake")
         self.asleep = False
 
+    def generate(self, *_, **__):
+        """Unsloth wraps this, and the sampler drives the engine itself."""
+        raise NotImplementedError
+
     def _add_request(self, request_id, prompt, params, lora_request=None):
         assert not self.asleep, "a sleeping engine has no cache to generate with"
         self.events += ["generate"] * (not self._queued)

@@ -29,7 +29,7 @@ from art_unsloth.model_files import name_and_revision, read_model_json
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs import files
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.record import write_seen
+from art_unsloth.training.run import write_seen
 
 logger = logging.getLogger(__name__)
 
