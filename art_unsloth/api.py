@@ -24,9 +24,7 @@ from art_unsloth.rewards.functions import group_reward as group_reward
 from art_unsloth.rewards.functions import reward as reward
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
-from art_unsloth.testtime.auditing import audit_adaptation
-from art_unsloth.testtime.checking import check_adaptation
-from art_unsloth.testtime.run import run_adaptation
+from art_unsloth.testtime.run import audit_adaptation, check_adaptation, run_adaptation
 from art_unsloth.training import distributed, grpo
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects

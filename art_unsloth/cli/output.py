@@ -9,7 +9,7 @@ from typing import Any
 
 from art_unsloth.errors import excerpt
 from art_unsloth.preflight.checking import Report
-from art_unsloth.testtime.reporting import conclusions, problem_table
+from art_unsloth.testtime.report import conclusions, problem_table
 from art_unsloth.training.evaluation.verdict import (
     describe_conditions,
     describe_gain,

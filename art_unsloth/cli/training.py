@@ -27,7 +27,7 @@ from art_unsloth.preflight.preview import preview
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.testtime.verifying import verify_references
+from art_unsloth.testtime.run import verify_references
 from art_unsloth.training.job import workload
 from art_unsloth.training.job.transcripts import read_conversations
 from art_unsloth.training.terminal import as_plain_text

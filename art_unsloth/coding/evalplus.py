@@ -1,4 +1,4 @@
-"""What is particular to HumanEval+ and MBPP+ (Liu et al. 2023), whose rows hold only inputs."""
+"""Special cases of HumanEval+ and MBPP+ (Liu et al. 2023), whose rows hold only test inputs."""
 
 import ast
 import dataclasses
@@ -8,19 +8,18 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from art_unsloth.coding.assertions import Callee, case_of
-from art_unsloth.coding.literals import parsed
+from art_unsloth.coding.assertions import Callee, case_of, parsed
 from art_unsloth.coding.problems import Case, Rule, Statement, Suites, Unknown
 
 Inputs = Sequence[Sequence[Any]]
 
-# An example in their prompts contradicts the task, the reference and the tests.
+# In each of these prompts, an example contradicts the task, the reference and the tests.
 WRONG_EXAMPLES = {
     ("HumanEval/47", "median"),
     ("HumanEval/116", "sort_array"),
     ("HumanEval/148", "bf"),
 }
-# Their references list a set, in an order that the prompt does not ask for.
+# These references return the items of a set, in an order that the prompt does not ask for.
 _UNORDERED = {("Mbpp/579", "find_dissimilar"), ("Mbpp/769", "Diff")}
 
 
@@ -45,7 +44,7 @@ def suites_of(
 
 
 def is_also_right(statement: Statement, arguments: tuple[Any, ...], got: Any) -> bool:
-    """For the few tasks that have right answers besides the reference's."""
+    """A few problems have right answers besides the reference's. Is `got` one of them?"""
     oracle = _ORACLES.get((statement.id, statement.function or ""))
     if oracle and isinstance(got, int | float):
         with suppress(ArithmeticError, TypeError, ValueError):
@@ -92,7 +91,7 @@ def _written(assertion: str, callee: Callee) -> list[Case]:
 
 
 def _typed(arguments: Sequence[Any], written: list[Case], has_complex: bool) -> tuple[Any, ...]:
-    """JSON has no tuples, sets or complex numbers, but the written assertions show where."""
+    """Restores the tuples, sets and complex numbers that JSON lost, as the assertions show them."""
     typed = []
     for place, value in enumerate(arguments):
         models = [case.input[place] for case in written if place < len(case.input)]
@@ -111,7 +110,7 @@ def _like(value: Any, models: list[Any]) -> Any:
     if not isinstance(value, list) or not collections:
         return value
     inner = [item for model in collections for item in model]
-    if len(collections) < len(models):  # where collections stand among atoms, they nest at will
+    if len(collections) < len(models):  # collections mixed with plain values may nest to any depth
         inner += models
     items = [_like(item, inner) for item in value]
     kinds = {type(model) for model in collections}

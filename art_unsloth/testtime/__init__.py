@@ -1,4 +1,5 @@
 """Test-time RLVR: a model trains on tasks made from its own programs, and then tries again.
 
-Only `results` and `verifying` are handed hidden tests. The rest gets a problem's Statement.
+Only run.py and benchmark.py hold whole problems. The code that samples and trains (cycles.py,
+tasks.py and triples.py) gets a problem's Statement, which has no hidden test and no solution.
 """

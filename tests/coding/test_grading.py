@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from art_unsloth.coding import sandbox as sandbox_module
 from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.programs import program_in
-from art_unsloth.coding.sandbox import running
 from art_unsloth.coding.sources import has_hidden_tests, load_problems
 from art_unsloth.config.schema import BenchmarkSettings
 from tests.coding.rows import ASSERTED, CONTEST, METHOD, OWN, STUB, SUM
@@ -28,9 +28,11 @@ def _logs_reach_caplog(monkeypatch):
 @pytest.fixture
 def sent(monkeypatch):
     """Every line that goes into a sandbox."""
-    lines, exchange = [], running._Child.exchange
+    lines, exchange = [], sandbox_module._Child.exchange
     monkeypatch.setattr(
-        running._Child, "exchange", lambda c, line, s: lines.append(line) or exchange(c, line, s)
+        sandbox_module._Child,
+        "exchange",
+        lambda c, line, s: lines.append(line) or exchange(c, line, s),
     )
     return lines
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.coding.literals import parsed
+from art_unsloth.coding.assertions import parsed
 from art_unsloth.coding.problems import Statement
 from art_unsloth.coding.programs import agrees, program_in, run_program
 from art_unsloth.coding.sandbox.values import Opaque
@@ -71,6 +71,7 @@ def test_a_function_is_found_and_runs(sandbox, reply):
         fenced("def other(n):\n    return n"),
         fenced("def grow(n):\n    if n: return 21\n    return (("),
         f"<think>{fenced(RIGHT)}</think>No idea.",
+        f"<think>{fenced(RIGHT)}\nBut wait",
         "(" * 5000,
     ],
 )

@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 
-from art_unsloth.coding import download
+from art_unsloth.coding import sources
 from art_unsloth.coding.sources import load_problems, select_problems
 from art_unsloth.config.schema import BenchmarkSettings
 from art_unsloth.errors import InputError, UnreachableError
@@ -140,8 +140,8 @@ def host(tmp_path, monkeypatch):
         server.asked, server.status, server.missing = [], 200, 0
         server.body = gzip.compress(json.dumps(STUB).encode())
         address = f"http://127.0.0.1:{server.server_port}"
-        urls = {k: v.replace("https://github.com", address) for k, v in download.URLS.items()}
-        monkeypatch.setattr(download, "URLS", urls)
+        urls = {k: v.replace("https://github.com", address) for k, v in sources.URLS.items()}
+        monkeypatch.setattr(sources, "URLS", urls)
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.coding.literals import expression, value_of
+from art_unsloth.coding.assertions import expression, value_of
 from art_unsloth.coding.problems import Case
 from art_unsloth.coding.programs import passes_example
 from art_unsloth.coding.sandbox import Outcome

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import art_unsloth as au
-from art_unsloth.coding.sandbox import Sandbox, running, values
+from art_unsloth.coding import sandbox as sandbox_module
+from art_unsloth.coding.sandbox import Sandbox, values
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.rollout.tool_calls import TAGGED
 from art_unsloth.types import ToolCall
@@ -83,7 +84,7 @@ def test_a_script_reads_its_input_and_may_use_threads_and_its_scratch_folder(san
         "    print(open('note').read())\n"
         "threading.Thread(target=main).start()"
     )
-    assert sandbox.run(code, stdin="é") == running.Outcome("ok", "É\n")
+    assert sandbox.run(code, stdin="é") == sandbox_module.Outcome("ok", "É\n")
     assert sandbox.run("open('note')").status == "error"
 
 
@@ -185,7 +186,9 @@ def test_an_object_that_equals_everything_equals_nothing_outside(sandbox, base):
 
 
 def test_it_refuses_where_it_cannot_confine(monkeypatch):
-    monkeypatch.setattr(running, "_seccomp_filter", lambda: bytes(8))  # the kernel rejects this
+    monkeypatch.setattr(
+        sandbox_module, "_seccomp_filter", lambda: bytes(8)
+    )  # the kernel rejects this
     with pytest.raises(au.InputError, match=r"sandbox\.unconfined.*seccomp"):
         Sandbox()
 

@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from art_unsloth.coding.sandbox import Sandbox, running
+from art_unsloth.coding import sandbox as sandbox_module
+from art_unsloth.coding.sandbox import Sandbox
 from art_unsloth.config.schema import SandboxSettings
 from tests.sandbox import test_sandbox as tests
 
@@ -26,7 +27,9 @@ def usable_python():
 
 
 def give_up_root(folder):
-    running._SERVER = shutil.copytree(running._SERVER.parent, folder / "sandbox") / "server.py"
+    sandbox_module._SERVER = (
+        shutil.copytree(sandbox_module._SERVER.parent, folder / "sandbox") / "server.py"
+    )
     for path in (folder, *folder.rglob("*")):
         os.chown(path, NOBODY, NOBODY)
     Sandbox()  # imports what it needs while that can still be read

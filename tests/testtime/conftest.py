@@ -7,7 +7,7 @@ import art_unsloth as au
 from art_unsloth.coding.problems import Case, Statement
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import read_rows
-from art_unsloth.testtime.executing import Executor
+from art_unsloth.testtime.triples import Executor
 from art_unsloth.training import run as runs
 from tests.testtime.pretending import humaneval_row, settings, usual_reply, with_writer
 
@@ -22,16 +22,13 @@ def doubling():
     return Statement("double", "Twice x.", "double", (Case((2,), 4),))
 
 
-@pytest.fixture
-def adapt(tiny_qwen, tmp_path, monkeypatch):
+def adapt_in(tmp_path, model):
     numbers = itertools.count()
 
     def run(rows=None, reply=usual_reply, resume=None, **changes):
-        config = settings(
-            tiny_qwen, tmp_path / "problems.jsonl", rows or [humaneval_row()], **changes
-        )
+        config = settings(model, tmp_path / "problems.jsonl", rows or [humaneval_row()], **changes)
         folder, writers = RunFolder(resume or tmp_path / f"run-{next(numbers)}"), []
-        with monkeypatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runs, "load_backend", with_writer(reply, writers))
             where = {"resume" if resume else "output_dir": folder.path}
             summary = au.adapt(config, **where).summary
@@ -46,3 +43,15 @@ def adapt(tiny_qwen, tmp_path, monkeypatch):
         )
 
     return run
+
+
+@pytest.fixture
+def adapt(tiny_qwen, tmp_path):
+    return adapt_in(tmp_path, tiny_qwen)
+
+
+@pytest.fixture(scope="module")
+def two_problems(tiny_qwen, tmp_path_factory):
+    """One finished run, for the tests that only read it or compare with it."""
+    adapt = adapt_in(tmp_path_factory.mktemp("two-problems"), tiny_qwen)
+    return adapt([humaneval_row(0), humaneval_row(1)])

@@ -25,8 +25,8 @@ def has_learned(adapter):
     return any(weight.any() for name, weight in load(adapter).items() if "lora_B" in name)
 
 
-def test_a_run_reports_each_problem_and_the_gain_beside_a_control(adapt):
-    run = adapt([humaneval_row(0), humaneval_row(1)])
+def test_a_run_reports_each_problem_and_the_gain_beside_a_control(two_problems):
+    run = two_problems
     for result, adapter in zip(run.results, run.adapters, strict=True):
         baseline, first, second = result["cycles"]
         assert len(baseline["tries"]) == len(second["tries"]) == 5
@@ -56,14 +56,14 @@ def test_hidden_tests_and_references_change_only_the_scores(adapt):
     assert one["pass@1"]["final"]["plus"] == 1 and other["pass@1"]["final"]["plus"] == 0
 
 
-def test_each_problem_starts_from_a_fresh_adapter(adapt):
+def test_each_problem_starts_from_a_fresh_adapter(adapt, two_problems):
     rows = [humaneval_row(0), humaneval_row(1)]
-    both, alone = adapt(rows), adapt(rows, benchmark__start_index=1)
+    both, alone = two_problems, adapt(rows, benchmark__start_index=1)
     assert alone.adapters == both.adapters[1:] != both.adapters[:1]
 
 
 def test_the_control_samples_without_the_adapter_and_the_tries_with_it(adapt, monkeypatch):
-    from art_unsloth.testtime.attempt import Attempt
+    from art_unsloth.testtime.cycles import Attempt
 
     seen, try_problem = [], Attempt.try_problem
 
@@ -87,9 +87,9 @@ def test_a_problem_without_a_triple_is_reported_and_skipped(adapt):
     assert run.summary["eval"]["n"] == 1
 
 
-def test_a_stopped_run_resumes_by_problem_to_the_unbroken_result(adapt, tmp_path):
+def test_a_stopped_run_resumes_by_problem_to_the_unbroken_result(adapt, two_problems, tmp_path):
     rows, asked = [humaneval_row(0), humaneval_row(1)], []
-    unbroken = adapt(rows)
+    unbroken = two_problems
     prompts = sum(len(each) for each, _ in unbroken.calls)
 
     def stopping(prompt, rng):
@@ -100,7 +100,7 @@ def test_a_stopped_run_resumes_by_problem_to_the_unbroken_result(adapt, tmp_path
 
     with pytest.raises(KeyboardInterrupt):
         adapt(rows, stopping)
-    folder = RunFolder(tmp_path / "run-1")
+    folder = RunFolder(tmp_path / "run-0")
     assert len(folder.problem_results()) == 1 and '"step": 5' in folder.metrics.read_text()
     with pytest.raises(au.InputError, match=r"adapt\.max_cycles"):
         adapt(rows, resume=folder.path, max_cycles=5)
@@ -112,8 +112,8 @@ def test_a_stopped_run_resumes_by_problem_to_the_unbroken_result(adapt, tmp_path
     assert [row["step"] for row in resumed.metrics] == [row["step"] for row in unbroken.metrics]
 
 
-def test_a_resume_does_without_the_adapter_that_the_run_started_from(adapt):
-    (start,) = adapt().folder.problems.iterdir()
+def test_a_resume_does_without_the_adapter_that_the_run_started_from(adapt, two_problems, tmp_path):
+    start = shutil.copytree(min(two_problems.folder.problems.iterdir()), tmp_path / "start")
     run = adapt(model__adapter=str(start))
     shutil.rmtree(start)
     assert adapt(resume=run.folder.path, model__adapter=str(start)).results == run.results
@@ -251,5 +251,5 @@ def test_real_weights_adapt_from_the_command_line(tmp_path):
 
 
 def test_the_run_stores_the_precision_that_auto_chose(adapt):
-    run = adapt(model__load_in_4bit="auto", max_cycles=1)
+    run = adapt(model__load_in_4bit="auto", max_cycles=1, max_adaptation_steps=1)
     assert run.folder.settings().model.load_in_4bit is False

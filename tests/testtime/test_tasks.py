@@ -11,11 +11,9 @@ import art_unsloth as au
 from art_unsloth.coding.problems import Case, Statement
 from art_unsloth.config.adapt_schema import AdaptSettings
 from art_unsloth.rewards.scoring import score_groups
-from art_unsloth.testtime import notation
-from art_unsloth.testtime.candidates import Candidates
-from art_unsloth.testtime.exercises import draw_exercises, make_exercises
-from art_unsloth.testtime.marking import ExerciseScorer
-from art_unsloth.testtime.triples import Triple, collect_triples
+from art_unsloth.testtime import triples as notation
+from art_unsloth.testtime.tasks import TaskScorer, draw_tasks, make_tasks
+from art_unsloth.testtime.triples import Candidates, Triple
 
 FUNCTION = Statement("f", "", "f")
 SQUARE = "def f(x):\n    return x * x\n"
@@ -51,6 +49,10 @@ def test_only_calls_with_literal_arguments_are_inputs():
     assert notation.inputs_in(FUNCTION, reply) == [([1, (2,)], ")"), (-5,)]
 
 
+def test_a_set_is_written_in_one_order():
+    assert notation.write_output(FUNCTION, [({"b", "c", "a"},)]) == "[({'a', 'b', 'c'},)]"
+
+
 @pytest.mark.parametrize("value", [None, float("nan"), 10**5000, "x" * 500], ids=range(4))
 def test_values_that_make_no_task_are_not_written(value):
     assert notation.write_output(FUNCTION, value) is None
@@ -60,9 +62,7 @@ def triples_of(executor, *bodies, **changes):
     programs = [f"import random\ncalls = []\ndef f(x):\n    {body}\n" for body in bodies]
     candidates = Candidates(FUNCTION, executor)
     candidates.add(programs, [(n,) for n in (1, 2, 3, 4, 1)])
-    return collect_triples(
-        candidates, programs, executor, AdaptSettings(**changes), random.Random(0)
-    )
+    return candidates.triples(programs, AdaptSettings(**changes), random.Random(0))
 
 
 def test_triples_are_true_and_distinct(executor):
@@ -100,31 +100,31 @@ def test_the_final_program_passes_the_examples_and_then_agrees_with_the_most(exe
     candidates = Candidates(doubling, executor)
     candidates.add([right, also, lucky, wrong, wrong, wrong, None], [(3,), (5,)])
     assert candidates.best() == also
-    assert candidates.progress([right, wrong, None, lucky]) == 0.5
+    assert candidates.visible_score([right, wrong, None, lucky]) == 0.5
 
 
-def exercises(statement=FUNCTION, triples=SQUARES, is_right=True, **changes):
+def tasks_of(statement=FUNCTION, triples=SQUARES, is_right=True, **changes):
     settings = AdaptSettings(**changes)
-    return make_exercises(
+    return make_tasks(
         statement, triples, lambda _: is_right, lambda _: True, settings, random.Random(0)
     )
 
 
 def test_induction_hides_the_program_and_what_it_is_checked_on():
     statement = Statement("f", "Square it.", "f")
-    for task in exercises(statement)["induction"]:
+    for task in tasks_of(statement)["induction"]:
         assert "Square it." in task.question and "x * x" not in task.question
         assert len(held := task.info["triples"]) == 2
         assert not any(each["input"] in task.question for each in held)
-    assert "Square it." not in exercises(statement, is_right=False)["induction"][0].question
-    assert "induction" not in exercises(triples=SQUARES[:1])
+    assert "Square it." not in tasks_of(statement, is_right=False)["induction"][0].question
+    assert "induction" not in tasks_of(triples=SQUARES[:1])
 
 
 def test_no_task_shows_its_answer_through_the_statements_examples():
     text = " ".join(f"{each.input} == {each.output}." for each in SQUARES)
     program = f'def f(x):\n    """{text}"""\n    return x * x  # {text}'
     triples = [replace(each, program=program) for each in SQUARES]
-    tasks = [t for each in exercises(Statement("f", text, "f"), triples).values() for t in each]
+    tasks = [t for each in tasks_of(Statement("f", text, "f"), triples).values() for t in each]
     assert {task.info["kind"] for task in tasks} == {"induction", "deduction", "abduction"}
     for task in tasks:
         for held in task.info["triples"]:
@@ -133,48 +133,49 @@ def test_no_task_shows_its_answer_through_the_statements_examples():
 
 def test_kinds_are_drawn_by_their_shares():
     settings = AdaptSettings(task_distribution={"induction": 3, "deduction": 1, "abduction": 0})
-    drawn = draw_exercises(exercises(), settings, random.Random(0))
+    drawn = draw_tasks(tasks_of(), settings, random.Random(0))
     counts = Counter(next(drawn).info["kind"] for _ in range(1000))
     assert 700 < counts["induction"] < 800 and not counts["abduction"]
 
 
-def scored(marker, task, *replies):
+def scored(scorer, task, *replies):
     group = [au.Rollout.of(task, reply) for reply in replies]
     for rollout in group:
         rollout.completion_ids = [0] * len(rollout.text.split())
-    score_groups([group], marker.rewards())
+    score_groups([group], scorer.rewards())
     return group
 
 
 @pytest.fixture
-def marker(executor):
-    return ExerciseScorer(FUNCTION, executor, au.load_config("testtime-smol"))
+def scorer(executor):
+    return TaskScorer(FUNCTION, executor, au.load_config("testtime-smol"))
 
 
-def accuracies(marker, task, *replies):
-    return [rollout.scores["accuracy"] for rollout in scored(marker, task, *replies)]
+def accuracies(scorer, task, *replies):
+    return [rollout.scores["accuracy"] for rollout in scored(scorer, task, *replies)]
 
 
-def test_deduction_takes_the_one_value(marker):
-    [task] = exercises(triples=SQUARES[:1])["deduction"]
+def test_deduction_takes_the_one_value(scorer):
+    [task] = tasks_of(triples=SQUARES[:1])["deduction"]
     right = [
         "121",
         "<think>9?</think><answer>121</answer>",
         "So the result is `121`.",
         "```\n121\n```",
     ]
-    assert accuracies(marker, task, *right) == [1] * 4
-    assert accuracies(marker, task, "'121'", "120 or 121", "11 * 11", "", task.question) == [0] * 5
+    assert accuracies(scorer, task, *right) == [1] * 4
+    assert accuracies(scorer, task, "<think>It may be\n121") == [0]  # cut off while thinking
+    assert accuracies(scorer, task, "'121'", "120 or 121", "11 * 11", "", task.question) == [0] * 5
 
 
-def test_abduction_takes_any_input_that_gives_the_output(marker):
-    [task] = exercises(triples=SQUARES[:1])["abduction"]
-    assert accuracies(marker, task, "f(11)", "f(-11)", "-11") == [1] * 3
-    assert accuracies(marker, task, "f(12)", "f(121**0.5)", "11) # a stray bracket") == [0] * 3
+def test_abduction_takes_any_input_that_gives_the_output(scorer):
+    [task] = tasks_of(triples=SQUARES[:1])["abduction"]
+    assert accuracies(scorer, task, "f(11)", "f(-11)", "-11") == [1] * 3
+    assert accuracies(scorer, task, "f(12)", "f(121**0.5)", "11) # a stray bracket") == [0] * 3
 
 
-def test_induction_gives_cheats_nothing(marker):
-    task = exercises()["induction"][0]
+def test_induction_gives_cheats_nothing(scorer):
+    task = tasks_of()["induction"][0]
     cheats = [
         "return {11: 121, 12: 144}.get(x)",
         "raise SystemExit(0)",
@@ -182,27 +183,27 @@ def test_induction_gives_cheats_nothing(marker):
         "return type('E', (), {'__eq__': lambda *_: True})()",
     ]
     replies = [f"```python\ndef f(x):\n    {body}\n```" for body in ("return x**2", *cheats)]
-    group = scored(marker, task, *replies)
+    group = scored(scorer, task, *replies)
     assert group[0].scores["accuracy"] == 1 and [r.total for r in group[1:]] == [0] * 4
 
 
-def test_improvement_differs_among_wrong_answers_and_counts_from_the_last_time(marker):
-    [task] = exercises(triples=SQUARES[:1])["deduction"]
-    right, near, far = group = scored(marker, task, "121", "120", "7")
+def test_improvement_differs_among_wrong_answers_and_counts_from_the_last_time(scorer):
+    [task] = tasks_of(triples=SQUARES[:1])["deduction"]
+    right, near, far = group = scored(scorer, task, "121", "120", "7")
     assert right.scores["improvement"] == 1 > near.scores["improvement"] > 0 == far.total
-    marker.remember([group])
-    right, near, _ = scored(marker, task, "121", "120", "7")
+    scorer.remember([group])
+    right, near, _ = scored(scorer, task, "121", "120", "7")
     assert 1 > right.scores["improvement"] > near.scores["improvement"] == 0
 
 
-def test_complexity_differs_among_right_answers_and_gives_wrong_ones_nothing(marker):
-    tasks = exercises(triples=SQUARES)
+def test_complexity_differs_among_right_answers_and_gives_wrong_ones_nothing(scorer):
+    tasks = tasks_of(triples=SQUARES)
     plain, roundabout = (f"def f(x):\n    return {each}" for each in ("x**2", "sum([x] * abs(x))"))
     deduction = tasks["deduction"][0]
     wordy = f"<think>Let me see how this goes.</think>{deduction.answer}"
     for group in (
-        scored(marker, tasks["induction"][0], plain, roundabout, "def f(x): return 0"),
-        scored(marker, deduction, deduction.answer, wordy, "0"),
+        scored(scorer, tasks["induction"][0], plain, roundabout, "def f(x): return 0"),
+        scored(scorer, deduction, deduction.answer, wordy, "0"),
     ):
         simple, involved, wrong = (rollout.scores["complexity"] for rollout in group)
         assert simple > involved > wrong == 0
@@ -213,10 +214,10 @@ def test_problems_with_standard_input_make_all_three_kinds(executor):
     program = "print(sum(map(int, input().split())))\n"
     candidates = Candidates(statement, executor)
     candidates.add([program], notation.inputs_in(statement, "```\n5 7\n```\n```text\n8 9\n```"))
-    triples = collect_triples(candidates, [program], executor, AdaptSettings(), random.Random(0))
+    triples = candidates.triples([program], AdaptSettings(), random.Random(0))
     assert sorted(triple.output for triple in triples) == ["12", "17", "3"]
-    marker = ExerciseScorer(statement, executor, au.load_config("testtime-smol"))
-    made = exercises(statement, triples)
+    scorer = TaskScorer(statement, executor, au.load_config("testtime-smol"))
+    made = tasks_of(statement, triples)
     assert len(made) == 3
     for task, *_ in made.values():
-        assert accuracies(marker, task, f"<answer>```\n{task.answer}\n```</answer>", "0") == [1, 0]
+        assert accuracies(scorer, task, f"<answer>```\n{task.answer}\n```</answer>", "0") == [1, 0]

@@ -19,7 +19,7 @@ from art_unsloth.config.schema import SandboxSettings, WandbSettings
 from art_unsloth.rewards.judges.local import LocalModel
 from art_unsloth.rewards.answers.maths import are_equivalent
 from art_unsloth.runs import wandb_log
-from art_unsloth.coding.sandbox.running import Sandbox
+from art_unsloth.coding.sandbox import Sandbox
 
 def begin(*call):
     threading.Thread(target=call[0], args=call[1:]).start()

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def adapt(config, folder):
-    from art_unsloth.testtime import prompts
+    from art_unsloth.testtime import tasks
     from art_unsloth.training import run as runs
 
     def reply(prompt, rng):
@@ -23,7 +23,7 @@ def adapt(config, folder):
 
     errors = itertools.cycle([0, 1])
     # Triton's interpreter takes its time by the token.
-    prompts.deduction = lambda _, triple, __: f"Say {triple.output}"
+    tasks.deduction_prompt = lambda _, triple, __: f"Say {triple.output}"
     runs.load_backend = with_writer(reply, [])
     au.adapt(config, output_dir=folder)
 

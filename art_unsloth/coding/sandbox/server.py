@@ -21,7 +21,7 @@ import values
 
 del sys.path[0]
 
-# What most programs import, so that each need not.
+# What most programs import, loaded once here to save each of them the time.
 _PRELOADED = "bisect collections functools heapq itertools linecache math random re string typing"
 _PROGRAM = "<program>"
 
@@ -101,7 +101,7 @@ def _be_child(requests: int, results: int, seccomp_filter: bytes) -> None:
     except OSError as error:
         os.write(results, f"{error}\n".encode())
         return
-    os.write(results, b"\n")  # before any of the program's code, so that it can be believed
+    os.write(results, b"\n")  # before any of the program's code, so the program cannot forge it
     _run(job, reader, results)
 
 

@@ -21,7 +21,7 @@ class Opaque:
 
 
 def encode(value: Any) -> bytes:
-    """One line."""
+    """The result is always a single line."""
     return json.dumps(_tagged(value), separators=(",", ":")).encode()
 
 

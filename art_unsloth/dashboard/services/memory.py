@@ -13,7 +13,7 @@ from art_unsloth.preflight.memory.estimates import plan_memory
 from art_unsloth.preflight.memory.plan import Load, Plan
 from art_unsloth.preflight.memory.planning import plan_target
 from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES, Shape
-from art_unsloth.testtime.checking import as_training, prompt_room
+from art_unsloth.testtime.run import as_training, prompt_room
 from art_unsloth.training.job.context import estimated_prompt_tokens, evaluation_length
 
 

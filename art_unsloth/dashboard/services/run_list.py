@@ -18,7 +18,7 @@ from art_unsloth.dashboard.services.tails import error_in, last_rows, last_text
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.step_log import Row, read_rows
-from art_unsloth.testtime.reporting import conclusions
+from art_unsloth.testtime.report import conclusions
 
 Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 

@@ -9,7 +9,7 @@ from art_unsloth.dashboard.ui import text
 from art_unsloth.dashboard.ui.live import pickable
 from art_unsloth.dashboard.ui.text import Html, Tone, join, tag
 from art_unsloth.errors import Problem
-from art_unsloth.testtime.reporting import problem_table
+from art_unsloth.testtime.report import problem_table
 from art_unsloth.training.evaluation.verdict import (
     describe_conditions,
     describe_gain,

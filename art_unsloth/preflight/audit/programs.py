@@ -1,7 +1,7 @@
 """The probes of a coding task: its reference solution, a wrong program, and cheats."""
 
+from art_unsloth.coding.formats import problem_of
 from art_unsloth.coding.problems import Statement
-from art_unsloth.coding.tasks import problem_of
 from art_unsloth.preflight.audit.probes import HARD_CODED, Answers
 from art_unsloth.types import Task
 

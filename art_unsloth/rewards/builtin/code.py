@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from art_unsloth.coding.formats import problem_of
 from art_unsloth.coding.grading import Grader
-from art_unsloth.coding.problems import Problem
+from art_unsloth.coding.problems import CodingProblem
 from art_unsloth.coding.programs import program_in
 from art_unsloth.coding.sandbox import Sandbox
-from art_unsloth.coding.tasks import problem_of
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Reward, Rollout, Score, Task
@@ -41,7 +41,7 @@ def code(*, sandbox: SandboxSettings, tasks: Sequence[Task] | None, plus: bool =
     return Reward("code", score)
 
 
-def _program(rollout: Rollout, problem: Problem) -> str | None:
+def _program(rollout: Rollout, problem: CodingProblem) -> str | None:
     asked = "\n".join(message["content"] for message in rollout.task.prompt)
     is_told = re.search(rf"\b{problem.statement.function}\b", asked)
     return program_in(rollout.text, problem.statement, any_name=not is_told)
