@@ -13,8 +13,8 @@ from contextlib import ExitStack
 import torch
 
 import art_unsloth as au
+from art_unsloth.backends.decoding import PlainPolicy
 from art_unsloth.backends.guard import guard_sampler
-from art_unsloth.backends.portable.plain import PlainPolicy
 from art_unsloth.preflight.checking import check_job
 from art_unsloth.training.job.context import opening_ids
 from art_unsloth.training.run import load_model

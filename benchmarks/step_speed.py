@@ -18,7 +18,7 @@ def print_floor(prompt_tokens, completion_tokens):
     import torch
 
     from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
-    from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES
+    from art_unsloth.preflight.memory.plan import KNOWN_SHAPES
 
     shape = KNOWN_SHAPES["HuggingFaceTB/SmolLM2-135M-Instruct"]
     body, head = shape.linear_parameters, shape.head_parameters

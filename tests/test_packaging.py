@@ -10,7 +10,7 @@ import art_unsloth as au
 from art_unsloth import extras
 from art_unsloth.backends import choice
 from art_unsloth.backends.hardware import Gpu
-from art_unsloth.preflight.doctor.packages import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
+from art_unsloth.preflight.doctor import FOR_EXAMPLES_AND_TESTS, GPU_PACKAGES
 from tests.conftest import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

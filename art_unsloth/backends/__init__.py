@@ -1,4 +1,5 @@
 """Loading a model, sampling from it and updating it.
 
-Only `choice`, `hardware` and `architecture` are free of torch; the others are imported late.
+Unsloth has to be imported before torch and TRL. So `adapter`, `decoding`, the trainers and the
+backends themselves, which import those, are only imported once a model loads.
 """

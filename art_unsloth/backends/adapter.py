@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from art_unsloth.backends.start_adapter import WEIGHTS_FILE, StartAdapter
+from art_unsloth.backends.model_info import WEIGHTS_FILE, StartAdapter
 from art_unsloth.errors import InputError
 
 Weights = dict[str, torch.Tensor]
 
 
 def parameters(model: Any) -> Weights:
-    """By the names that PEFT gives them on disk."""
+    """The LoRA weights, by the names that PEFT gives them on disk."""
     return {
         name.replace(".default.", "."): parameter
         for name, parameter in model.named_parameters()
@@ -35,7 +35,7 @@ def assign(model: Any, weights: Weights) -> None:
 
 @contextmanager
 def swapped(model: Any, weights: Weights) -> Iterator[None]:
-    """Other weights in the one adapter. A second adapter would be sent to vLLM along with it."""
+    """Use other weights inside the block. A second PEFT adapter would be sent to vLLM too."""
     own = snapshot(model)
     assign(model, weights)
     try:
@@ -66,7 +66,7 @@ def without_dropout(model: Any) -> Iterator[None]:
 
 
 def save(model: Any, folder: Path) -> None:
-    """As stock PEFT loads it. PEFT's own saving asks the hub about the base model each time."""
+    """Save in PEFT's format. PEFT's own saving would ask the hub about the model each time."""
     model.peft_config["default"].save_pretrained(folder)
     weights = {name: weight.detach().cpu() for name, weight in parameters(model).items()}
     save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
@@ -77,7 +77,7 @@ def load(model: Any, folder: Path) -> None:
 
 
 def load_any(model: Any, source: StartAdapter | None) -> None:
-    """An adapter of up to the model's rank, padded with zeros. None gives the base model."""
+    """Load an adapter of up to the model's rank, padded with zeros. None gives the base model."""
     own = model.peft_config["default"]
     weights = {name: torch.zeros_like(weight) for name, weight in parameters(model).items()}
     if source:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.backends.supervised import SupervisedTrainer
 from art_unsloth.backends.trainer import EpisodeTrainer
 from art_unsloth.config import Config

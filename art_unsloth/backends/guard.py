@@ -1,13 +1,14 @@
-"""Proof that the sampler draws from the adapter that is being trained.
+"""The sampler guard: a check that the sampler draws from the adapter that is being trained.
 
-A fresh adapter changes nothing, and a young one less than rounding does, so a sampler stuck on the
-base model looks healthy for a whole run. The guard tries it with an adapter that cannot hide.
+Early in a run the adapter changes the log-probs less than rounding does, so a sampler that ignores
+it looks healthy. The guard compares sampler and trainer under a strong, random test adapter.
 """
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from art_unsloth.backends.choice import wider_type_advice
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _PROBES = 4
 _PROBE_TOKENS = 16
-_COLDEST = 0.7  # a low temperature magnifies rounding, and hides the probe behind sure tokens
+_COLDEST = 0.7  # a lower temperature magnifies rounding, and hides the test adapter's effect
 # In nats a token: far above rounding (up to 0.08), and short of turning the model into noise.
 _WANTED_EFFECT = 0.8
 _CLEAR_OF_ROUNDING = 0.15
@@ -40,17 +41,17 @@ _SERVER_FIX = (
 
 @dataclass(frozen=True)
 class GuardResult:
-    gap: float  # between sampler and trainer, with the probe adapter
-    tolerance: float  # half of what halving that adapter does
+    gap: float  # between the log-probs of sampler and trainer, under the test adapter
+    tolerance: float  # half of the change that halving the test adapter makes
 
 
 def check_temperature(config: Config) -> float:
-    """At which the sampler's log-probs are of the kind that the trainer gives."""
+    """The temperature at which the sampler's log-probs can be compared with the trainer's."""
     return _RAW_TEMPERATURE if config.grpo.uses_server else config.grpo.temperature
 
 
 def needs_check_samples(config: Config) -> bool:
-    """Whether the rollouts' own log-probs are of another kind, so that the gap needs probes."""
+    """Whether the gap needs extra samples, because the rollouts' log-probs are not comparable."""
     grpo = config.grpo
     truncates = Sampling(grpo.temperature, grpo.top_p, grpo.top_k).truncates
     return truncates or check_temperature(config) != grpo.temperature
@@ -60,28 +61,22 @@ def guard_sampler(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]
     """Raises RunError on a mismatch. The model's own adapter is back in place either way."""
     grpo = trainer.grpo
     temperature = _RAW_TEMPERATURE if grpo.uses_server else max(grpo.temperature, _COLDEST)
+    fix = _SERVER_FIX if grpo.uses_server else _COLOCATED_FIX
     with trainer.at_temperature(temperature):
-        return _guard(sampler, trainer, prompt)
-
-
-def _guard(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]) -> GuardResult:
-    result = _clearest_probe(sampler, trainer, prompt)
-    fix = _SERVER_FIX if trainer.grpo.uses_server else _COLOCATED_FIX
-    _require_match(result.gap, result.tolerance, "with a test adapter", fix)
-
-    # A sampler that keeps the first adapter it is given has passed so far.
-    with sampler.session():
-        probes = sample_for_check(sampler, prompt, trainer.temperature)
-    _require_match(
-        sampler_gap(trainer, probes), result.tolerance, "after the test adapter was removed", fix
-    )
+        result = _clearest_probe(sampler, trainer, prompt)
+        _require_match(result.gap, result.tolerance, "with a test adapter", fix)
+        # A sampler that keeps the first adapter it is given has passed so far.
+        with sampler.session():
+            probes = sample_for_check(sampler, prompt, temperature)
+        gap = sampler_gap(trainer, probes)
+        _require_match(gap, result.tolerance, "after the test adapter was removed", fix)
     return result
 
 
 def _clearest_probe(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int]) -> GuardResult:
     """Strengthens the adapter until its effect is clear of rounding, or until it overflows.
 
-    A model's own sure tokens may move far less than the prompt's did.
+    The model's own confident tokens may move far less than the prompt's tokens did.
     """
     strength, result, has_overflowed = _calibrate(trainer, prompt), None, False
     for _ in range(_MOST_TRIES):
@@ -106,7 +101,7 @@ def _clearest_probe(sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[in
 def _try_probe(
     sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int], strength: float
 ) -> GuardResult | None:
-    """None if the model overflows."""
+    """Compare sampler and trainer at this strength. Returns None if the model overflows."""
     with trainer.with_random_adapter(strength):
         try:
             with sampler.session():
@@ -126,7 +121,7 @@ def _overflow(when: str) -> RunError:
 
 
 def sample_for_check(sampler: Sampler, prompt: list[int], temperature: float) -> list[Transcript]:
-    """Short samples without top-p or top-k, whose log-probs are the kind that the trainer gives."""
+    """Short samples without top-p or top-k, so their log-probs are comparable to the trainer's."""
     # The end of the prompt is enough, and leaves room in the context for the samples.
     prompt = prompt[-max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS) :]
     requests = [Request(prompt, _PROBE_TOKENS, seed=i, episode=i) for i in range(_PROBES)]
@@ -147,14 +142,14 @@ def _require_match(gap: float, tolerance: float, when: str, fix: str) -> None:
     if gap > tolerance:
         raise RunError(
             f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
-            f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is rounding. "
+            f"differ by {gap:.3f} a token, and rounding explains at most {tolerance:.3f}. "
             "Training would learn from the wrong model's samples.",
             fix,
         )
 
 
 def _calibrate(trainer: "EpisodeTrainer", prompt: list[int]) -> float:
-    """The strength at which the probe adapter has about the wanted effect on this model."""
+    """The strength at which the test adapter has about the wanted effect on this model."""
     text = prompt[-2 * _PROBE_TOKENS :]
     example = [Transcript(text[:1], text[1:], [1] * (len(text) - 1))]
 
@@ -173,21 +168,13 @@ def _calibrate(trainer: "EpisodeTrainer", prompt: list[int]) -> float:
 
 
 def _sampled(transcripts: Sequence[Transcript]) -> list[float]:
-    return _unmasked(transcripts, [transcript.logprobs for transcript in transcripts])
+    return [x for each in transcripts for x in compress(each.logprobs, each.loss_mask)]
 
 
 def _trained(trainer: "EpisodeTrainer", transcripts: Sequence[Transcript]) -> list[float]:
     transcripts = [transcript for transcript in transcripts if any(transcript.loss_mask)]
-    return _unmasked(transcripts, trainer.logprobs(transcripts))
-
-
-def _unmasked(transcripts: Sequence[Transcript], rows: list[list[float]]) -> list[float]:
-    return [
-        value
-        for transcript, row in zip(transcripts, rows, strict=True)
-        for value, mask in zip(row, transcript.loss_mask, strict=True)
-        if mask
-    ]
+    rows = zip(transcripts, trainer.logprobs(transcripts), strict=True)
+    return [x for each, row in rows for x in compress(row, each.loss_mask)]
 
 
 def _distance(first: list[float], second: list[float]) -> float:

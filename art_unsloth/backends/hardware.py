@@ -30,7 +30,7 @@ class Gpu:
     memory_gib: float
     compute_capability: float
     driver: str
-    id: str = "0"  # its name in CUDA_VISIBLE_DEVICES, where a number is nvidia-smi's
+    id: str = "0"  # its name in CUDA_VISIBLE_DEVICES; a number is nvidia-smi's index
     uuid: str = ""
 
     @property
@@ -66,7 +66,7 @@ def nvidia_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
 
 
 def showing(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The variables with which CUDA sees these GPUs, in this order."""
+    """The environment variables that make CUDA see only these GPUs, in this order."""
     # Left to itself, CUDA numbers the GPUs from the fastest down, and nvidia-smi by their slots.
     ids = ",".join(dict.fromkeys(gpu.id for gpu in gpus))
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ids}
@@ -76,17 +76,6 @@ def pin_gpus() -> None:
     """Makes CUDA number the GPUs as `nvidia_gpus` does. CUDA reads this once, as it starts."""
     if len(_all_gpus()) > 1 and (gpus := nvidia_gpus()):
         os.environ.update(showing(gpus))
-
-
-def _all_gpus() -> list[Gpu]:
-    try:
-        rows = _rows(_list_gpus(shutil.which("nvidia-smi")), 6)
-    except _DriverError:
-        return []
-    return [
-        Gpu(name, _number(mebibytes) / 1024, _number(capability), driver, index, uuid)
-        for index, uuid, name, mebibytes, capability, driver in rows
-    ]
 
 
 def driver_failure() -> str | None:
@@ -100,39 +89,47 @@ def driver_failure() -> str | None:
 
 
 def free_memory_gib(gpu: Gpu) -> float:
-    """Just now. 0 if the driver does not say."""
+    """The GPU's free memory right now, or 0 if the driver does not say."""
     with suppress(_DriverError):
-        for _, uuid, mebibytes in _rows(_ask_driver(shutil.which("nvidia-smi"), "memory.free"), 3):
+        for _, uuid, mebibytes in _query(shutil.which("nvidia-smi"), "memory.free"):
             if uuid == gpu.uuid:
                 return _number(mebibytes) / 1024
     return 0.0
 
 
+def _all_gpus() -> list[Gpu]:
+    with suppress(_DriverError):
+        return list(_list_gpus(shutil.which("nvidia-smi")))
+    return []
+
+
 @functools.cache
-def _list_gpus(program: str | None) -> str:
-    """nvidia-smi can take seconds to wake an idle GPU. A failure is not remembered."""
-    return _ask_driver(program, "name,memory.total,compute_cap,driver_version")
+def _list_gpus(program: str | None) -> list[Gpu]:
+    """Cached, as nvidia-smi can take seconds to wake an idle GPU. A failure is not cached."""
+    rows = _query(program, "name", "memory.total", "compute_cap", "driver_version")
+    return [
+        Gpu(name, _number(mebibytes) / 1024, _number(capability), driver, index, uuid)
+        for index, uuid, name, mebibytes, capability, driver in rows
+    ]
 
 
-def _ask_driver(program: str | None, fields: str) -> str:
+def _query(program: str | None, *fields: str) -> list[list[str]]:
+    """A row from nvidia-smi for each GPU: its index, its UUID, and these fields."""
     if not program:
-        return ""
-    command = [program, f"--query-gpu=index,uuid,{fields}", "--format=csv,noheader,nounits"]
+        return []
+    columns = ["index", "uuid", *fields]
+    command = [program, f"--query-gpu={','.join(columns)}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20)
     except OSError:
-        return ""
+        return []
     except subprocess.TimeoutExpired:
         raise _DriverError("it does not answer") from None
     if done.returncode not in (0, _NO_DEVICES):
         said = (done.stdout + done.stderr).strip().partition("\n")[0]
         raise _DriverError(said or "it gives no reason")
-    return done.stdout
-
-
-def _rows(listing: str, cells: int) -> list[list[str]]:
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
-    return [row for row in rows if len(row) == cells]
+    rows = [[cell.strip() for cell in line.split(",")] for line in done.stdout.splitlines()]
+    return [row for row in rows if len(row) == len(columns)]
 
 
 def missing_build_tools() -> list[str]:
@@ -163,17 +160,17 @@ def cpu_has_fast_bfloat16() -> bool:
 
 
 def share_cores() -> None:
-    """torch's threads spin for milliseconds as they wait for each other.
+    """Shorten the time that torch's threads spin while they wait for each other.
 
-    Beside busy programs, that takes the time of the very thread that they wait for. A hundredth of
-    the usual spin still bridges the gap between two operations. OpenMP reads it as torch loads.
+    On a busy machine, spinning takes the CPU from the very thread that is awaited. A hundredth of
+    the usual spin still bridges the gap between two operations. OpenMP reads this as torch loads.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def has_other_gpu() -> bool:
-    """Whether torch is built for Apple's, AMD's or Intel's, and so may take one."""
+    """Whether torch is built for an Apple, AMD or Intel GPU, and so may use one."""
     if platform.system() == "Darwin":
         return platform.machine() == "arm64"
     with suppress(metadata.PackageNotFoundError):
@@ -182,17 +179,17 @@ def has_other_gpu() -> bool:
 
 
 def runs_on_cpu(device: str) -> bool:
-    """For a value of model.device."""
+    """Whether this value of model.device means the CPU on this machine."""
     return device == "cpu" or (device == "auto" and not (nvidia_gpus() or has_other_gpu()))
 
 
 def cache_folder() -> Path:
-    """For code that is generated for this machine."""
+    """The folder for code that is generated or compiled for this machine."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "art-unsloth"
 
 
 def ram_gib() -> float:
-    """The machine's, or a container's lower limit."""
+    """The machine's RAM, or the container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

@@ -9,8 +9,7 @@ import click
 from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import chatter_to_stderr
-from art_unsloth.preflight.doctor.finding import Finding
-from art_unsloth.preflight.doctor.installation import examine
+from art_unsloth.preflight.doctor import Finding, examine
 from art_unsloth.preflight.doctor.self_test import self_test
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.hardware import nvidia_gpus
+from art_unsloth.backends.model_info import Architecture
 from art_unsloth.config import Config
 from art_unsloth.data.sources import is_file_source
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.errors import InputError, Problem, excerpt, suggest
 from art_unsloth.preflight.audit.references import grading_reward, unpaid_references
-from art_unsloth.preflight.memory.planning import is_planned_unseen, plan_run
+from art_unsloth.preflight.memory.fit import is_planned_unseen, plan_run
 from art_unsloth.rewards.answers.words import label_key
 from art_unsloth.rewards.references import reference_answer
 from art_unsloth.training.job import Job
@@ -211,6 +211,6 @@ def _check_vllm(inputs: Inputs) -> None:
     if config.grpo.uses_server and inputs.is_for_another_machine:
         inputs.notes.append("The plan is for the trainer's GPU. The vLLM server is not tried.")
     elif config.grpo.uses_server and not any(k.startswith("grpo.vllm_") for k in inputs.invalid):
-        from art_unsloth.backends.vllm_server.inspecting import require_usable_server
+        from art_unsloth.backends.vllm_server.connection import require_usable_server
 
         require_usable_server(config, inputs.context_length)

@@ -34,7 +34,7 @@ from art_unsloth.types import Kind, Sampler, Task
 if TYPE_CHECKING:  # these import torch, which has to come after Unsloth
     import torch
 
-    from art_unsloth.backends.link import Link
+    from art_unsloth.backends.launch import Link
     from art_unsloth.backends.trainer import Batch, EpisodeTrainer
 
 
@@ -79,7 +79,7 @@ def lead(job: Job, setup: RunSetup, launch: Launch) -> RunResult:
 
 
 def _connect(launch: Launch, cleanup: ExitStack) -> "Link":
-    from art_unsloth.backends.link import Link
+    from art_unsloth.backends.launch import Link
 
     cleanup.callback((link := Link(launch)).close)
     return link

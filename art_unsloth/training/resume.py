@@ -10,7 +10,7 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.config.schema import SECTIONS, LoraSettings
 from art_unsloth.errors import InputError, Problem, excerpt

@@ -4,10 +4,11 @@ Such a model hardly ever ends a reply, so every trainer samples the same number 
 """
 
 import json
-import logging
 import statistics
+from unittest import mock
 
 import art_unsloth as au
+from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.backends.hardware import GIB
 from benchmarks import sides
 from benchmarks.gpu_check.parts import MODELS
@@ -43,14 +44,14 @@ def measure(place, model, side, backend, sampler):
             place.take_the_machine()
         return reward(completions, prompts, answer)
 
-    def note_the_guard(record):
-        if record.msg.startswith("Sampler guard"):
-            guard.update(zip(("guard_gap", "guard_limit"), record.args, strict=True))
-        return True
+    def noting_the_guard(*arguments):
+        result = guard_sampler(*arguments)
+        guard.update(guard_gap=result.gap, guard_limit=result.tolerance)
+        return result
 
-    logging.getLogger("art_unsloth.training.grpo").addFilter(note_the_guard)
     folder = place.own_folder / "run"
-    rows, gpu_gib = sides.take_steps(side, config, correct, folder)
+    with mock.patch("art_unsloth.backends.guard.guard_sampler", noting_the_guard):
+        rows, gpu_gib = sides.take_steps(side, config, correct, folder)
     mean = {key: statistics.fmean(row[key] for row in rows[warm_up:]) for key in rows[0]}
     sampled = mean["tokens"] * config.grpo.rollouts_per_step
     figures = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.deploy.export import four_bit, merging
 from art_unsloth.deploy.export.stored import open_model
 from tests.plain_grpo import plain_gradient, plain_logprobs, relative_error

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import art_unsloth as au
-from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES
+from art_unsloth.preflight.memory.plan import KNOWN_SHAPES
 from benchmarks.gpu_check.parts import MODELS
 from tests.tiny_models import FAMILIES, tiny_tokenizer
 

@@ -1,7 +1,7 @@
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.budget import Budget
+from art_unsloth.backends.memory import Budget
 from art_unsloth.backends.portable.backend import PortableBackend
 from art_unsloth.rollout.chat import ChatFormat
 

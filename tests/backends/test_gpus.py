@@ -9,7 +9,7 @@ import torch
 
 import art_unsloth as au
 from art_unsloth.backends.choice import choose_backend
-from art_unsloth.backends.drawing import draw
+from art_unsloth.backends.decoding import draw
 from art_unsloth.training.alarms import not_finite
 from art_unsloth.types import Sampling
 from tests.runs_on_disk import short_run
@@ -70,7 +70,7 @@ def test_a_program_that_has_started_cuda_on_another_gpu_is_told(
 
 
 @pytest.mark.parametrize(
-    ("card", "advised"),
+    ("gpu", "advised"),
     [(T4, {"backend": "torch", "dtype": "float32"}), (RTX_3060, {"dtype": "bfloat16"})],
 )
 def test_the_advice_for_an_overflow_can_be_followed(gpus_listed, gpu, advised):

@@ -6,7 +6,7 @@ from bitsandbytes.functional import dequantize_4bit
 from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.portable.tuned import logprobs
+from art_unsloth.backends.portable import tree
 from tests.plain_grpo import (
     made_up_rollouts,
     plain_gradient,
@@ -92,7 +92,7 @@ def test_bfloat16_after_an_eval_mode_pass(portable, tiny_qwen, path, in_4bit):
 
 
 def test_logits_in_chunks(portable, tiny_qwen, monkeypatch):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 1000)
+    monkeypatch.setattr(tree, "LOGITS_PER_CHUNK", 1000)
     assert gradient_error(*portable(tiny_qwen), made_up_rollouts()) < 1e-4
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from art_unsloth.backends import adapter, guard
-from art_unsloth.backends.drawing import draw
+from art_unsloth.backends.decoding import draw
 from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.errors import RunError
 from tests.plain_grpo import random_adapter

@@ -8,12 +8,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from art_unsloth.backends import adapter, drawing
-from art_unsloth.backends.drawing import draw
+from art_unsloth.backends import adapter, decoding
+from art_unsloth.backends.decoding import PlainPolicy, draw
 from art_unsloth.backends.hardware import cpu_has_fast_bfloat16
-from art_unsloth.backends.portable.plain import PlainPolicy
-from art_unsloth.backends.portable.tuned import native
-from art_unsloth.backends.portable.tuned import sampler as tuned
+from art_unsloth.backends.portable import sampler as tuned
 from art_unsloth.types import Request, Rollout, Sample, Sampling, Task, Transcript
 from tests.plain_grpo import plain_logprobs, random_adapter, take_steps
 from tests.tiny_models import save_tiny_model
@@ -130,7 +128,7 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch
         adapter.assign(stock, adapter.snapshot(backend.model))
         return stock(ids, logits_to_keep=1).logits[:, 0].detach().log_softmax(-1)
 
-    monkeypatch.setattr(drawing, "draw", noting)
+    monkeypatch.setattr(decoding, "draw", noting)
     base = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     stock = get_peft_model(base, LoraConfig(**config.lora.model_dump()))
     rollouts = [
@@ -185,7 +183,7 @@ def test_bfloat16_follows_the_adapter_with_or_without_the_native_step(
 def test_without_a_compiler_sampling_stays_with_torch(portable, tiny_qwen, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(native, "_library", native._library.__wrapped__)
+    monkeypatch.setattr(tuned, "_library", tuned._library.__wrapped__)
     assert not portable(tiny_qwen, model__dtype="bfloat16")[1].sampler.decodes_natively
 
 

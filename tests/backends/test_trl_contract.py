@@ -1,26 +1,40 @@
-"""The private names of TRL and Transformers that the trainer leans on."""
+"""The private parts of TRL and Transformers that the trainer relies on, checked by running them.
 
-import inspect
+test_gradients.py covers the rest. Its gradients are only right if TRL's loss takes our log-probs,
+`tool_mask`, `num_items_in_batch`, `ref_per_token_logps` and `current_gradient_accumulation_steps`.
+"""
 
-import pytest
-from trl import GRPOTrainer
+import torch
 
-
-@pytest.mark.parametrize(
-    "method", ["_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"]
-)
-def test_a_checkpoints_parts_are_saved_into_a_folder(method):
-    assert list(inspect.signature(getattr(GRPOTrainer, method)).parameters)[1:] == ["output_dir"]
+from tests.plain_grpo import made_up_rollouts
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "self._get_per_token_logps_and_entropies(",
-        "self.current_gradient_accumulation_steps",
-        "self._metrics[",
-        *('"tool_mask"', '"num_items_in_batch"', '"old_per_token_logps"', '"ref_per_token_logps"'),
-    ],
-)
-def test_the_loss_reads_what_the_trainer_hands_it(name):
-    assert name in inspect.getsource(GRPOTrainer._compute_loss)
+def test_a_second_pass_is_compared_with_the_old_policy_and_the_reference(portable, tiny_qwen):
+    config, backend = portable(
+        tiny_qwen,
+        grpo__beta=0.1,
+        grpo__epsilon=0.001,
+        grpo__learning_rate=0.01,
+        grpo__warmup_steps=0,
+        grpo__num_iterations=2,
+        grpo__max_steps=2,
+        grpo__save_steps=2,
+    )
+    trainer, groups = backend.make_trainer(config), [made_up_rollouts()]
+    with trainer.running():
+        first, second = trainer.update(groups), trainer.update(groups)
+    for metric in ("clip_ratio/region_mean", "kl"):
+        assert first[metric] < 1e-9 < second[metric]
+
+
+def test_a_checkpoint_holds_the_optimizer_the_schedule_and_the_random_state(
+    portable, tiny_qwen, tmp_path
+):
+    config, backend = portable(tiny_qwen)
+    trainer, folder = backend.make_trainer(config), tmp_path / "checkpoint"
+    with trainer.running():
+        trainer.update([made_up_rollouts()])
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # as in float16 on a GPU
+        trainer.save_checkpoint(folder)
+    saved = {file.name for file in folder.iterdir()}
+    assert saved >= {"optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth"}

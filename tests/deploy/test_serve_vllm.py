@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from art_unsloth.backends.vllm_server import launching
+from art_unsloth.backends.vllm_server import server_process
 from art_unsloth.deploy.serve import served as served_module
 from art_unsloth.deploy.serve.addresses import listen
 from art_unsloth.deploy.serve.app import build_app
@@ -37,7 +37,7 @@ def record(tmp_path, monkeypatch):
     source = Path(__file__).with_name("pretend_vllm.py")
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{source}" "$@"\n')
     program.chmod(0o755)
-    monkeypatch.setattr(launching, "find_vllm", lambda: str(program))
+    monkeypatch.setattr(server_process, "find_vllm", lambda: str(program))
     monkeypatch.setenv("PRETEND_VLLM_RECORD", str(record))
     return lambda: [json.loads(line) for line in record.read_text().splitlines()]
 

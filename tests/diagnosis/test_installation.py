@@ -7,9 +7,8 @@ import sys
 import pytest
 
 from art_unsloth.backends.hardware import nvidia_gpus
-from art_unsloth.preflight.doctor import installation
-from art_unsloth.preflight.doctor.installation import examine_gpus, examine_kernels
-from art_unsloth.preflight.doctor.packages import Packages
+from art_unsloth.preflight import doctor
+from art_unsloth.preflight.doctor import Packages, examine_gpus, examine_kernels
 
 PINS = """
 # A comment
@@ -39,7 +38,7 @@ def installed(tmp_path, monkeypatch):
     """Write the sound set as dist-info folders, with changes: [version, *requirements] or None."""
     (tmp_path / "requirements.txt").write_text(PINS)
     monkeypatch.setattr(
-        "art_unsloth.preflight.doctor.packages.requirements_file",
+        "art_unsloth.preflight.doctor.requirements_file",
         lambda: tmp_path / "requirements.txt",
     )
 
@@ -140,7 +139,7 @@ def test_gpu_packages_matter_only_with_a_gpu(installed):
 
 
 @pytest.mark.parametrize(
-    ("cards", "statuses"),
+    ("gpus", "statuses"),
     [
         ([], ["note"]),
         (["7.5, 580.65.06"], ["ok", "ok"]),
@@ -156,33 +155,59 @@ def test_gpus_then_driver(nvidia_smi, gpus, statuses):
     assert all(finding.fix for finding in problems(findings).values())
 
 
-ON_CPU = """print('probe {"device": "cpu"}', flush=True); """
+FAKE_TORCH = """
+from unittest.mock import MagicMock
+cuda, Generator, randn = MagicMock(), MagicMock(), MagicMock()
+cuda.is_available.return_value = False
+"""
+FAKE_BITSANDBYTES = """
+from unittest.mock import MagicMock
+quantize_4bit, dequantize_4bit = MagicMock(), MagicMock()
+dequantize_4bit().__sub__().norm().__truediv__.return_value = float("{}")
+"""
+
+
+@pytest.fixture
+def libraries(tmp_path, monkeypatch):
+    """Puts source in the place of torch and bitsandbytes, for child processes only."""
+
+    def install(torch, bitsandbytes=""):
+        (package := tmp_path / "fakes" / "bitsandbytes").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "functional.py").write_text(bitsandbytes)
+        package.with_name("torch.py").write_text(torch)
+        monkeypatch.setenv("PYTHONPATH", str(package.parent))
+
+    return install
 
 
 @pytest.mark.parametrize(
-    ("probe", "has_gpu", "subject", "words"),
+    ("torch", "bitsandbytes", "has_gpu", "subject", "words"),
     [
-        ("import no_torch", False, "torch device", "No module named 'no_torch'"),
-        (ON_CPU + """print('probe {"error": 0.1}')""", True, "torch device", "not see the GPU"),
-        (ON_CPU + """print('probe {"error": 0.9}')""", False, "4-bit", "90% wrong"),
-        (ON_CPU + """print('probe {"error": NaN}')""", False, "4-bit", "wrong"),
-        (ON_CPU + "import signal; signal.raise_signal(9)", False, "4-bit", "crashed"),
+        ("import no_torch", "", False, "torch device", "No module named 'no_torch'"),
+        (FAKE_TORCH, FAKE_BITSANDBYTES.format(0.1), True, "torch device", "not see the GPU"),
+        (FAKE_TORCH, FAKE_BITSANDBYTES.format(0.9), False, "4-bit", "90% wrong"),
+        (FAKE_TORCH, FAKE_BITSANDBYTES.format("nan"), False, "4-bit", "wrong"),
+        (FAKE_TORCH, "import signal; signal.raise_signal(9)", False, "4-bit", "crashed"),
     ],
+    ids=["no torch", "no GPU", "wrong values", "NaN", "crash"],
 )
-def test_a_failed_probe_is_a_finding(installed, monkeypatch, probe, has_gpu, subject, words):
-    monkeypatch.setattr(installation, "_PROBE", probe)
+def test_a_broken_library_is_a_finding(
+    installed, libraries, torch, bitsandbytes, has_gpu, subject, words
+):
+    libraries(torch, bitsandbytes)
     (finding,) = problems(examine_kernels(installed(), has_gpu=has_gpu)).values()
     assert finding.subject == subject and words in finding.detail and finding.fix
 
 
-def test_a_probe_that_hangs_is_a_finding(installed, monkeypatch):
-    monkeypatch.setattr(installation, "_PROBE", "import time; time.sleep(60)")
-    monkeypatch.setattr(installation, "PROBE_SECONDS", 0.2)
+def test_a_library_that_hangs_is_a_finding(installed, libraries, monkeypatch):
+    libraries("import time; time.sleep(60)")
+    monkeypatch.setattr(doctor, "PROBE_SECONDS", 0.2)
     (finding,) = examine_kernels(installed(), has_gpu=False)
     assert finding.status == "problem" and "no answer" in finding.detail
 
 
 @pytest.mark.slow
 def test_this_installation_with_the_real_torch_and_bitsandbytes():
-    statuses = {finding.subject: finding.status for finding in installation.examine()}
+    statuses = {finding.subject: finding.status for finding in doctor.examine()}
     assert [statuses[subject] for subject in ("python", "trl", "4-bit")] == ["ok"] * 3

@@ -5,7 +5,7 @@ from transformers import Trainer
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.preflight.doctor.finding import Finding
+from art_unsloth.preflight.doctor import Finding
 from art_unsloth.preflight.doctor.self_test import self_test
 
 STAGES = ["load", "sampling", "sampler guard", "update", "sleep and wake", "resume"]

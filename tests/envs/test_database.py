@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.envs import database
 from art_unsloth.envs.database import Database
 from art_unsloth.envs.tasks import BUILT_IN_TASKS

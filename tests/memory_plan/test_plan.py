@@ -11,10 +11,9 @@ from art_unsloth import model_files
 from art_unsloth.backends.hardware import GIB
 from art_unsloth.cli import main
 from art_unsloth.config.files import preset_names
-from art_unsloth.preflight.memory import planning
+from art_unsloth.preflight.memory import fit
 from art_unsloth.preflight.memory.estimates import plan_memory
-from art_unsloth.preflight.memory.plan import Load, Target
-from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES, Shape
+from art_unsloth.preflight.memory.plan import KNOWN_SHAPES, Load, Shape, Target
 from tests.runs_on_disk import read_json, short_run, step_rows
 
 QWEN_3B, QWEN_7B = (KNOWN_SHAPES[f"Qwen/Qwen2.5-{n}B-Instruct"] for n in (3, 7))
@@ -26,7 +25,7 @@ QWEN3_4B = Shape(2560, 9728, 36, 32, 8, 128, 151936, tied=True)
 @pytest.fixture
 def check(capfd, monkeypatch):
     """`check --json`, on a machine that has downloaded nothing and must not try."""
-    monkeypatch.setattr(planning, "is_at_hand", lambda _: False)
+    monkeypatch.setattr(fit, "is_at_hand", lambda _: False)
     monkeypatch.setattr(model_files, "_download", lambda *_: pytest.fail("it went to the hub"))
 
     def run(line):
@@ -138,7 +137,7 @@ def test_auto_takes_16_bits_where_they_fit(check, line, is_4bit):
 def test_a_run_keeps_the_precision_that_auto_chose(tiny_qwen, tmp_path, monkeypatch):
     config = short_run(tiny_qwen, grpo__max_steps=1, model__load_in_4bit="auto", eval__size=0)
     with monkeypatch.context() as small_machine:
-        small_machine.setattr(planning, "ram_gib", lambda: 0.5)
+        small_machine.setattr(fit, "ram_gib", lambda: 0.5)
         au.train(config, output_dir=tmp_path, force=True)
     assert au.load_config(tmp_path / "config.yaml").model.load_in_4bit is True
     assert au.check(config).job.config.model.load_in_4bit is False
@@ -199,8 +198,8 @@ def test_with_vram_an_unreachable_hub_is_a_note(check, monkeypatch):
 
 
 def test_llama_in_16_bits_on_8_gb_is_refused_before_any_download(monkeypatch, tmp_path):
-    monkeypatch.setattr(planning, "plan_target", lambda *_: Target("unsloth", "VRAM", 8))
-    monkeypatch.setattr(planning, "is_at_hand", lambda _: False)
+    monkeypatch.setattr(fit, "plan_target", lambda *_: Target("unsloth", "VRAM", 8))
+    monkeypatch.setattr(fit, "is_at_hand", lambda _: False)
     monkeypatch.setattr(model_files, "_download", lambda *_: pytest.fail("it went to the hub"))
     with pytest.raises(au.InputError, match=r"(?s)does not fit.*--set model\..*--force"):
         au.train(au.load_config("llama-8b", {"model.load_in_4bit": False}), output_dir=tmp_path)
@@ -208,7 +207,7 @@ def test_llama_in_16_bits_on_8_gb_is_refused_before_any_download(monkeypatch, tm
 
 
 def test_the_advice_for_a_refused_run_counts_the_users_own_prompts(check, monkeypatch, tmp_path):
-    monkeypatch.setattr(planning, "plan_target", lambda *_: Target("unsloth", "VRAM", 12))
+    monkeypatch.setattr(fit, "plan_target", lambda *_: Target("unsloth", "VRAM", 12))
     rows = (json.dumps({"prompt": f"{n} " * 10_000, "answer": n}) for n in range(10))
     (file := tmp_path / "long.jsonl").write_text("\n".join(rows))
     report = check(f"--preset qwen-7b --set model.load_in_4bit=false --train-file {file}")
@@ -216,7 +215,7 @@ def test_the_advice_for_a_refused_run_counts_the_users_own_prompts(check, monkey
 
 
 def test_a_forced_run_records_planned_beside_measured(tiny_qwen, monkeypatch, tmp_path):
-    monkeypatch.setattr(planning, "ram_gib", lambda: 0.5)
+    monkeypatch.setattr(fit, "ram_gib", lambda: 0.5)
     config = short_run(tiny_qwen, grpo__max_steps=1)
     assert not au.check(config).ok
     memory = au.train(config, output_dir=tmp_path, force=True).summary["memory"]

@@ -6,7 +6,7 @@ import torch
 
 from art_unsloth import InputError, RunError, load_config, sft
 from art_unsloth.backends.hardware import Gpu
-from art_unsloth.backends.portable.trainer import PortableSupervisedTrainer
+from art_unsloth.backends.portable.backend import PortableSupervisedTrainer
 from art_unsloth.training import failures
 from tests.runs_on_disk import short_run
 

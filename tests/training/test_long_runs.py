@@ -8,7 +8,7 @@ import time
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sample
 from tests.judge_server import JudgeServer, Raw

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import art_unsloth as au
-from art_unsloth.backends import launch, link
+from art_unsloth.backends import launch
 from art_unsloth.cli import main
 from art_unsloth.config.files import to_yaml
 from art_unsloth.config.schema import ModelSettings
@@ -81,9 +81,9 @@ def test_the_command_prints_once_and_fewer_processes_resume_with_the_same_step(t
 
 
 def test_a_process_that_never_comes_is_named(monkeypatch):
-    monkeypatch.setattr(link, "_JOIN_SECONDS", 0.2)
+    monkeypatch.setattr(launch, "_JOIN_SECONDS", 0.2)
     with pytest.raises(au.RunError, match="Process 1 did not join"):
-        link.Link(launch.Launch(0, 2, address=("127.0.0.1", 0), hosts_store=True))
+        launch.Link(launch.Launch(0, 2, address=("127.0.0.1", 0), hosts_store=True))
 
 
 @pytest.fixture

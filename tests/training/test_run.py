@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import art_unsloth as au
-from art_unsloth.backends.portable.trainer import PortableTrainer
-from art_unsloth.backends.portable.tuned.decoder import Decoder
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.portable.backend import PortableTrainer
+from art_unsloth.backends.portable.decoder import Decoder
+from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.cli import main
 from tests.conftest import ROOT
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.portable.trainer import PortableTrainer
+from art_unsloth.backends.portable.backend import PortableTrainer
 from art_unsloth.training.task_queue import TaskQueue
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 from tests.training.test_resume import assert_same_run, ctrl_c

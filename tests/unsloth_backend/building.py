@@ -4,8 +4,7 @@ import tempfile
 from pathlib import Path
 
 import art_unsloth as au
-from art_unsloth.backends.choice import choose_backend
-from art_unsloth.backends.loading import load_backend
+from art_unsloth.backends.choice import choose_backend, load_backend
 from art_unsloth.rollout.chat import ChatFormat
 
 

@@ -76,7 +76,7 @@ class GpuProcess:
 def on_gpu(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("Unsloth and vLLM are installed on Linux only")
-    process = GpuProcess(tmp_path_factory.mktemp("card"))
+    process = GpuProcess(tmp_path_factory.mktemp("gpu"))
     yield process
     process.stop()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
-from art_unsloth.backends.unsloth.importing import import_unsloth
+from art_unsloth.backends.unsloth import import_unsloth
 from art_unsloth.config.schema import ModelSettings
 
 GIB = 2**30

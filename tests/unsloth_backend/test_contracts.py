@@ -1,17 +1,21 @@
 """The names of Unsloth, TRL and vLLM that the backends rely on, and that none of them promises.
 
 The stand-in engine would go on answering to a name that vLLM had dropped, so these ask vLLM.
+
+Other tests already run the rest. test_real_engine.py runs the engine's attributes, its LoRA runner
+and UNSLOTH_VLLM_NO_FLASHINFER. test_silent_changes.py runs the standby switches and
+ALLOW_BITSANDBYTES, test_run.py UNSLOTH_COMPILE_LOCATION, and test_gradients.py the loss's inputs.
 """
 
 import inspect
+import os
 import pkgutil
-from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from art_unsloth.backends.vllm_server.server_process import SAMPLER_VARIABLE
 from art_unsloth.errors import InputError
 
 pytestmark = pytest.mark.slow
@@ -48,29 +52,6 @@ CALLS = {
     "vllm.config:ModelConfig": ["max_model_len", "enable_sleep_mode"],
     "vllm:RequestOutput": ["outputs"],
 }
-# Attributes, switches and messages, by the file that has to go on reading or writing them.
-MENTIONS = {
-    "vllm/entrypoints/llm.py": ["self.llm_engine = "],
-    "vllm/envs.py": ['"VLLM_USE_FLASHINFER_SAMPLER"'],
-    "vllm/v1/engine/llm_engine.py": ["self.vllm_config = "],
-    "vllm/v1/worker/gpu_worker.py": ["one instance per process"],
-    "vllm/v1/worker/gpu/model_runner.py": ["class GPUModelRunner(LoRAModelRunnerMixin"],
-    "unsloth/models/loader.py": ["if not ALLOW_BITSANDBYTES"],
-    "unsloth_zoo/vllm_utils.py": [
-        '"UNSLOTH_VLLM_STANDBY"',
-        '"UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"',
-        '"UNSLOTH_VLLM_MERGED_ROLLOUT"',
-        '"UNSLOTH_VLLM_NO_FLASHINFER"',
-        "_unsloth_merged_rollout_wrapped = True",
-    ],
-    "unsloth_zoo/compiler.py": ["UNSLOTH_COMPILE_LOCATION"],
-    "unsloth/models/_utils.py": ["UNSLOTH_DISABLE_STATISTICS"],
-    "unsloth_zoo/device_type.py": ["UNSLOTH_DISABLE_CPU_FALLBACK"],
-    "trl/trainer/grpo_trainer.py": [
-        *("self._step ", "self._metrics ", "self.current_gradient_accumulation_steps"),
-        *('"tool_mask"', '"num_items_in_batch"', '"old_per_token_logps"', '"ref_per_token_logps"'),
-    ],
-}
 
 
 def parameters_of_each(targets):
@@ -94,14 +75,73 @@ def test_a_call_still_takes_its_arguments(parameters, target):
     assert set(CALLS[target]) <= set(parameters[target])
 
 
-def read_installed(file):
-    return (Path(find_spec(file.partition("/")[0]).origin).parent.parent / file).read_text()
+def vllm_uses_flashinfers_sampler():
+    from vllm import envs
+
+    return envs.environment_variables[SAMPLER_VARIABLE]()
 
 
-@pytest.mark.parametrize("file", MENTIONS)
-def test_a_name_is_still_in_use(on_gpu, file):
-    source = on_gpu(read_installed, file)
-    assert [name for name in MENTIONS[file] if name not in source] == []
+def unsloth_merges_for_sampling():
+    from unsloth_zoo.vllm_utils import _merged_rollout_mode, install_merged_rollout_engine_wrapper
+
+    # test_silent_changes.py looks for this mark.
+    engine = install_merged_rollout_engine_wrapper(SimpleNamespace(generate=lambda: None))
+    assert engine._unsloth_merged_rollout_wrapped
+    return _merged_rollout_mode()
+
+
+def unsloth_sends_statistics():
+    from unsloth.models import _utils
+
+    with mock.patch.object(_utils, "_download_statistics") as download:
+        _utils.get_statistics()
+    return download.called
+
+
+def unsloth_falls_back_to_the_cpu():
+    from unsloth_zoo.device_type import cpu_backend_allowed
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return cpu_backend_allowed()
+
+
+def with_each_value(behaviour, variable, values):
+    """None stands for an unset variable. The hub is never asked, as the download is a mock."""
+    results = []
+    for value in values:
+        os.environ.pop(variable, None)
+        os.environ.update({} if value is None else {variable: value})
+        results.append(bool(behaviour()))
+    return results
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "variable", "on", "off"),
+    [
+        (vllm_uses_flashinfers_sampler, SAMPLER_VARIABLE, None, "0"),
+        (unsloth_merges_for_sampling, "UNSLOTH_VLLM_MERGED_ROLLOUT", "1", "0"),
+        (unsloth_sends_statistics, "UNSLOTH_DISABLE_STATISTICS", None, "1"),
+        (unsloth_falls_back_to_the_cpu, "UNSLOTH_DISABLE_CPU_FALLBACK", None, "1"),
+    ],
+)
+def test_a_variable_still_switches_its_behaviour_off(on_gpu, behaviour, variable, on, off):
+    assert on_gpu(with_each_value, behaviour, variable, [on, off]) == [True, False]
+
+
+def refusal_of_a_second_model():
+    from vllm.v1.worker import gpu_worker
+
+    in_use = mock.Mock(**{"get_current_usage.return_value": 1})
+    with (
+        mock.patch.object(gpu_worker, "get_mem_allocator_instance", return_value=in_use),
+        pytest.raises(AssertionError) as refusal,
+    ):
+        gpu_worker.Worker._maybe_get_memory_pool_context(mock.MagicMock(), "weights")
+    return str(refusal.value)
+
+
+def test_vllm_refuses_a_second_model_in_the_words_that_the_backend_looks_for(on_gpu):
+    assert "one instance per process" in on_gpu(refusal_of_a_second_model)
 
 
 def released_by_sleep(level):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from art_unsloth.backends.hardware import nvidia_gpus
-from art_unsloth.backends.vllm_server.launching import SAMPLER_VARIABLE, engine_options
+from art_unsloth.backends.vllm_server.server_process import SAMPLER_VARIABLE, engine_options
 from art_unsloth.errors import InputError
 from tests.unsloth_backend import real_engine
 from tests.unsloth_backend.building import load, settings

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.budget import Budget
+from art_unsloth.backends.memory import Budget
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from tests.unsloth_backend.building import load, settings

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.budget import Budget
+from art_unsloth.backends.memory import Budget
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Request, Sampling
 from tests.conftest import ROOT

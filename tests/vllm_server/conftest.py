@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from art_unsloth.backends.vllm_server import launching
+from art_unsloth.backends.vllm_server import server_process
 from tests.vllm_server.servers import USUAL_OPTIONS, StandIn
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*"]  # where vLLM is installed
@@ -29,7 +29,7 @@ def gpus(gpus_listed):
 def vllm_program(tmp_path_factory, monkeypatch):
     """Puts Python source in the place of the `vllm` program."""
     program = tmp_path_factory.mktemp("programs") / "vllm"
-    monkeypatch.setattr(launching, "find_vllm", lambda: str(program))
+    monkeypatch.setattr(server_process, "find_vllm", lambda: str(program))
 
     def install(source):
         program.write_text(f"#!{sys.executable}\n{source}")

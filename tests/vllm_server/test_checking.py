@@ -5,8 +5,7 @@ import pytest
 import art_unsloth as au
 from art_unsloth.config.loading import assemble
 from art_unsloth.preflight.memory.estimates import plan_memory
-from art_unsloth.preflight.memory.plan import Load, Target
-from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES
+from art_unsloth.preflight.memory.plan import KNOWN_SHAPES, Load, Target
 from tests.runs_on_disk import short_run
 from tests.vllm_server.servers import TAKES_ADAPTERS, USUAL_OPTIONS, StandIn, free_port
 

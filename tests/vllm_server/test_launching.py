@@ -12,9 +12,8 @@ import psutil
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.vllm_server.connection import Connection
-from art_unsloth.backends.vllm_server.inspecting import sampler_options
-from art_unsloth.backends.vllm_server.launching import vllm_serve
+from art_unsloth.backends.vllm_server.connection import Connection, sampler_options
+from art_unsloth.backends.vllm_server.server_process import vllm_serve
 from art_unsloth.errors import InputError, RunError
 from tests.conftest import ROOT
 from tests.vllm_server.servers import parsed_by_vllm
@@ -81,9 +80,9 @@ def test_vllm_takes_the_command_line_and_the_key_is_not_in_it(vllm_program):
 def test_the_server_and_its_engine_end_with_a_starter_that_is_killed(vllm_program):
     program = vllm_program(WITH_AN_ENGINE)
     source = (
-        "import sys\nfrom art_unsloth.backends.vllm_server import launching\n"
-        f"launching.find_vllm = lambda: {str(program)!r}\n"
-        "with launching.vllm_serve('model', []):\n"
+        "import sys\nfrom art_unsloth.backends.vllm_server import server_process\n"
+        f"server_process.find_vllm = lambda: {str(program)!r}\n"
+        "with server_process.vllm_serve('model', []):\n"
         "    print('torch' in sys.modules, flush=True)\n    input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -102,6 +101,14 @@ def test_a_failed_start_shows_the_first_error_and_the_end_of_the_log(vllm_progra
         pass
     assert "no room for the KV cache" in str(failure.value)
     assert "gave up with [key]" in str(failure.value)
+
+
+def test_a_server_is_asked_to_end_before_it_is_killed(vllm_program):
+    on_term = "lambda *_: sys.exit(open(sys.argv[0] + '.ended', 'w').close())"
+    program = vllm_program(f"import signal\nsignal.signal(15, {on_term}){WITH_AN_ENGINE}")
+    with vllm_serve("model", []):
+        pass
+    assert program.with_suffix(".ended").exists() and all_end(noted(program)["pids"])
 
 
 def test_a_port_that_is_taken_is_refused():
@@ -128,7 +135,7 @@ def test_a_runs_own_server_is_started_again_on_its_gpu(vllm_program, gpus, monke
     assert first["CUDA_VISIBLE_DEVICES"] == second["CUDA_VISIBLE_DEVICES"] == "7"
 
 
-@pytest.mark.parametrize(("capability", "is_mended"), [(7.5, True), (8.6, False)])
+@pytest.mark.parametrize(("capability", "is_fixed"), [(7.5, True), (8.6, False)])
 def test_a_server_on_a_gpu_without_bfloat16_gets_the_float16_worker(
     vllm_program, gpus_listed, capability, is_fixed
 ):

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.choice import choose_backend
+from art_unsloth.backends.choice import choose_backend, load_backend
 from art_unsloth.backends.guard import sample_for_check, sampler_gap
-from art_unsloth.backends.loading import load_backend
 from art_unsloth.errors import InputError, OverflowedError, RunError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Request, Sampling

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import art_unsloth as au
-from art_unsloth.backends.drawing import StepwiseSampler
+from art_unsloth.backends.decoding import StepwiseSampler
 from art_unsloth.errors import RunError
 from tests.conftest import ROOT
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows

@@ -1,10 +1,11 @@
-"""Loading a model for the portable backend, and picking its tuned or its plain path."""
+"""The portable backend: loading its model, choosing the tuned or plain path, and its trainers."""
 
 import ctypes
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,25 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from art_unsloth.backends.backend import Backend
-from art_unsloth.backends.budget import Budget
+from art_unsloth.backends.decoding import PlainPolicy
 from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_gpus, ram_gib
-from art_unsloth.backends.portable.plain import PlainPolicy
-from art_unsloth.backends.portable.sizes import can_prepack, is_tuned
-from art_unsloth.backends.portable.trainer import (
-    LogprobSource,
-    PortableSupervisedTrainer,
-    PortableTrainer,
-)
-from art_unsloth.backends.portable.tuned.decoder import Decoder
-from art_unsloth.backends.portable.tuned.logprobs import TreeLogprobs
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
-from art_unsloth.backends.supervised import sft_arguments
-from art_unsloth.backends.trainer import trl_arguments
+from art_unsloth.backends.memory import Budget, can_prepack, is_tuned
+from art_unsloth.backends.portable.decoder import Decoder
+from art_unsloth.backends.portable.sampler import TreeSampler
+from art_unsloth.backends.portable.tree import TreeLogprobs
+from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer, sft_arguments
+from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import pretrained
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Sampler, Transcript
+from art_unsloth.types import Rollout, Sampler, Transcript
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+LogprobSource = PlainPolicy | TreeLogprobs
+
+_SUPERVISED_TREE_TOKENS = 2048  # bounds a tree's attention mask; the batch size bounds the rest
 
 
 class PortableBackend(Backend):
@@ -72,7 +70,7 @@ class PortableBackend(Backend):
         if budget.recompute and self._logprobs is plain:
             base.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def make_trainer(self, config: Config) -> PortableTrainer:
+    def make_trainer(self, config: Config) -> "PortableTrainer":
         arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
         return PortableTrainer(
             self._logprobs, self.model, self.tokenizer, config.grpo, arguments, self._pass_tokens
@@ -80,7 +78,7 @@ class PortableBackend(Backend):
 
     def make_supervised_trainer(
         self, config: Config, transcripts: Sequence[Transcript], steps: int
-    ) -> PortableSupervisedTrainer:
+    ) -> "PortableSupervisedTrainer":
         arguments = sft_arguments(config, steps, self._scratch, **self._hardware(config))
         return PortableSupervisedTrainer(
             self._logprobs, self.model, self.tokenizer, transcripts, arguments
@@ -163,7 +161,7 @@ def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any
         cause = f"The files of {settings.name} lack {len(missing)} weights, such as {missing[0]}."
         raise InputError(cause, "Download or save the model again.", "model.name")
     if settings.load_in_4bit and device == "cpu":
-        for weight in model.parameters():  # one that points into the 16-bit file keeps it mapped
+        for weight in model.parameters():  # a view into the 16-bit file would keep it in RAM
             weight.data = weight.data if hasattr(weight, "quant_state") else weight.data.clone()
     for module in model.modules():
         # Left on, a forward pass on a CPU repacks the 4-bit weights, and later gradients are wrong.
@@ -173,3 +171,62 @@ def _load_model(settings: ModelSettings, device: str, dtype: torch.dtype) -> Any
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     return model
+
+
+class PortableTrainer(EpisodeTrainer):
+    """Gives TRL's loss our own log-probs, because TRL computes its own with a Triton kernel."""
+
+    def __init__(self, source: LogprobSource, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._source = source
+
+    def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
+        return self._source.split(transcripts, self.pass_tokens)
+
+    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+        sampled = self._source.logprobs(inputs["transcripts"], self.temperature)
+        mask = inputs["tool_mask"].bool()
+        return sampled.new_zeros(mask.shape).masked_scatter(mask, sampled)
+
+    def compute_loss(self, model: Any, inputs: Inputs, *_: Any, **__: Any) -> torch.Tensor:
+        self._logprobs = self.forward_logprobs(inputs)
+        sampled = [x for t in inputs["transcripts"] for x in compress(t.logprobs, t.loss_mask)]
+        if sampled:
+            trained = self._logprobs.detach()[inputs["tool_mask"].bool()]
+            gaps = (trained - trained.new_tensor(sampled)).abs()
+            self._metrics["train"]["sampler_gap"] += gaps.tolist()
+        return super().compute_loss(model, inputs)
+
+    def will_measure_gap(self, rollouts: list[Rollout]) -> bool:
+        has_dropout = self.model.peft_config["default"].lora_dropout > 0
+        return bool(self._teaching(rollouts)) and not has_dropout
+
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> Any:
+        # TRL would only log the entropies; the run estimates entropy from the samples instead.
+        return self._logprobs, torch.zeros_like(self._logprobs), None
+
+
+class PortableSupervisedTrainer(SupervisedTrainer):
+    def __init__(self, source: LogprobSource, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._source = source
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> torch.Tensor:
+        ids, trained = inputs["input_ids"], inputs["labels"] != IGNORED
+        # The tokens that all rows start with, such as the list of tools, are the shared prompt.
+        shared = max(1, int(((ids == ids[0]) & ~trained).all(0).long().cumprod(0).sum()))
+        transcripts = [
+            Transcript(row[:shared].tolist(), row[shared:end].tolist(), mask[shared:end].tolist())
+            for row, mask, end in zip(
+                ids, trained.long(), inputs["attention_mask"].sum(1), strict=True
+            )
+        ]
+        parts = self._source.split(transcripts, _SUPERVISED_TREE_TOKENS)
+        total = torch.cat([self._source.logprobs(part, 1.0) for part in parts]).sum()
+        return -total / (trained.sum() if num_items_in_batch is None else num_items_in_batch)

@@ -1,21 +1,26 @@
-"""HTTP calls to a vLLM server, many at once, telling an outage from a slow answer."""
+"""Talking to a vLLM server: many HTTP calls at once, and adapters through a shared folder."""
 
 import asyncio
 import functools
 import os
 import re
+import secrets
+import shutil
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
 from anyio.from_thread import start_blocking_portal
 
-from art_unsloth.backends.vllm_server.launching import KEY_VARIABLE
+from art_unsloth.backends.vllm_server.server_process import KEY_VARIABLE
+from art_unsloth.config.schema import GrpoSettings
 from art_unsloth.errors import InputError, describe
 
 Body = dict[str, Any]
@@ -23,27 +28,23 @@ _Result = TypeVar("_Result")
 
 _MOST_IN_FLIGHT = 256  # as many as vLLM decodes at once by default
 _QUICK_SECONDS = 10.0  # for what a server answers without its engine
-_LONGEST_ANSWER_SECONDS = 3600.0  # an engine can hang behind a healthy front
+_LONGEST_ANSWER_SECONDS = 3600.0  # an engine can hang while /health still answers
 _POLL_SECONDS = 0.01
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class OutageError(Exception):
-    """Asking again later may work."""
+    """The server failed in a way that may pass, so a retry makes sense."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpReply:
     status: int
     body: Body  # empty unless it is a JSON object
-    complaint: str  # empty on success
+    complaint: str  # the error message, which is empty on success
 
     @property
-    def ok(self) -> bool:
-        return self.status == HTTPStatus.OK
-
-    @property
-    def is_passing_failure(self) -> bool:
+    def is_transient_failure(self) -> bool:
         busy = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
         return self.status in busy or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
@@ -62,21 +63,24 @@ class Client:
             raise InputError(f"{KEY_VARIABLE} holds characters that HTTP cannot carry.", fix)
         return cls(base_url.rstrip("/").removesuffix("/v1"), key, min(timeout, _QUICK_SECONDS))
 
-    def ask(self, path: str, body: Body | None = None) -> Answer:
-        """For what is answered at once. A GET unless there is a body."""
+    def ask(self, path: str, body: Body | None = None) -> HttpReply:
+        """A call that the server answers at once. It is a GET unless there is a body."""
         return self._run(lambda http: self._send(http, path, body, self.quick_seconds))
 
-    def post(self, path: str, body: Body) -> Answer:
-        answers, bodies = list[Answer](), iter([{0: body}])
+    def post(self, path: str, body: Body) -> HttpReply:
+        answers, bodies = list[HttpReply](), iter([{0: body}])
         self.post_each(path, lambda: next(bodies, {}), lambda _, answer: answers.append(answer))
         return answers[0]
 
     def post_each(
-        self, path: str, more: Callable[[], Mapping[int, Body]], take: Callable[[int, Answer], None]
+        self,
+        path: str,
+        more: Callable[[], Mapping[int, Body]],
+        take: Callable[[int, HttpReply], None],
     ) -> None:
-        """Posts what `more` gives, until all are answered and it gives no more.
+        """Keep posting the bodies that `more` returns, and hand each reply to `take`.
 
-        It waits for as long as the server is healthy. Any failure, `take`'s too, ends the rest.
+        It waits for as long as the server is healthy. Any failure cancels the other requests.
         """
 
         async def post_all(http: httpx.AsyncClient) -> None:
@@ -103,11 +107,11 @@ class Client:
 
     async def _require_health(self, http: httpx.AsyncClient) -> None:
         answer = await self._send(http, "/health", None, self.quick_seconds)
-        if answer.is_passing_failure:  # a proxy that does not pass /health on says nothing
+        if answer.is_transient_failure:  # a proxy that does not pass /health on says nothing
             raise OutageError(answer.complaint)
 
     def _run(self, work: Callable[[httpx.AsyncClient], Awaitable[_Result]]) -> _Result:
-        """On a thread of its own, as a notebook's has a loop already.
+        """Runs on a thread of its own, as a notebook's thread already has an event loop.
 
         Ctrl-C closes the connections, which makes vLLM drop their requests.
         """
@@ -128,7 +132,7 @@ class Client:
 
     async def _send(
         self, http: httpx.AsyncClient, path: str, body: Body | None, seconds: float
-    ) -> Answer:
+    ) -> HttpReply:
         timeout = httpx.Timeout(seconds, connect=self.quick_seconds)
         try:
             method = "GET" if body is None else "POST"
@@ -141,16 +145,50 @@ class Client:
             parsed = None
         content = parsed if isinstance(parsed, dict) else {}
         if response.status_code == HTTPStatus.OK:
-            return Answer(HTTPStatus.OK, content, "")
+            return HttpReply(HTTPStatus.OK, content, "")
         failure = content.get("error")
         said = str(failure.get("message") if isinstance(failure, dict) else response.text)
-        if self.key:  # it goes into the run folder. A short key must not garble other words.
+        if self.key:  # the message is logged, so hide the key, but only as a whole word
             said = re.sub(rf"(?<!\w){re.escape(self.key)}(?!\w)", "[key]", said)
         complaint = " ".join(f"status {response.status_code}, {said}".split())
-        return Answer(response.status_code, content, complaint.rstrip(",.")[:400])
+        return HttpReply(response.status_code, content, complaint.rstrip(",.")[:400])
 
 
 @functools.cache
 def _certificates() -> ssl.SSLContext:
-    """Reading them takes longer than a call does."""
+    """Cached, as reading the certificates takes longer than a call does."""
     return httpx.create_ssl_context()
+
+
+@dataclass(frozen=True)
+class SharedAdapter:
+    """One adapter's folder, as this process and the server see it."""
+
+    name: str
+    path: Path
+    server_path: str
+
+    @property
+    def load_request(self) -> dict[str, str]:
+        return {"lora_name": self.name, "lora_path": self.server_path}
+
+
+@contextmanager
+def shared_adapter(grpo: GrpoSettings, scratch: Path) -> Iterator[SharedAdapter]:
+    """An empty folder for one adapter, removed afterwards.
+
+    No run may use its name again, because vLLM keys its prefix cache on that name.
+    """
+    name = f"art-unsloth-{secrets.token_hex(8)}"
+    shared = Path(grpo.vllm_adapter_dir or scratch).absolute()
+    try:
+        (shared / name).mkdir(parents=True)
+    except OSError as error:
+        cause = f"Adapters cannot be written into {shared}: {error.strerror}."
+        fix = "Name a folder that you can write and the server can read."
+        raise InputError(cause, fix, "grpo.vllm_adapter_dir") from error
+    try:
+        theirs = PurePosixPath(grpo.vllm_server_adapter_dir or shared)
+        yield SharedAdapter(name, shared / name, str(theirs / name))
+    finally:
+        shutil.rmtree(shared / name, ignore_errors=True)

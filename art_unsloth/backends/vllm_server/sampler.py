@@ -2,17 +2,22 @@
 
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.choice import wider_type_advice
-from art_unsloth.backends.start_adapter import WEIGHTS_FILE
-from art_unsloth.backends.vllm_server.client import Answer, Body, OutageError
+from art_unsloth.backends.model_info import WEIGHTS_FILE
+from art_unsloth.backends.vllm_server.client import (
+    Body,
+    HttpReply,
+    OutageError,
+    SharedAdapter,
+    shared_adapter,
+)
 from art_unsloth.backends.vllm_server.connection import Connection
-from art_unsloth.backends.vllm_server.shared_folder import Parcel, new_parcel
 from art_unsloth.errors import InputError, OverflowedError, RunError
 from art_unsloth.types import Request, Sample, Sampling, StreamingSampler
 
@@ -28,7 +33,7 @@ _PLAIN_SAMPLING = {
 
 
 class ServerSampler(StreamingSampler):
-    """Its log-probs are raw: from before temperature, top-p and top-k."""
+    """The server's log-probs are raw, which means from before temperature, top-p and top-k."""
 
     def __init__(
         self,
@@ -36,30 +41,29 @@ class ServerSampler(StreamingSampler):
         model: Any,
         stop_ids: Collection[int],
         scratch: Path,
-        cleanup: ExitStack,
-        pad_id: int | None = None,
+        pad_id: int | None,
     ) -> None:
         """A reply ends before `pad_id`, for a trainer that cannot have it in a transcript."""
         self._server, self._model, self._scratch = server, model, scratch
         self._stop_ids = sorted(stop_ids) + ([] if pad_id is None else [pad_id])
         self._pad_id = pad_id
-        self._parcel: Parcel | None = None
+        self._shared: SharedAdapter | None = None
         self._is_loaded = False
         self._spent: list[str] = []  # adapters that the server may still list
-        cleanup.callback(self._unload_spent)
+        server.cleanup.callback(self._unload_spent)
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with new_parcel(self._server.grpo, self._scratch) as parcel:
-            adapter.save(self._model, parcel.path)
+        with shared_adapter(self._server.grpo, self._scratch) as shared:
+            adapter.save(self._model, shared.path)
             # safetensors keeps its file from other users, and the server may run as one.
-            shutil.copymode(parcel.path / "adapter_config.json", parcel.path / WEIGHTS_FILE)
-            self._parcel, self._is_loaded = parcel, False
+            shutil.copymode(shared.path / "adapter_config.json", shared.path / WEIGHTS_FILE)
+            self._shared, self._is_loaded = shared, False
             try:
                 yield
             finally:
-                self._parcel = None
-                self._spent.append(parcel.name)
+                self._shared = None
+                self._spent.append(shared.name)
                 self._unload_spent()
 
     def stream(
@@ -68,10 +72,10 @@ class ServerSampler(StreamingSampler):
         sampling: Sampling,
         answer: Callable[[Request, Sample], None],
     ) -> None:
-        parcel, unanswered, answered = self._parcel, dict[int, Request](), list[int]()
-        assert parcel, "sample inside a session"
+        shared, unanswered, answered = self._shared, dict[int, Request](), list[int]()
+        assert shared, "sample inside a session"
 
-        def receive(key: int, reply: Answer) -> None:
+        def receive(key: int, reply: HttpReply) -> None:
             sample = self._as_sample(unanswered[key], reply)
             answer(unanswered.pop(key), sample)
             answered.append(key)
@@ -83,32 +87,32 @@ class ServerSampler(StreamingSampler):
                 new = {id(request): request for request in [*again, *take()]}
                 again.clear()
                 unanswered.update(new)
-                return {key: self._body(parcel, request, sampling) for key, request in new.items()}
+                return {key: self._body(shared, request, sampling) for key, request in new.items()}
 
             if not self._is_loaded:
-                self._load(parcel)
+                self._load(shared)
             self._is_loaded = False  # after any failure, it may have restarted
             self._server.client.post_each("/v1/completions", more, receive)
             self._is_loaded = True
 
         self._server.patiently(sample_the_rest, lambda: len(answered))
 
-    def _load(self, parcel: Parcel) -> None:
-        answer = self._server.client.post("/v1/load_lora_adapter", parcel.load_request)
+    def _load(self, shared: SharedAdapter) -> None:
+        answer = self._server.client.post("/v1/load_lora_adapter", shared.load_request)
         if "already been loaded" not in answer.complaint:
             _require_success(answer, "the adapter")
 
     def _unload_spent(self) -> None:
-        """What an outage leaves listed is tried again after the next session."""
+        """If an outage keeps an adapter from being unloaded, the next session tries again."""
         with suppress(OutageError):
             for name in list(self._spent):
                 answer = self._server.client.ask("/v1/unload_lora_adapter", {"lora_name": name})
-                if not answer.is_passing_failure:
+                if not answer.is_transient_failure:
                     self._spent.remove(name)
 
-    def _body(self, parcel: Parcel, request: Request, sampling: Sampling) -> Body:
+    def _body(self, shared: SharedAdapter, request: Request, sampling: Sampling) -> Body:
         return {
-            "model": parcel.name,
+            "model": shared.name,
             "prompt": request.token_ids,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
@@ -121,7 +125,7 @@ class ServerSampler(StreamingSampler):
             **_PLAIN_SAMPLING,
         }
 
-    def _as_sample(self, request: Request, answer: Answer) -> Sample:
+    def _as_sample(self, request: Request, answer: HttpReply) -> Sample:
         if "not JSON compliant" in answer.complaint:  # how it fails to send a log-prob of NaN
             raise OverflowedError("The server's log-probs are not finite.", wider_type_advice())
         _require_success(answer, "a request")
@@ -133,7 +137,7 @@ class ServerSampler(StreamingSampler):
             pairs = [(int(token), float(logprob)) for token, logprob in drawn]
         except (LookupError, TypeError, ValueError):
             cause = "The server's answer lacks the token ids or their log-probs."
-            fix = "Serve with the vLLM that requirements.txt names, and pass its answers on whole."
+            fix = "Use the vLLM that requirements.txt names, and no proxy that edits its answers."
             raise RunError(cause, fix, "grpo.vllm_server_base_url") from None
         if reason == "length" and len(pairs) < request.max_tokens:
             raise InputError(
@@ -146,10 +150,10 @@ class ServerSampler(StreamingSampler):
         return Sample([token for token, _ in pairs], [logprob for _, logprob in pairs], reason)
 
 
-def _require_success(answer: Answer, what: str) -> None:
+def _require_success(answer: HttpReply, what: str) -> None:
     # Not found: a restart has lost the adapter, or a network folder does not show it yet.
-    if answer.is_passing_failure or answer.status == HTTPStatus.NOT_FOUND:
+    if answer.is_transient_failure or answer.status == HTTPStatus.NOT_FOUND:
         raise OutageError(answer.complaint)
-    if not answer.ok:
-        fix = "Run `check` with the same settings, which tries the server."
+    if answer.status != HTTPStatus.OK:
+        fix = "Run `check` with the same settings, which tests the server."
         raise RunError(f"The vLLM server refuses {what}: {answer.complaint}.", fix)

@@ -10,10 +10,9 @@ from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import is_at_hand, read_model_json
 from art_unsloth.preflight.memory.estimates import plan_memory
-from art_unsloth.preflight.memory.plan import Load, Plan
-from art_unsloth.preflight.memory.planning import plan_target
-from art_unsloth.preflight.memory.shapes import KNOWN_SHAPES, Shape
-from art_unsloth.testtime.run import as_training, prompt_room
+from art_unsloth.preflight.memory.fit import plan_target
+from art_unsloth.preflight.memory.plan import KNOWN_SHAPES, Load, Plan, Shape
+from art_unsloth.testtime.checking import as_training, prompt_room
 from art_unsloth.training.job.context import estimated_prompt_tokens, evaluation_length
 
 

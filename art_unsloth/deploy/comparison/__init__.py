@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.deploy.comparison.report import by_column, pass_at_k, require_column, summarise

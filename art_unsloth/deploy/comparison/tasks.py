@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from art_unsloth.backends.start_adapter import seen_tasks
+from art_unsloth.backends.model_info import seen_tasks
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.layout import shared_system_prompt

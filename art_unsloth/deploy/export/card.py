@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
+from art_unsloth.backends.vllm_server.server_process import lora_buffer_rank
 from art_unsloth.config import Config
 from art_unsloth.deploy.export.chat_files import generation_settings
 from art_unsloth.deploy.export.destination import Destination

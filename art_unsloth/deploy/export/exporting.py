@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from art_unsloth.backends.start_adapter import WEIGHTS_FILE, StartAdapter, seen_tasks
+from art_unsloth.backends.model_info import WEIGHTS_FILE, StartAdapter, seen_tasks
 from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
 from art_unsloth.deploy.export import chat_files, four_bit, gguf_layout, merging
 from art_unsloth.deploy.export.behaviour import judge

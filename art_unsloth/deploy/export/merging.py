@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.deploy.export.model import Model, shapes
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.model_files import read_model_json

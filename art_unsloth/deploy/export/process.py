@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from art_unsloth.backends.loading import hush_libraries
+from art_unsloth.backends.choice import hush_libraries
 from art_unsloth.children import dying_with_parent
 from art_unsloth.deploy.export.destination import Destination
 from art_unsloth.deploy.export.options import Options

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from art_unsloth.backends.architecture import Architecture
+from art_unsloth.backends.model_info import Architecture
 from art_unsloth.deploy.export import four_bit
 from art_unsloth.deploy.export.model import Model, Reader, shapes
 from art_unsloth.errors import InputError, describe

@@ -8,9 +8,8 @@ from contextlib import ExitStack
 
 import torch
 
-from art_unsloth.backends.drawing import draw
-from art_unsloth.backends.portable.plain import PlainPolicy
-from art_unsloth.backends.portable.tuned.sampler import TreeSampler
+from art_unsloth.backends.decoding import PlainPolicy, draw
+from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.errors import RunError
 from art_unsloth.types import Request

@@ -6,7 +6,7 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from art_unsloth.backends.vllm_server.launching import KEY_VARIABLE as VLLM_KEY_VARIABLE
+from art_unsloth.backends.vllm_server.server_process import KEY_VARIABLE as VLLM_KEY_VARIABLE
 from art_unsloth.deploy.serve.addresses import names_loopback
 from art_unsloth.deploy.serve.wire import ApiError
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.loading import Backend, load_backend
+from art_unsloth.backends.choice import Backend, Choice, load_backend
 from art_unsloth.deploy.serve.batching import Batch, Row
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.deploy.serve.served import Served

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.hardware import nvidia_gpus, pin_gpus, runs_on_cpu
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
 from art_unsloth.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 import openai
 
 from art_unsloth.backends.hardware import free_memory_gib, nvidia_gpus
-from art_unsloth.backends.vllm_server.launching import VllmServer, engine_options, vllm_serve
+from art_unsloth.backends.vllm_server.server_process import VllmServer, engine_options, vllm_serve
 from art_unsloth.deploy.serve.engine import Order
 from art_unsloth.deploy.serve.guard import VllmGuard
 from art_unsloth.deploy.serve.served import Served

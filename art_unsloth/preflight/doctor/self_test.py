@@ -1,4 +1,4 @@
-"""A run's every stage, once, on the user's own GPU."""
+"""`doctor --gpu`: try each stage of a run once, on the user's own GPU."""
 
 import math
 import tempfile
@@ -9,18 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.backends import guard
+from art_unsloth.backends.memory import PeakMemory, used_gib
 from art_unsloth.config import Config
 from art_unsloth.errors import ExplainedError, RunError, describe
 from art_unsloth.preflight.checking import check_job
-from art_unsloth.preflight.doctor.finding import Finding
+from art_unsloth.preflight.doctor import Finding
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.run import load_model
 from art_unsloth.types import Request, Rollout, Sampling
 
 _MOST_STEPS = 16  # in float16 the first ones may overflow, until the loss scale has come down
-_RESUME_TOLERANCE = 0.3  # of a step. A GPU adds in no fixed order, and lost momentum gives about 1
-REPORT = "Paste this report into a bug."
+_RESUME_TOLERANCE = 0.3  # of a step: GPU sums vary a little, and lost momentum gives about 1
+REPORT = "Paste this output into a bug report."
 
 
 def self_test(config: Config) -> Iterator[Finding]:
@@ -52,7 +54,7 @@ class Trials:
         return {
             "load": self.load,
             "sampling": self.sample,
-            "sampler guard": self.guard,
+            "sampler guard": self.check_sampler,
             "update": self.update,
             "sleep and wake": self.sleep_and_wake,
             "resume": self.resume,
@@ -79,8 +81,6 @@ class Trials:
     def load(self) -> str:
         job = self.job
         self.backend = load_model(job, self._cleanup)
-        from art_unsloth.backends.memory import PeakMemory
-
         self.model, self._sampler = self.backend.model, self.backend.sampler
         self.trainer = self.backend.make_trainer(job.config)
         self._memory = PeakMemory(self.model.device)
@@ -107,12 +107,11 @@ class Trials:
             speed = tokens / (time.perf_counter() - began)
         return f"{len(requests)} rollouts, {tokens} tokens, {speed:.0f} tokens a second"
 
-    def guard(self) -> str:
-        from art_unsloth.backends.guard import guard_sampler
-
-        guard = guard_sampler(self._sampler, self.trainer, self._prompt)
-        self.figures |= {"guard_gap": guard.gap, "guard_limit": guard.tolerance}
-        return f"gap {guard.gap:.3f}, limit {guard.tolerance:.3f}"
+    def check_sampler(self) -> str:
+        result = guard.guard_sampler(self._sampler, self.trainer, self._prompt)
+        gap, limit = result.gap, result.tolerance
+        self.figures |= {"guard_gap": gap, "guard_limit": limit}
+        return f"sampler and trainer log-probs differ by {gap:.3f}, and {limit:.3f} is allowed"
 
     def update(self) -> str:
         """Two steps that do not overflow, with a checkpoint between them."""
@@ -121,10 +120,8 @@ class Trials:
 
         with self.trainer.running():
             for _ in range(_MOST_STEPS):
-                norm = self.trainer.update([self._opposite() if norms else self.rollouts])[
-                    "grad_norm"
-                ]
-                if math.isfinite(norm):
+                rollouts = self._opposite() if norms else self.rollouts
+                if math.isfinite(norm := self.trainer.update([rollouts])["grad_norm"]):
                     norms.append(norm)
                     self.adapters.append(self._adapter())
                     if len(norms) == 2:
@@ -137,19 +134,16 @@ class Trials:
         return f"the adapter changed, gradient norm {norms[0]:.3g}"
 
     def sleep_and_wake(self) -> str:
-        from art_unsloth.backends.guard import check_temperature, sample_for_check, sampler_gap
-        from art_unsloth.backends.memory import used_gib
-
-        temperature = check_temperature(self.job.config)
+        temperature = guard.check_temperature(self.job.config)
         with self._sampler.session():
-            probes = sample_for_check(self._sampler, self._prompt, temperature)
+            probes = guard.sample_for_check(self._sampler, self._prompt, temperature)
             awake = used_gib(self.model.device)
         with self.trainer.at_temperature(temperature):
-            asleep, gap = used_gib(self.model.device), sampler_gap(self.trainer, probes)
+            asleep, gap = used_gib(self.model.device), guard.sampler_gap(self.trainer, probes)
         if not gap <= self.figures["guard_limit"]:
             cause = f"After the update, the sampler is {gap:.3f} a token away from the trainer."
             raise RunError(cause, REPORT)
-        return f"gap {gap:.3f} after waking; {awake:.1f} GiB awake, {asleep:.1f} GiB asleep"
+        return f"log-probs differ by {gap:.3f}; {awake:.1f} GiB in use awake, {asleep:.1f} asleep"
 
     def resume(self) -> str:
         """A new trainer takes the second step again, from the checkpoint."""
@@ -165,10 +159,8 @@ class Trials:
         error = float((self._adapter() - after).norm() / (between - before).norm())
         self.figures["resume_error"] = error
         if not error < _RESUME_TOLERANCE:
-            raise RunError(
-                f"A resumed step ends {error:.0%} of a step away from the first.", REPORT
-            )
-        return f"a resumed step ends within {error:.1%} of a step from the first"
+            raise RunError(f"A resumed step differs from the original by {error:.0%}.", REPORT)
+        return f"a resumed step differs from the original by {error:.1%}"
 
     def peak_memory(self) -> str:
         planned = f", and {self.job.planned_gib:.2f} was planned" if self.job.planned_gib else ""
@@ -179,7 +171,7 @@ class Trials:
         return [replace(rollout, advantage=-rollout.advantage) for rollout in self.rollouts]
 
     def _adapter(self) -> Any:
-        """All its weights in one row, off the GPU."""
+        """All the LoRA weights as one tensor on the CPU."""
         import torch
 
         from art_unsloth.backends import adapter

@@ -2,25 +2,26 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
-from art_unsloth.backends.budget import LARGEST_PASS, USUAL_SEQUENCES, Budget, evaluated_at_once
+from art_unsloth.backends import memory
 from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16
-from art_unsloth.backends.portable import sizes
-from art_unsloth.backends.vllm_server.launching import lora_buffer_rank
+from art_unsloth.backends.memory import LARGEST_PASS, USUAL_SEQUENCES, Budget, evaluated_at_once
+from art_unsloth.backends.vllm_server.server_process import lora_buffer_rank
 from art_unsloth.config import Config
-from art_unsloth.preflight.memory.plan import TIGHT_FROM, Item, Load, Plan
-from art_unsloth.preflight.memory.shapes import Shape
+from art_unsloth.preflight.memory.plan import TIGHT_FROM, Item, Load, Plan, Shape
 
 _NF4_BYTES = 0.516  # half a byte, and the blocks' scales
 _CUDA_OVERHEAD = 1.4 * GIB
-_CUDA_CONTEXT = 0.4 * GIB  # the part of it that is taken before vLLM measures what is free
+_OVERHEAD = Item("overhead", _CUDA_OVERHEAD)
+_CUDA_CONTEXT = 0.4 * GIB  # the overhead that is taken before vLLM measures free memory
 _CUDA_GRAPHS = 0.6 * GIB
 _VLLM_BYTES_A_VOCABULARY_ENTRY = 6800  # its trial batch, which is mostly logits
 _VLLM_BYTES_A_SEQUENCES_LOGIT = 38  # with many sequences, drawing their tokens takes more
 _MOST_SEQUENCES = 255  # Unsloth takes 256 for "unset", and then picks 8 to 32 on a small GPU
 _UNSLOTH_CACHE_STEP = 512  # tokens by which the KV cache of Unsloth's own sampler grows
 _SERVER_SHARE = 0.92  # stock vLLM's default
-# From what a GPU has, in GiB, to the share that Unsloth's standby gives vLLM.
+# Pairs of a GPU's least size in GiB, and the share that Unsloth's standby mode gives vLLM there.
 _STANDBY_SHARES = ((40, 0.879), (25, 0.855), (20, 0.784), (14, 0.76), (10, 0.736), (0, 0.713))
 _UNSLOTH_OFFLOADS_FROM = 512  # tokens
 _PROCESS_OVERHEAD = 1.05 * GIB  # Python, torch, Transformers and TRL
@@ -30,16 +31,17 @@ _HEAP_SLACK = 1.25  # freed blocks that the allocator cannot use again
 _BUSY_PASS, _LARGEST_CPU_PASS = 1024, 768
 _SPARE_USED = 0.75  # of the memory that is left, since activations are only estimated
 
-# From a backward pass's tokens, and whether it recomputes, to what the run holds.
+# Takes a backward pass's tokens and whether it recomputes, and returns what the run holds.
 Holding = Callable[[int, bool], list[Item]]
 
 
 def plan_memory(config: Config, load: Load) -> Plan:
-    """Of the trainer's device. With a server, nothing is sampled there."""
+    """Plan the trainer's device. With a vLLM server, nothing is sampled on that device."""
     estimate = _unsloth if load.target.backend == "unsloth" else _portable
     if config.model.load_in_4bit != "auto":
         return estimate(config, load)
-    wide, narrow = (estimate(_in_4bit(config, each), load) for each in (False, True))
+    wide = estimate(changed(config, {"model.load_in_4bit": False}), load)
+    narrow = estimate(changed(config, {"model.load_in_4bit": True}), load)
     # Fitting is not enough: 16 bits are no faster if they crowd out a step's sequences.
     wanted = min(config.grpo.rollouts_per_step, narrow.sequences or 0)
     is_roomy = wide.verdict == "fits" and (wide.sequences or 0) >= wanted
@@ -49,11 +51,20 @@ def plan_memory(config: Config, load: Load) -> Plan:
 
 
 def plan_server(config: Config, load: Load) -> Plan:
-    """Of the GPU of a dedicated vLLM server, which is `load`'s target."""
-    items = [_weights_in_vllm(config, load), *_engine(config, load), _overhead()]
+    """Plan the GPU of a dedicated vLLM server, which is `load`'s target."""
+    items = [_weights_in_vllm(config, load), *_engine(config, load), _OVERHEAD]
     reserved = (config.model.gpu_memory_utilization or _SERVER_SHARE) * load.target.capacity_gib
     sequences = _held_by_vllm(config, load, items, reserved * GIB)
     return Plan(load.target, items, 0, sequences=sequences, vllm_reserved_gib=reserved)
+
+
+def changed(config: Config, changes: dict[str, Any]) -> Config:
+    """A copy with these dotted keys set. It skips validation, as a search makes many copies."""
+    for key, value in changes.items():
+        section, name = key.split(".")
+        settings = getattr(config, section).model_copy(update={name: value})
+        config = config.model_copy(update={section: settings})
+    return config
 
 
 def _size_passes(config: Config, load: Load, holding: Holding, most: int) -> tuple[int, bool]:
@@ -103,7 +114,7 @@ def _unsloth(config: Config, load: Load) -> Plan:
         sampling = _engine(config, load, limit)
         sequences = min(_held_by_vllm(config, load, [*always, *sampling], reserved), limit)
     elif not grpo.uses_server:
-        spare = TIGHT_FROM * capacity - sum(item.bytes for item in [*always, _overhead()])
+        spare = TIGHT_FROM * capacity - sum(item.bytes for item in [*always, _OVERHEAD])
         each = sum(item.bytes for item in _own_sampler(config, load, 1))
         limit = sequences = min(wanted, max(1, int(_SPARE_USED * spare / each)))
         sampling = _own_sampler(config, load, limit)
@@ -119,7 +130,7 @@ def _unsloth(config: Config, load: Load) -> Plan:
             # Unsloth takes a few chunks of each rollout at a time, with their float32 copies.
             Item("logits", min(length / 4, 1024) * shape.vocabulary * 16, "update"),
             *sampling,
-            _overhead(),
+            _OVERHEAD,
         ]
 
     most = grpo.per_device_train_batch_size * _episode_length(config, load)
@@ -142,7 +153,7 @@ def _weights_in_vllm(config: Config, load: Load) -> Item:
 
 
 def _engine(config: Config, load: Load, sequences: int = USUAL_SEQUENCES) -> list[Item]:
-    """What vLLM holds beside the weights if it takes this many at once, with one's cache."""
+    """What vLLM needs besides the weights to run this many sequences, with the cache for one."""
     shape = load.shape
     an_entry = max(_VLLM_BYTES_A_VOCABULARY_ENTRY, _VLLM_BYTES_A_SEQUENCES_LOGIT * sequences)
     return [
@@ -155,7 +166,7 @@ def _engine(config: Config, load: Load, sequences: int = USUAL_SEQUENCES) -> lis
 
 
 def _held_by_vllm(config: Config, load: Load, items: list[Item], reserved: float) -> int:
-    """How many training sequences of full length fit its share. None do unless the longest does."""
+    """How many full-length training sequences fit vLLM's share. It is 0 if the context does not."""
     held = {item.name: item.bytes for item in items}
     room = reserved - held["weights"] - held["vLLM's activations"]
     a_sequence = 2 * load.shape.cached_values_a_token * _training_context(config, load)
@@ -185,7 +196,7 @@ def _portable(config: Config, load: Load) -> Plan:
 
     weights = _weights(config, shape, size)
     unquantised = size * (shape.linear_parameters + shape.embedding_parameters)
-    if on_cpu and samples_tuned and sizes.can_prepack(unquantised, load.target.capacity_gib * GIB):
+    if on_cpu and samples_tuned and memory.can_prepack(unquantised, load.target.capacity_gib * GIB):
         weights += size * (shape.linear_parameters + shape.head_parameters)
         weights += size * shape.linear_parameters * _is_4bit(config, shape)
 
@@ -204,7 +215,7 @@ def _portable(config: Config, load: Load) -> Plan:
     drawn = max(evaluated, grpo.rollouts_per_step) * shape.vocabulary * 14
     sampling = [Item("KV cache", cache, "sampling"), Item("sampling logits", drawn, "sampling")]
     scored = (
-        sizes.LOGITS_PER_CHUNK
+        memory.LOGITS_PER_CHUNK
         if trains_tuned
         else max(completion, load.transcript_tokens) * shape.vocabulary
     )
@@ -216,7 +227,7 @@ def _portable(config: Config, load: Load) -> Plan:
         branches = min(grpo.num_generations - 1, tokens // completion) * trains_tuned
         layer += size * 2 * shape.kv_heads * shape.head_size * branches * prompt  # its keys again
         if on_cpu and trains_tuned and not is_wide:
-            layer += size * min(shape.heads * tokens * length, 2 * sizes.MOST_SPELLED_OUT_SCORES)
+            layer += size * min(shape.heads * tokens * length, 2 * memory.MOST_SPELLED_OUT_SCORES)
         kept = 4 * tokens * shape.hidden * shape.layers
         activations = 2 * layer + kept if recompute else shape.layers * layer
         return [
@@ -225,7 +236,7 @@ def _portable(config: Config, load: Load) -> Plan:
             Item("activations", slack * activations + _dequantised(config, shape, size), "update"),
             Item("logits", slack * scored * 14, "update"),
             *([] if grpo.uses_server else sampling),
-            Item("overhead", _PROCESS_OVERHEAD) if on_cpu else _overhead(),
+            Item("overhead", _PROCESS_OVERHEAD) if on_cpu else _OVERHEAD,
         ]
 
     # A pass takes rollouts of one task, whose prompt counts once. The plain path takes just one.
@@ -236,15 +247,6 @@ def _portable(config: Config, load: Load) -> Plan:
     items = holding(_update_tokens(config, load, pass_tokens), recompute)
     budget = Budget(pass_tokens, recompute, USUAL_SEQUENCES)
     return Plan(load.target, items, trainable, budget, bool(model.load_in_4bit))
-
-
-def _overhead() -> Item:
-    return Item("overhead", _CUDA_OVERHEAD)
-
-
-def _in_4bit(config: Config, is_4bit: bool) -> Config:
-    model = config.model.model_copy(update={"load_in_4bit": is_4bit})
-    return config.model_copy(update={"model": model})
 
 
 def _context_length(config: Config, load: Load) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TypeVar
 
-from art_unsloth.backends.budget import evaluated_at_once
+from art_unsloth.backends.memory import evaluated_at_once
 from art_unsloth.rewards.building import judge_of
 from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.rollout.episodes import ReplaySampler, play

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from art_unsloth.backends.start_adapter import seen_tasks
+from art_unsloth.backends.model_info import seen_tasks
 from art_unsloth.rewards.building import closing_models, judge_of
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import ADAPTER_STEP, BEST, SELECTION

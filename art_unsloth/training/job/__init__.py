@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from art_unsloth.backends.architecture import Architecture
-from art_unsloth.backends.budget import Budget
 from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.memory import Budget
+from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.rollout.chat import ChatFormat

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 
-from art_unsloth.backends.architecture import Architecture
+from art_unsloth.backends.model_info import Architecture
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec, LiveEnv
 from art_unsloth.envs.tools import Tool

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from art_unsloth.backends.architecture import Architecture
 from art_unsloth.backends.choice import Choice, choose_backend
-from art_unsloth.backends.start_adapter import StartAdapter
+from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import Problem, UnreachableError, collecting

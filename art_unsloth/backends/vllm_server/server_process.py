@@ -2,22 +2,24 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from art_unsloth.backends.hardware import Gpu
-from art_unsloth.children import is_healthy
+from art_unsloth.children import Child, is_healthy
 from art_unsloth.config import Config
-from art_unsloth.errors import InputError, RunError
+from art_unsloth.errors import InputError, RunError, describe
 from art_unsloth.extras import install_command
 from art_unsloth.model_files import name_and_revision
 
@@ -27,6 +29,7 @@ KEY_VARIABLE = "VLLM_API_KEY"
 SAMPLER_VARIABLE = "VLLM_USE_FLASHINFER_SAMPLER"
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _START_SECONDS = 3600  # a first start downloads the model and compiles its kernels
+_STOP_SECONDS = 10
 _LOG_BYTES = 2**16
 _LOG_LINES = 12
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
@@ -36,18 +39,14 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 class VllmServer:
     url: str  # without /v1
     key: str | None = field(repr=False)
-    _keeper: "subprocess.Popen[bytes]"
+    _child: Child
     _log: IO[bytes]
 
     def is_running(self) -> bool:
-        return self._keeper.poll() is None
-
-    def wait(self) -> None:
-        """Returns when the server ends by itself."""
-        self._keeper.wait()
+        return self._child.process.poll() is None
 
     def log_end(self) -> str:
-        """Its last lines, after the first error: the engine's is far above the server's own."""
+        """The log's first error and last lines. The engine's error comes far above the server's."""
         size = os.fstat(self._log.fileno()).st_size
         text = os.pread(self._log.fileno(), _LOG_BYTES, max(0, size - _LOG_BYTES))
         lines = [line for line in text.decode(errors="replace").splitlines() if line.strip()]
@@ -57,14 +56,14 @@ class VllmServer:
 
 
 def lora_buffer_rank(rank: int) -> int:
-    """The smallest of the ranks that vLLM takes which holds this one."""
+    """The smallest value of --max-lora-rank that vLLM accepts and that holds this rank."""
     return next(each for each in _LORA_RANKS if each >= rank)
 
 
 def engine_options(config: Config, context_length: int, gpu: Gpu | None = None) -> list[str]:
-    """What makes vLLM hold the model as the trainer does, with room for its adapter.
+    """The options that make vLLM load the model as the trainer does, with room for its adapter.
 
-    `GPU` is the one that it will run on, if that is in this machine.
+    `gpu` is the GPU that vLLM will run on, if that is in this machine.
     """
     model = config.model
     options = ["--enable-lora", "--max-lora-rank", str(lora_buffer_rank(config.lora.r))]
@@ -98,9 +97,9 @@ def vllm_serve(
     key: str | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[VllmServer]:
-    """Yields once it is healthy. It ends with the block or with this process, however that ends.
+    """Yields the server once it is healthy. It ends with the block, or if this process is killed.
 
-    Port 0 takes a free one. `environment` is laid over this process's own.
+    Port 0 picks a free port. `environment` is added to this process's variables.
     """
     port = _free_port(host, port)
     command = [find_vllm(), "serve", model, "--host", host, "--port", str(port), *options]
@@ -110,26 +109,29 @@ def vllm_serve(
     # vLLM imports modules of ours, and a checkout is not installed.
     search = (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3]))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, search))
-    keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
     near = _LOOPBACK_FOR.get(host, host)
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            [*keeper, *command],
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C is ours to act on
-        ) as process,
-    ):
+    address = f"[{near}]" if ":" in near else near
+    with tempfile.TemporaryFile() as log, closing(Child(variables, log)) as child:
+        child.submit(_run_server, command)
+        server = VllmServer(f"http://{address}:{port}", key, child, log)
         try:
-            address = f"[{near}]" if ":" in near else near
-            server = VllmServer(f"http://{address}:{port}", key, process, log)
             _wait_until_healthy(server, near, port)
             yield server
         finally:
-            process.terminate()
+            if server.is_running():  # let vLLM clean up, before closing the child kills it
+                with suppress(psutil.Error, subprocess.TimeoutExpired):
+                    for process in psutil.Process(child.process.pid).children():
+                        process.terminate()
+                        child.process.wait(_STOP_SECONDS)
+
+
+def _run_server(command: list[str]) -> None:
+    """Runs in the child. vLLM's engine holds the GPU, and must not outlive its server."""
+    try:
+        subprocess.run(command)
+    except OSError as error:
+        print(describe(error), flush=True)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _search_path() -> str:
@@ -138,7 +140,7 @@ def _search_path() -> str:
 
 
 def _free_port(host: str, port: int) -> int:
-    """On a port that is taken, another server's health would pass for this one's."""
+    """Refuses a port in use, where another server would answer our health check."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with socket.create_server((host, port), family=family) as listener:

@@ -1,6 +1,6 @@
 """The Llama and Qwen2 forward pass over a flat list of tokens, on the model's own weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,96 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from art_unsloth.backends.portable.tuned.linear import Lora, Projection
+Lora = tuple[Tensor, Tensor]  # A and B, transposed and scaled, so that the term is x @ A @ B
 
-# From a layer's number and its queries, keys and values, each [tokens, heads, size], to
-# [tokens, heads * size]. It alone knows which token may see which.
+_onednn = torch.ops.mkldnn
+# Takes a layer's number and its queries, keys and values, each [tokens, heads, size], and returns
+# [tokens, heads * size]. Only this function knows which token may attend to which.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Adapter = list[list[Lora | None]]
+
+
+class Projection:
+    """Linear layers that share their input, run as one.
+
+    The LoRA term is never merged into the weights, where bfloat16 would round a small one away.
+    """
+
+    def __init__(self, modules: Sequence[Any], dtype: torch.dtype, prepack: bool) -> None:
+        self._modules, self._dtype = modules, dtype
+        self.bases = [getattr(module, "base_layer", module) for module in modules]
+        self.out_features: int = sum(base.out_features for base in self.bases)
+        self._dense: list[Tensor] = []
+        if prepack:  # for a few rows, a CPU is 1.5 to 4 times as fast on oneDNN's blocked layout
+            self._dense = [_dense_weight(base).to(dtype) for base in self.bases]  # copies if 4-bit
+            self._packed = _onednn._reorder_linear_weight(torch.cat(self._dense), 16)
+            biases = [base.bias for base in self.bases]
+            self._bias = None if biases[0] is None else torch.cat(biases).to(dtype)
+
+    def lora(self) -> Lora | None:
+        pairs = [_adapter_of(module) for module in self._modules]
+        if not any(pairs):
+            return None
+        downs = [pair[0] for pair in pairs if pair]
+        ups = [
+            pair[1] if pair else downs[0].new_zeros(base.out_features, 0)
+            for pair, base in zip(pairs, self.bases, strict=True)
+        ]
+        return torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype).T
+
+    def parts(self) -> list[tuple[Tensor, Tensor | None, tuple[Tensor, Tensor] | None]]:
+        """Each prepacked layer's unquantised weight, its bias, and its A and scaled B."""
+        each = zip(self._dense, self.bases, self._modules, strict=True)
+        return [(weight, base.bias, _adapter_of(module)) for weight, base, module in each]
+
+    def __call__(self, x: Tensor, lora: Lora | None = None) -> Tensor:
+        term = None if lora is None else x @ lora[0] @ lora[1]
+        if self._dense:
+            if torch.is_grad_enabled():
+                return _ThroughPacked.apply(x, term, self)
+            return self.packed_product(x, term)
+        outputs = [base(x) for base in self.bases]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+        return output if term is None else output + term
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        """The input's gradient through the frozen weights alone."""
+        weights = self._dense or [_dense_weight(base) for base in self.bases]
+        return gradient @ (weights[0] if len(weights) == 1 else torch.cat(weights))
+
+    def packed_product(self, x: Tensor, term: Tensor | None) -> Tensor:
+        if term is None:
+            return _onednn._linear_pointwise.default(x, self._packed, self._bias, "none", [], "")
+        # The term is added before the result is rounded, so that even a tiny one counts.
+        return _onednn._linear_pointwise.binary(x, term, self._packed, self._bias, "add")
+
+
+class _ThroughPacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, term: Tensor | None, layer: Projection) -> Tensor:
+        ctx.layer = layer
+        return layer.packed_product(x, term)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        for_x, for_term, _ = ctx.needs_input_grad
+        x_gradient = ctx.layer.input_gradient(gradient) if for_x else None
+        return x_gradient, gradient if for_term else None, None
+
+
+def _adapter_of(module: Any) -> tuple[Tensor, Tensor] | None:
+    if not hasattr(module, "lora_A"):
+        return None
+    up = module.lora_B["default"].weight * module.scaling["default"]
+    return module.lora_A["default"].weight, up
+
+
+def _dense_weight(layer: Any) -> Tensor:
+    if (state := getattr(layer.weight, "quant_state", None)) is None:
+        return layer.weight.detach()
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(layer.weight.data, state)
 
 
 class Decoder:
@@ -109,7 +193,7 @@ class Decoder:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """In half the operations of torch's own, which is not fused on a CPU. The weight is frozen."""
+    """Takes half the operations of torch's RMSNorm, which a CPU does not fuse. Frozen weight."""
 
     @staticmethod
     def forward(hidden: Tensor, weight: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,18 +1,20 @@
-"""An existing adapter to start from, examined without torch."""
+"""What the files of a model or an adapter say about it, before any weights are loaded."""
 
 import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from art_unsloth.config.schema import LoraSettings
-from art_unsloth.errors import InputError
-from art_unsloth.model_files import find_model_file, read_model_json
+from art_unsloth.config.schema import PROJECTIONS, LoraSettings
+from art_unsloth.errors import InputError, describe
+from art_unsloth.model_files import find_model_file, pretrained, read_model_json
 from art_unsloth.runs.checksums import damaged_files
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 
+_WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "smollm3"}
 WEIGHTS_FILE = "adapter_model.safetensors"
 _MAX_RANK = 512  # as for lora.r
 _KEY = "model.adapter"
@@ -20,12 +22,67 @@ _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", 
 
 
 @dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: dict[str, Any]
+
+    @classmethod
+    def load(cls, model: str) -> "Architecture":
+        config = read_model_json(model, "config.json")
+        if "model_type" not in config:
+            raise InputError(
+                f"{model} has no config.json with a model_type.",
+                "Check the spelling, and name a Transformers model, not an adapter or a GGUF file.",
+                "model.name",
+            )
+        return cls(model, config)
+
+    @property
+    def context_length(self) -> int | None:
+        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+
+    @property
+    def lacks_weights(self) -> bool:
+        folder = Path(self.name)
+        return folder.is_dir() and not any(
+            f.suffix in (".safetensors", ".bin") for f in folder.iterdir()
+        )
+
+    def linear_layers(self) -> list[str]:
+        """The names that lora.target_modules can take."""
+        if self.config["model_type"] in _WITH_LLAMA_PROJECTIONS:
+            return list(PROJECTIONS)
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
+
+        try:
+            with torch.device("meta"):
+                config = AutoConfig.from_pretrained(
+                    **pretrained(self.name), trust_remote_code=False
+                )
+                model = AutoModelForCausalLM.from_config(config)
+        except ValueError as error:
+            cause = f"Transformers cannot run {self.name} as a causal language model: "
+            fix = "Choose a chat model such as Qwen2.5 or Llama 3.1."
+            raise InputError(cause + describe(error).splitlines()[0], fix, "model.name") from error
+        names = [
+            name.rpartition(".")[2]
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D)
+            and module is not model.get_output_embeddings()
+        ]
+        return list(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
 class StartAdapter:
+    """An existing adapter to start from."""
+
     weights: Path
     lora: LoraSettings
-    gain: float  # for its B matrices, so that `lora`'s scale gives the adapter's own
+    gain: float  # multiplies its B matrices, so that `lora`'s scale gives the original effect
     base_model: str | None
-    is_4bit: bool | None = None  # of the weights that it was trained on, if its run tells
+    is_4bit: bool | None = None  # whether it was trained on 4-bit weights, if its run says
     base_revision: str | None = None
 
     def seen(self) -> set[str]:
@@ -74,7 +131,7 @@ class StartAdapter:
 
 
 def seen_tasks(adapter: Path) -> set[str]:
-    """The digests of the tasks that shaped it, from its own folder or else from its run's."""
+    """The digests of the tasks that the adapter was trained on, from its folder or its run's."""
     found = (folder / SEEN_TASKS for folder in (adapter, *adapter.parents[:3]))
     return next((set(file.read_text().split()) for file in found if file.is_file()), set())
 
