@@ -12,7 +12,7 @@ from art_unsloth.config import Config as Config
 from art_unsloth.config.loading import Source, load_config
 from art_unsloth.config.schema import FROM_PYTHON, DataSettings, RewardSettings
 from art_unsloth.deploy.comparison import compare_models
-from art_unsloth.deploy.export import export as export
+from art_unsloth.deploy.exports import export as export
 from art_unsloth.errors import InputError, Problem, collecting
 from art_unsloth.preflight.audit import Audit, quick_audit
 from art_unsloth.preflight.audit.job import audit_job

@@ -15,7 +15,7 @@ import openai
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from art_unsloth.deploy.export import export
+from art_unsloth.deploy.exports import export
 from art_unsloth.preflight.checking import check_job
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.runs.folder import rollout_row

@@ -14,7 +14,7 @@ import urllib.request
 
 import pytest
 
-from art_unsloth.deploy.export import export
+from art_unsloth.deploy.exports import export
 from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from tests.deploy.export_runs import write_run
 from tests.deploy.test_export_ollama import AWKWARD

@@ -12,8 +12,7 @@ import art_unsloth as au
 from art_unsloth.backends.hardware import Gpu
 from art_unsloth.backends.portable.backend import PortableBackend
 from art_unsloth.cli import main
-from art_unsloth.deploy.serve.ordering import plan
-from art_unsloth.deploy.serve.schema import ChatRequest
+from art_unsloth.deploy.serve.protocol import ChatRequest, generations_for
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training import failures
 from tests.deploy.serving import served_from
@@ -81,7 +80,7 @@ def test_a_llama_prompt_has_the_same_ids_in_training_evaluation_and_serving(tiny
     bos = ChatFormat.load(str(tiny_llama)).special_ids["<|begin_of_text|>"]
     for question, ids in prompts.items():
         request = ChatRequest(messages=[{"role": "user", "content": question}])
-        assert plan(request, served).orders[0].token_ids == ids
+        assert generations_for(request, served)[0].token_ids == ids
         assert (ids[0], ids.count(bos)) == (bos, 1)
 
 

@@ -13,7 +13,7 @@ from art_unsloth.cli import commands
 from art_unsloth.config.files import preset_names
 from art_unsloth.config.schema import SECTIONS
 from art_unsloth.dashboard.services.run_list import read_run
-from art_unsloth.deploy.export.results import Exported
+from art_unsloth.deploy.exports import Exported
 from art_unsloth.envs.building import BUILT_IN_ENVS, BUILT_IN_TOOLS
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.preflight.checking import Report

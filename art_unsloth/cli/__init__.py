@@ -9,10 +9,8 @@ from art_unsloth.backends.launch import Launch
 from art_unsloth.children import end_strays_at_exit
 from art_unsloth.cli.audit import audit
 from art_unsloth.cli.dashboard import dashboard
+from art_unsloth.cli.deploy import evaluate, export, serve
 from art_unsloth.cli.doctor import doctor
-from art_unsloth.cli.evaluation import evaluate
-from art_unsloth.cli.export import export
-from art_unsloth.cli.serve import serve
 from art_unsloth.cli.training import adapt, check, score, sft, tasks, train
 from art_unsloth.errors import ExplainedError
 from art_unsloth.training.terminal import say, show_log_messages

@@ -21,11 +21,11 @@ _LOOKED_AT = 256
 
 
 def measured_decoding(trained: Trained, config: Config, chat: ChatFormat) -> Decoding:
-    """If it was never evaluated on tasks, the decoding that `eval` would take."""
+    """A run that was never evaluated on tasks gets the decoding that `eval` would choose."""
     gain, grpo = trained.measured() or {}, config.grpo
     if "decoding" in gain:
         return Decoding(**gain["decoding"])
-    if gain.get("n") and gain["metric"] != "logprob":  # format 1 evaluated as it trained
+    if gain.get("n") and gain["metric"] != "logprob":  # run format 1 evaluated as it trained
         temperature = (
             grpo.temperature if config.eval.temperature is None else config.eval.temperature
         )
@@ -35,15 +35,15 @@ def measured_decoding(trained: Trained, config: Config, chat: ChatFormat) -> Dec
 
 
 def system_prompt_of(trained: Trained, config: Config) -> str | None:
-    """Tasks, transcripts or an environment may bring their own, in place of the setting."""
+    """The run's tasks, transcripts or environment may have replaced data.system_prompt."""
     if "system_prompt" in (info := trained.folder.info()):
         return info["system_prompt"] or config.data.system_prompt
-    talks = (each.messages for each in own_conversations(trained, config))  # format 1
+    talks = (each.messages for each in own_conversations(trained, config))  # run format 1
     return shared_system_prompt(talks) or config.data.system_prompt
 
 
 def own_conversations(trained: Trained, config: Config) -> list[Conversation]:
-    """Some that the run logged or, as a supervised run logs none, some of its transcripts."""
+    """Returns some logged conversations. A supervised run logs none, so its transcripts serve."""
     if logged := list(itertools.islice(_logged(trained), _LOOKED_AT)):
         return logged
     with suppress(InputError):

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from art_unsloth.backends.loading import load_backend
+from art_unsloth.backends.choice import load_backend
 from art_unsloth.config.schema import WandbSettings
 from art_unsloth.errors import NotFiniteError, RunError
 from art_unsloth.rewards.scoring import Groups

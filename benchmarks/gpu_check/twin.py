@@ -8,8 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends.model_info import StartAdapter
-from art_unsloth.deploy.export import four_bit, merging
-from art_unsloth.deploy.export.stored import open_model
+from art_unsloth.deploy.exports import weights
 from tests.plain_grpo import plain_gradient, plain_logprobs, relative_error
 
 
@@ -27,11 +26,11 @@ def main(folder):
         return float((own - torch.cat(trained)).abs().mean())
 
     effect, dtype = distance_to_the_trainer(), getattr(torch, config.model.dtype)
-    base = open_model(config.model.name)  # from here on, as `export` does it
-    base = four_bit.as_trained(base, dtype, folder) if config.model.load_in_4bit else base
-    merged = merging.merged(base, StartAdapter.load(str(folder), config.lora))
+    base = weights.open_model(config.model.name)  # from here on, as `export` does it
+    base = weights.rounded_to_4bit(base, dtype, folder) if config.model.load_in_4bit else base
+    merged = weights.merged(base, StartAdapter.load(str(folder), config.lora))
     for name, weight in twin.named_parameters():
-        weight.copy_(merging.narrowed(name, merged.read(name), dtype))
+        weight.copy_(weights.narrowed(name, merged.read(name), dtype))
     errors = {"gradient": relative_error(gradient, wanted)}
     print(json.dumps(errors | {"merge": distance_to_the_trainer() / effect}))
 

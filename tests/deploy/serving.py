@@ -10,10 +10,8 @@ from pathlib import Path
 
 import openai
 
-from art_unsloth.deploy.serve.addresses import listen, url_of
-from art_unsloth.deploy.serve.app import build_app
-from art_unsloth.deploy.serve.running import Server
-from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve import listen, url_of
+from art_unsloth.deploy.serve.server import ApiServer, Served
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
@@ -69,7 +67,7 @@ def client_of(url, key=None):
 @contextmanager
 def front(served, engine, key=None):
     """Yields the official client."""
-    server = Server(build_app(served, engine, key), engine)
+    server = ApiServer(served, engine, key)
     with listen("127.0.0.1", 0) as listener:
         url = f"{url_of('127.0.0.1', listener)}/v1"
         thread = threading.Thread(target=server.run, args=([listener],))

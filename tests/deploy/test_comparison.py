@@ -5,7 +5,7 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.deploy.comparison.report import pass_at
+from art_unsloth.deploy.comparison import pass_at
 from art_unsloth.runs.trained import Trained
 from tests.runs_on_disk import letters, read_json, short_run, write_csv
 

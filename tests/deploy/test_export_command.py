@@ -16,7 +16,7 @@ from huggingface_hub.utils import hf_raise_for_status
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.deploy.export import export, exporting, merging
+from art_unsloth.deploy.exports import weights, writer
 from tests.deploy.export_runs import contents, write_run
 
 
@@ -100,9 +100,9 @@ def fill_the_disk(*_):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "status"),
     [
-        (merging, "merged", lambda base, _: base, 1),
-        (exporting, "model_card", fill_the_disk, 1),
-        (exporting, "judge", lambda *_: signal.raise_signal(signal.SIGTERM), 130),
+        (weights, "merged", lambda base, _: base, 1),
+        (writer, "model_card", fill_the_disk, 1),
+        (writer, "judge", lambda *_: signal.raise_signal(signal.SIGTERM), 130),
     ],
 )
 def test_a_failure_replaces_nothing(format, module, name, fault, status, command, tmp_path):
@@ -116,21 +116,21 @@ def test_a_failure_replaces_nothing(format, module, name, fault, status, command
 @pytest.mark.parametrize("format", ["merged", "gguf"])
 def test_a_failure_takes_away_the_folders_that_it_made(format, command, tmp_path, monkeypatch):
     Path("mine").mkdir()
-    monkeypatch.setattr(exporting, "find_samples", fill_the_disk)
+    monkeypatch.setattr(writer, "own_conversations", fill_the_disk)
     assert command(f"--format {format} --out mine/new/deep/out").status == 1
     assert contents(tmp_path) == {Path("mine"): False}
 
 
 def test_a_second_export_to_the_same_place_is_refused(run, tmp_path, monkeypatch):
-    real = exporting.model_card
+    real = writer.model_card
 
     def meanwhile(*arguments):
         with pytest.raises(au.InputError, match="Another export"):
-            export(run, "merged", tmp_path / "out")
+            au.export(run, "merged", tmp_path / "out")
         return real(*arguments)
 
-    monkeypatch.setattr(exporting, "model_card", meanwhile)
-    assert (export(run, "adapter", tmp_path / "out").path / "adapter_config.json").exists()
+    monkeypatch.setattr(writer, "model_card", meanwhile)
+    assert (au.export(run, "adapter", tmp_path / "out").path / "adapter_config.json").exists()
 
 
 @pytest.fixture
@@ -199,8 +199,8 @@ def test_a_failed_push_keeps_the_export(hub, command):
 @pytest.mark.slow
 def test_after_unsloth_another_process_does_the_work(run, tmp_path):
     script = (
-        "import sys; from art_unsloth.deploy.export import export; sys.modules['unsloth'] = sys\n"
-        "assert export(sys.argv[1], 'merged', sys.argv[2]).check.survived > 0.99\n"
+        "import sys, art_unsloth as au; sys.modules['unsloth'] = sys\n"
+        "assert au.export(sys.argv[1], 'merged', sys.argv[2]).check.survived > 0.99\n"
         "assert 'torch' not in sys.modules"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(au.__file__).parents[1])}

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import art_unsloth as au
-from art_unsloth.deploy.export import export, gguf_layout, gguf_vocabulary
-from art_unsloth.deploy.export.gguf_tokens import tokens_in_llama_cpp
+from art_unsloth.deploy.exports import gguf_file
+from art_unsloth.deploy.exports.tokenizer_files import tokens_in_llama_cpp
 from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
 from art_unsloth.teacher.llama_server import llama_server
 from tests.deploy.export_runs import edit_json, load, write_run
@@ -54,7 +54,7 @@ def test_llama_cpp_gives_the_tokens_and_logits_of_transformers(
     rule = {"qwen2": "qwen2", "llama": "llama-bpe"}[family]
     base = save_model_with_merges(tmp_path / "base", family, rule, **config)
     run = write_run(tmp_path / "run", base)
-    done = export(run, "gguf", tmp_path / "out.gguf", quantization=quantization)
+    done = au.export(run, "gguf", tmp_path / "out.gguf", quantization=quantization)
     assert not done.check.notes
     ids = ChatFormat.load(str(base)).prompt_ids(TALK)
     with llama_server(done.path, OPTIONS) as server:
@@ -81,7 +81,7 @@ def test_llama_cpp_splits_text_by_the_tokenizers_own_rule(rule, tmp_path):
     text, tokenizer = f"{TEXT}<|eot_id|>{TEXT}", load_tokenizer(str(base))
     ours = tokenizer.encode(text, add_special_tokens=False).ids
     file = write_gguf(base, tmp_path / "base.gguf")
-    assert tokens_in_llama_cpp("llama-tokenize", file, text) == ours
+    assert tokens_in_llama_cpp(file, text) == ours
     for other in RULES.keys() - {rule}:  # or the text could not tell them apart
         tokenizer.pre_tokenizer = RULES[other]
         assert tokenizer.encode(text, add_special_tokens=False).ids != ours
@@ -92,8 +92,9 @@ def test_a_wrong_rule_is_noticed_where_llama_cpp_is_installed(tmp_path, monkeypa
     run = write_run(
         tmp_path / "run", save_model_with_merges(tmp_path / "b", "qwen2", "qwen2"), system=TEXT
     )
-    monkeypatch.setattr(gguf_vocabulary, "_rule_of", lambda *_: "gpt-2")
-    assert "other tokens" in export(run, "gguf", tmp_path / "out.gguf").check.notes[0]
+    write = gguf.GGUFWriter.add_tokenizer_pre
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: write(self, "gpt-2"))
+    assert "other tokens" in au.export(run, "gguf", tmp_path / "out.gguf").check.notes[0]
 
 
 @needs_llama_cpp
@@ -103,7 +104,7 @@ def test_a_base_model_stops_at_its_templates_end_of_turn(tiny_qwen, tmp_path):
         (base / name).write_text((base / name).read_text().replace("<|im_end|>", "<|over|>"))
     edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
     edit_json(base / "generation_config.json", eos_token_id=None)
-    file = export(write_run(tmp_path / "run", base), "gguf", tmp_path / "out.gguf").path
+    file = au.export(write_run(tmp_path / "run", base), "gguf", tmp_path / "out.gguf").path
     with llama_server(file, OPTIONS) as server:
         for token, stop in (("<|over|>", "eos"), ("<|endoftext|>", "eos"), ("a", "limit")):
             bias = [[load_tokenizer(str(base)).token_to_id(token), 99]]
@@ -125,7 +126,7 @@ def test_llama_server_keeps_only_the_last_prompt(tiny_qwen, tmp_path):
 def test_q4_k_m_is_made_by_llama_cpp_and_checked(tmp_path):
     base = save_tiny_model(tmp_path / "base", "llama", hidden_size=256)
     run = write_run(tmp_path / "run", base)
-    done = export(run, "gguf", tmp_path / "out" / "q4.gguf", quantization="q4_k_m")
+    done = au.export(run, "gguf", tmp_path / "out" / "q4.gguf", quantization="q4_k_m")
     assert {"Q4_K", "Q6_K"} <= {t.tensor_type.name for t in gguf.GGUFReader(done.path).tensors}
     assert 0.8 < done.check.survived < 1.2
     assert sorted(file.name for file in done.path.parent.iterdir()) == ["q4.gguf", "q4.md"]
@@ -135,22 +136,22 @@ def test_f16_and_q8_0_need_no_llama_cpp(tiny_llama, tmp_path, monkeypatch):
     run = write_run(tmp_path / "run", tiny_llama)
     monkeypatch.setenv("PATH", str(tmp_path))
     for asked, stored in ((None, "F16"), ("q8_0", "Q8_0")):
-        done = export(run, "gguf", tmp_path / f"{stored}.gguf", quantization=asked)
+        done = au.export(run, "gguf", tmp_path / f"{stored}.gguf", quantization=asked)
         assert {t.tensor_type.name for t in gguf.GGUFReader(done.path).tensors} == {"F32", stored}
         assert done.check.survived == pytest.approx(1, abs=0.03)
     with pytest.raises(au.InputError, match=r"(?s)llama-quantize is not on PATH.*Q8_0 need no"):
-        export(run, "gguf", tmp_path / "q4.gguf", quantization="Q4_K_M")
+        au.export(run, "gguf", tmp_path / "q4.gguf", quantization="Q4_K_M")
 
 
 def test_a_file_in_the_wrong_rotary_layout_fails_its_check(tiny_llama, tmp_path, monkeypatch):
-    run, real = write_run(tmp_path / "run", tiny_llama, 0.003), gguf_layout.reordered
+    run, real = write_run(tmp_path / "run", tiny_llama, 0.003), gguf_file.reordered
 
     def only_when_reading(config, name, weight, back=False):
         return real(config, name, weight, back) if back else weight
 
-    monkeypatch.setattr(gguf_layout, "reordered", only_when_reading)
+    monkeypatch.setattr(gguf_file, "reordered", only_when_reading)
     with pytest.raises(au.RunError, match="like neither"):
-        export(run, "gguf", tmp_path / "out.gguf")
+        au.export(run, "gguf", tmp_path / "out.gguf")
 
 
 @pytest.mark.parametrize(
@@ -160,4 +161,4 @@ def test_a_file_in_the_wrong_rotary_layout_fails_its_check(tiny_llama, tmp_path,
 def test_what_llama_cpp_would_run_differently_is_refused(rule, config, said, tmp_path):
     base = save_model_with_merges(tmp_path / "base", "llama", rule, **config)
     with pytest.raises(au.InputError, match=said):
-        export(write_run(tmp_path / "run", base), "gguf", tmp_path / "out.gguf")
+        au.export(write_run(tmp_path / "run", base), "gguf", tmp_path / "out.gguf")

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import art_unsloth as au
-from art_unsloth.deploy.serve.reading import Reply
+from art_unsloth.deploy.serve.app import ReplyReader
 from art_unsloth.rollout.chat import ChatFormat
 from tests.deploy.serving import ADD, ask, both_ways, eventually, front, save_run, served_from
 from tests.scripted import call, play_script
@@ -161,9 +161,9 @@ def test_the_text_does_not_depend_on_how_the_ids_arrive(served, text, stops, dat
     ids = [*served.chat._encode(text), served.chat.end_of_turn]
 
     def read(batches, tools):
-        reply = Reply(served.chat, 10**6, stops, tools)
+        reply = ReplyReader(served.chat, stops, tools)
         shown = "".join(map(reply.add, batches))
-        rest, *ending = reply.finish()
+        rest, *ending = reply.finish(10**6)
         return shown + rest, *ending
 
     cut = data.draw(st.integers(0, len(ids)))

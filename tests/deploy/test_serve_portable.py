@@ -5,15 +5,15 @@ import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
 
 from art_unsloth.cli import main
-from art_unsloth.deploy.serve import KEY_VARIABLE, batching
-from art_unsloth.deploy.serve.portable_engine import portable_engine
-from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve import KEY_VARIABLE, portable_engine
+from art_unsloth.deploy.serve.portable_engine import PortableEngine
+from art_unsloth.deploy.serve.server import Served
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.trained import Trained
 from tests.deploy.serving import (
@@ -32,7 +32,7 @@ from tests.deploy.serving import (
 @contextmanager
 def serving(run):
     served = served_from(run)
-    with portable_engine(served) as engine, front(served, engine) as client:
+    with closing(PortableEngine(served)) as engine, front(served, engine) as client:
         client.served, client.engine = served, engine
         client.endless = dict.fromkeys(map(str, served.chat.stop_ids), -100)
         yield client
@@ -63,7 +63,7 @@ def test_both_models_write_what_transformers_writes(client, tiny_llama):
 
     model = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
     base = greedy(model)
-    trained = greedy(PeftModel.from_pretrained(model, client.served.adapter_folder))
+    trained = greedy(PeftModel.from_pretrained(model, client.served.adapter.weights.parent))
     assert base != trained
     for name, expected in [("mine", trained), (str(tiny_llama), base), ("mine", trained)]:
         assert text_of(both_ways(client, model=name, temperature=0, max_tokens=20)) == expected
@@ -76,7 +76,7 @@ def test_a_seed_repeats_and_choices_differ(client):
 
 
 def test_16_clients_at_once_get_their_own_answers(client, tiny_llama, monkeypatch):
-    monkeypatch.setattr(batching, "MOST_ROWS", 5)  # so some wait, and join as others leave
+    monkeypatch.setattr(portable_engine, "MOST_ROWS", 5)  # so some wait, and join as others leave
 
     def one(number):
         options = {"model": ["mine", str(tiny_llama)][number % 2], "seed": number % 3}
@@ -119,7 +119,7 @@ def test_a_short_reply_overtakes_a_long_one_which_stops_when_its_client_leaves(c
         assert ask(client, max_tokens=2).choices
         assert not long.is_over
     eventually(lambda: not batch.has_work)
-    assert len(long.drawn) < long.order.max_tokens
+    assert len(long.drawn) < long.generation.max_tokens
 
 
 def test_biases_and_penalties_apply(client):
@@ -136,7 +136,7 @@ def test_the_server_outlives_a_failed_batch(client, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr(batching, "draw", run_out)
+        patch.setattr(portable_engine, "draw", run_out)
         ask(client)
     assert ask(client, max_tokens=2).choices
 

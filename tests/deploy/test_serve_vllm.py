@@ -12,11 +12,9 @@ import openai
 import pytest
 
 from art_unsloth.backends.vllm_server import server_process
-from art_unsloth.deploy.serve import served as served_module
-from art_unsloth.deploy.serve.addresses import listen
-from art_unsloth.deploy.serve.app import build_app
-from art_unsloth.deploy.serve.running import Server
-from art_unsloth.deploy.serve.served import Served
+from art_unsloth.deploy.serve import listen
+from art_unsloth.deploy.serve import server as served_module
+from art_unsloth.deploy.serve.server import ApiServer, Served
 from art_unsloth.deploy.serve.vllm_engine import vllm_engine, vllm_options
 from art_unsloth.errors import RunError
 from art_unsloth.runs.trained import Trained
@@ -75,7 +73,7 @@ def test_vllm_is_started_guarded_asked_and_missed_when_it_ends(served, record, t
         args, request, *_ = record()
         assert (args["model_tag"], args["host"]) == (str(tiny_qwen), "127.0.0.1")
         assert args["enable_lora"] and args["lora_modules"] == {
-            "trained": str(served.adapter_folder)
+            "trained": str(served.adapter.weights.parent)
         }
         assert (args["max_lora_rank"], args["quantization"]) == (16, "bitsandbytes")
         assert (args["max_model_len"], args["generation_config"]) == (4096, "vllm")
@@ -90,7 +88,7 @@ def test_vllm_is_started_guarded_asked_and_missed_when_it_ends(served, record, t
 
         os.kill(args["pid"], signal.SIGKILL)
         with listen("127.0.0.1", 0) as listener, pytest.raises(RunError, match="vLLM has ended"):
-            Server(build_app(served, engine, None), engine).answer(listener)
+            ApiServer(served, engine, None).answer(listener)
 
 
 def test_4_bit_weights_are_served_in_float16_on_a_t4(served, gpus_listed):

@@ -28,7 +28,7 @@ def test_a_run_on_labels_reports_each_class_and_is_served_as_it_was_asked(
     config = short_run(tiny_qwen, data__train=tickets, grpo__learning_rate=0, **changes)
     run = au.train(config, transcripts=lessons, output_dir=tmp_path / "run").folder
     asking = "Answer with one of these labels: account, billing, shipping"
-    assert served_from(run).config.data.system_prompt == asking
+    assert served_from(run).system_prompt == asking
     result = au.evaluate(run)
     assert {label: x["after"] for label, x in result["classes"].items()} == {
         label: label == "billing" for label in TEAMS

@@ -12,7 +12,8 @@ from art_unsloth.model_files import is_at_hand, read_model_json
 from art_unsloth.preflight.memory.estimates import plan_memory
 from art_unsloth.preflight.memory.fit import plan_target
 from art_unsloth.preflight.memory.plan import KNOWN_SHAPES, Load, Plan, Shape
-from art_unsloth.testtime.checking import as_training, prompt_room
+from art_unsloth.testtime.run import as_training
+from art_unsloth.testtime.run import prompt_room
 from art_unsloth.training.job.context import estimated_prompt_tokens, evaluation_length
 
 

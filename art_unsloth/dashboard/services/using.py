@@ -10,7 +10,7 @@ from pathlib import Path
 from art_unsloth.dashboard.services.commands import Command, Name, latest
 from art_unsloth.dashboard.services.gpus import gpu_for, require_free_gpu
 from art_unsloth.dashboard.services.run_list import run_path
-from art_unsloth.deploy.export.options import FORMATS
+from art_unsloth.deploy.exports import FORMATS
 from art_unsloth.deploy.serve import KEY_VARIABLE
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import BEST, RunFolder

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from art_unsloth.deploy.serve.addresses import is_loopback, names_loopback
+from art_unsloth.deploy.serve import is_loopback, names_loopback
 
 USER = "art"
 PASSWORD_VARIABLE = "ART_UNSLOTH_PASSWORD"

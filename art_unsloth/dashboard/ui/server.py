@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from art_unsloth.dashboard.ui import app, safety
-from art_unsloth.deploy.serve.addresses import is_loopback, listen, url_of
+from art_unsloth.deploy.serve import is_loopback, listen, url_of
 from art_unsloth.training.terminal import say
 
 

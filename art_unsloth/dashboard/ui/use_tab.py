@@ -17,7 +17,7 @@ from art_unsloth.dashboard.ui import text
 from art_unsloth.dashboard.ui.context import Context
 from art_unsloth.dashboard.ui.live import Updates, keep_fresh, refusal, ticks
 from art_unsloth.dashboard.ui.use_views import command_view, conversation, server_view
-from art_unsloth.deploy.export.options import FORMATS, QUANTIZATIONS
+from art_unsloth.deploy.exports import FORMATS, QUANTIZATIONS
 from art_unsloth.errors import InputError
 
 _REFRESH_SECONDS = 1

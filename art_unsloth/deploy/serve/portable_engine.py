@@ -1,58 +1,60 @@
-"""The portable backend as an engine: one copy of the weights, and one thread that runs them."""
+"""The portable backend as an engine. One thread runs one copy of the weights for both models."""
 
 import asyncio
 import copy
+import itertools
+import random
 import tempfile
 import threading
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from art_unsloth.backends import adapter
-from art_unsloth.backends.choice import Backend, Choice, load_backend
-from art_unsloth.deploy.serve.batching import Batch, Row
-from art_unsloth.deploy.serve.engine import Order
-from art_unsloth.deploy.serve.served import Served
-from art_unsloth.deploy.serve.wire import ApiError
+from art_unsloth.backends.choice import Choice
+from art_unsloth.backends.decoding import draw
+from art_unsloth.backends.choice import load_backend
+from art_unsloth.backends.decoding import PlainPolicy
+from art_unsloth.backends.portable.sampler import TreeSampler
+from art_unsloth.deploy.serve.protocol import ApiError, Generation
+from art_unsloth.deploy.serve.server import Served
 from art_unsloth.errors import RunError
 from art_unsloth.training.failures import explaining_failures
+from art_unsloth.types import Request
 
+MOST_ROWS = 32  # limits the size of the cache; further replies wait until a row is free
 
-@contextmanager
-def portable_engine(served: Served) -> Iterator["PortableEngine"]:
-    with (
-        tempfile.TemporaryDirectory(prefix="art-unsloth-") as scratch,
-        explaining_failures(served.config, is_loading=True),
-    ):
-        choice = Choice("torch", "it serves")
-        backend = load_backend(
-            choice, served.config, served.chat, served.context_length, Path(scratch)
-        )
-        adapter.load_start(backend.model, served.adapter)
-    engine = PortableEngine(backend, served.chat.stop_ids)
-    try:
-        yield engine
-    finally:
-        engine.close()
+_episodes = itertools.count()
 
 
 class PortableEngine:
-    """The trained and the base model each have a batch, and take turns token by token."""
+    """The trained model and the base model each have a batch, and take turns token by token."""
 
-    def __init__(self, backend: Backend, stop_ids: frozenset[int]) -> None:
+    def __init__(self, served: Served) -> None:
+        config, choice = served.config, Choice("torch", "it serves")
+        with (
+            tempfile.TemporaryDirectory(prefix="art-unsloth-") as path,
+            explaining_failures(config, is_loading=True),
+        ):
+            backend = load_backend(choice, config, served.chat, served.context_length, Path(path))
+            adapter.load_start(backend.model, served.adapter)
         backend.model.eval()
+        stop_ids = served.chat.stop_ids
         self._layers = [each for each in backend.model.modules() if hasattr(each, "lora_A")]
-        # A sampler's copy shares its weights, and has a session and a cache of its own.
+        # A copy of the sampler shares the weights, but has its own session and cache.
         sampler: Any = backend.sampler
-        self._batches = {each: Batch(copy.copy(sampler), stop_ids) for each in (True, False)}
+        self._batches = {each: _Batch(copy.copy(sampler), stop_ids) for each in (True, False)}
         self._news = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
-    async def generate(self, order: Order) -> AsyncGenerator[list[int], None]:
-        if order.response_format:
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
+        if generation.response_format:
             message = "response_format needs the vllm backend. Ask for JSON in the prompt instead."
             raise ApiError(message, 400, "response_format", "unsupported_parameter")
         loop, arrived = asyncio.get_running_loop(), asyncio.Queue[int | Exception | None]()
@@ -61,8 +63,8 @@ class PortableEngine:
             with suppress(RuntimeError):  # the server's loop has ended
                 loop.call_soon_threadsafe(arrived.put_nowait, item)
 
-        row = Row(order, deliver)
-        self._batches[order.is_trained].waiting.append(row)
+        row = _Row(generation, deliver)
+        self._batches[generation.is_trained].waiting.append(row)
         self._news.set()
         try:
             while (item := await arrived.get()) is not None:
@@ -75,7 +77,7 @@ class PortableEngine:
     def failure(self) -> RunError | None:
         if self._thread.is_alive():
             return None
-        return RunError("The model's thread ended.", "See the error above, and start it again.")
+        return RunError("The model's thread has ended.", "See the error above, and serve again.")
 
     def close(self) -> None:
         self._is_closed = True
@@ -92,3 +94,98 @@ class PortableEngine:
             if not busy:
                 self._news.wait()
                 self._news.clear()
+
+
+class _Row:
+    """A reply in progress. `deliver` gets each new id, and at the end None or an error."""
+
+    def __init__(
+        self, generation: Generation, deliver: Callable[[int | Exception | None], None]
+    ) -> None:
+        self.generation, self.deliver = generation, deliver
+        self.is_over = False  # also set from outside, when the client has left
+        self.drawn: list[int] = []
+        self._stream = random.Random(generation.seed)  # so that the batch does not change the reply
+        self._episode = next(_episodes)
+
+    def request(self) -> Request:
+        generation = self.generation
+        room = generation.max_tokens - len(self.drawn)
+        return Request(generation.token_ids + self.drawn, room, generation.seed, self._episode)
+
+    def advance(self, logits: torch.Tensor, stop_ids: Collection[int]) -> None:
+        try:
+            (token,), _ = draw(
+                self._biased(logits), self.generation.sampling, [self._stream.random()]
+            )
+        except RunError as error:
+            self.end(error)
+            return
+        self.drawn.append(token)
+        self.deliver(token)
+        if token in stop_ids or len(self.drawn) == self.generation.max_tokens:
+            self.end()
+
+    def end(self, error: Exception | None = None) -> None:
+        self.is_over = True
+        self.deliver(error)
+
+    def _biased(self, logits: torch.Tensor) -> torch.Tensor:
+        generation, logits = self.generation, logits.to(torch.float32, copy=True)
+        if generation.logit_bias:
+            logits[[*generation.logit_bias]] += logits.new_tensor([*generation.logit_bias.values()])
+        if self.drawn and (generation.frequency_penalty or generation.presence_penalty):
+            seen, counts = torch.tensor(self.drawn, device=logits.device).unique(return_counts=True)
+            logits[seen] -= generation.presence_penalty + generation.frequency_penalty * counts
+        return logits[None]
+
+
+class _Batch:
+    """One model's replies in progress, which can join and leave at any token."""
+
+    def __init__(self, sampler: TreeSampler | PlainPolicy, stop_ids: Collection[int]) -> None:
+        self.waiting: deque[_Row] = deque()  # other threads append to it
+        self._sampler, self._stop_ids = sampler, stop_ids
+        self._rows: list[_Row] = []
+        self._steps: Iterator[None] = iter(())
+        self._session = ExitStack()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._rows or self.waiting)
+
+    def step(self) -> None:
+        """Adds a token to each row. A failure, such as a lack of memory, ends only these rows."""
+        try:
+            self._admit()
+            next(self._steps, None)
+        except Exception as error:
+            for row in self._rows:
+                row.end(error)
+            self._rows = []
+        if not self._rows:
+            self._steps = iter(())
+            self._session.close()  # frees the cache
+
+    def _admit(self) -> None:
+        joining: list[_Row] = []
+        while self.waiting and len(self._rows) + len(joining) < MOST_ROWS:
+            if not (row := self.waiting.popleft()).is_over:
+                joining.append(row)
+        if not joining:
+            return
+        was_idle, self._rows = not self._rows, self._rows + joining
+        if was_idle:
+            self._session.enter_context(self._sampler.session())
+        self._steps = self._sampler.steps([row.request() for row in self._rows], self)
+
+    def advance(self, logits: torch.Tensor) -> list[int]:
+        for row, own in zip(self._rows, logits, strict=True):
+            if not row.is_over:
+                row.advance(own, self._stop_ids)
+        staying = [place for place, row in enumerate(self._rows) if not row.is_over]
+        self._rows = [self._rows[place] for place in staying]
+        return staying
+
+    def last_tokens(self) -> list[int]:
+        return [row.drawn[-1] for row in self._rows]

@@ -1,20 +1,26 @@
-"""Stock vLLM as an engine, on a loopback port and behind a key that only the front has."""
+"""Stock vLLM as an engine. It listens on a loopback port, with a key that only the front has."""
 
 import json
+import os
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import openai
+from starlette.types import ASGIApp, Scope
 
 from art_unsloth.backends.hardware import free_memory_gib, nvidia_gpus
-from art_unsloth.backends.vllm_server.server_process import VllmServer, engine_options, vllm_serve
-from art_unsloth.deploy.serve.engine import Order
-from art_unsloth.deploy.serve.guard import VllmGuard
-from art_unsloth.deploy.serve.served import Served
-from art_unsloth.deploy.serve.wire import ApiError
+from art_unsloth.backends.vllm_server.server_process import KEY_VARIABLE
+from art_unsloth.backends.vllm_server.server_process import VllmServer
+from art_unsloth.backends.vllm_server.server_process import engine_options
+from art_unsloth.backends.vllm_server.server_process import vllm_serve
+from art_unsloth.deploy.serve.app import AccessGuard
+from art_unsloth.deploy.serve.protocol import ApiError, Generation
 from art_unsloth.errors import RunError
+
+if TYPE_CHECKING:  # vLLM's process imports this file, and needs none of the trainer
+    from art_unsloth.deploy.serve.server import Served
 
 _TRAINED, _BASE = "trained", "base"  # only the front sees these names
 _USUAL_SHARE = 0.92  # vLLM's default
@@ -22,19 +28,19 @@ _CUDA_CONTEXT_GIB = 0.75  # what vLLM's own process takes before it looks at the
 
 
 @contextmanager
-def vllm_engine(served: Served) -> Iterator["VllmEngine"]:
+def vllm_engine(served: "Served") -> Iterator["VllmEngine"]:
     with vllm_serve(served.base_name, vllm_options(served), key=secrets.token_hex(16)) as server:
         yield VllmEngine(server, served.chat.stop_ids)
 
 
-def vllm_options(served: Served) -> list[str]:
+def vllm_options(served: "Served") -> list[str]:
+    lora = {"name": _TRAINED, "path": str(served.adapter.weights.parent)}
     return [
         *engine_options(served.config, served.context_length, *nvidia_gpus()[:1]),
         *([] if served.config.model.gpu_memory_utilization else _share_that_is_free()),
-        # As JSON, since vLLM misreads name=path if the path has a comma.
-        *("--lora-modules", json.dumps({"name": _TRAINED, "path": str(served.adapter_folder)})),
+        *("--lora-modules", json.dumps(lora)),  # vLLM misreads name=path if the path has a comma
         *("--served-model-name", _BASE),
-        # Or Qwen's repetition penalty and top-k would apply, which training never had.
+        # Otherwise Qwen's own repetition penalty and top-k would apply, which training never had.
         *("--generation-config", "vllm"),
         *("--middleware", f"{VllmGuard.__module__}.{VllmGuard.__name__}"),
         "--disable-uvicorn-access-log",
@@ -42,11 +48,21 @@ def vllm_options(served: Served) -> list[str]:
 
 
 def _share_that_is_free() -> list[str]:
-    """vLLM's share is of the whole GPU, and it does not start if a desktop holds part of that."""
+    """vLLM wants a share of the whole GPU, and does not start if a desktop uses part of it."""
     for gpu in nvidia_gpus()[:1]:
         if 0 < (free := free_memory_gib(gpu) - _CUDA_CONTEXT_GIB) < _USUAL_SHARE * gpu.memory_gib:
             return ["--gpu-memory-utilization", f"{free / gpu.memory_gib:.3f}"]
     return []
+
+
+class VllmGuard(AccessGuard):
+    """Middleware for vLLM, whose own key leaves routes open. One, /invocations, generates text."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(app, os.environ[KEY_VARIABLE])
+
+    def refusal(self, scope: Scope) -> ApiError | None:
+        return None if scope["path"] == "/health" else super().refusal(scope)
 
 
 class VllmEngine:
@@ -60,12 +76,12 @@ class VllmEngine:
             http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # no proxy for loopback
         )
 
-    async def generate(self, order: Order) -> AsyncGenerator[list[int], None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
         try:
             # vLLM stops a reply whose connection closes.
             async with await self._client.post(
                 "/completions",
-                body=self._body(order),
+                body=self._body(generation),
                 cast_to=object,
                 stream=True,
                 stream_cls=openai.AsyncStream[dict[str, Any]],
@@ -82,25 +98,23 @@ class VllmEngine:
         if self._server.is_running():
             return None
         return RunError(
-            f"vLLM has ended. Its log ends:\n{self._server.log_end()}",
+            f"vLLM has ended. This is the end of its log:\n{self._server.log_end()}",
             "If it lacked memory, close other programs on the GPU or lower --context-length. "
             "--backend torch serves without vLLM.",
         )
 
-    def _body(self, order: Order) -> dict[str, Any]:
+    def _body(self, generation: Generation) -> dict[str, Any]:
         return {
-            "model": _TRAINED if order.is_trained else _BASE,
-            "prompt": order.token_ids,
+            "model": _TRAINED if generation.is_trained else _BASE,
+            "prompt": generation.token_ids,
             "stream": True,
-            "max_tokens": order.max_tokens,
-            "temperature": order.sampling.temperature,
-            "top_p": order.sampling.top_p,
-            "top_k": order.sampling.top_k,
-            "seed": order.seed,
-            "frequency_penalty": order.frequency_penalty,
-            "presence_penalty": order.presence_penalty,
-            "logit_bias": {str(token): bias for token, bias in order.logit_bias.items()} or None,
-            "response_format": order.response_format,
+            "max_tokens": generation.max_tokens,
+            **{key: getattr(generation.sampling, key) for key in ("temperature", "top_p", "top_k")},
+            "seed": generation.seed,
+            "frequency_penalty": generation.frequency_penalty,
+            "presence_penalty": generation.presence_penalty,
+            "logit_bias": {str(id_): bias for id_, bias in generation.logit_bias.items()} or None,
+            "response_format": generation.response_format,
             "stop_token_ids": sorted(self._stop_ids),  # the end of turn may not be the model's EOS
             "return_token_ids": True,
         }

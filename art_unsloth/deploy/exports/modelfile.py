@@ -1,19 +1,21 @@
-"""Ollama's Modelfile. Its Go template is pieced together from what the model's own one writes."""
+"""Ollama's Modelfile, whose chat template has to be written in Go's template language.
+
+The model's own template renders small conversations whose texts are marker words. The text between
+the markers is then copied into the Go template.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 
-from art_unsloth.deploy.export.chat_files import stop_ids
-from art_unsloth.deploy.export.gguf_vocabulary import Vocabulary
+from art_unsloth.deploy.exports.tokenizer_files import Vocabulary, stop_ids
 from art_unsloth.errors import InputError
 from art_unsloth.types import Message, Sampling, ToolCall, ToolSchema
 
-# Each stands in for a text while the template is rendered, and is then cut out again.
 _SYSTEM, _MARK, _TOOL = "SystemPromptMark", "ContentMark", "ToolNameMark"
 _FUNCTION = {"name": _TOOL, "description": "?", "parameters": {}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}] * 2
-# A conversation that ends with each pair of roles that can be neighbours.
+# For each pair of roles that can follow each other, a conversation that ends with that pair.
 _TALKS = (
     ("user", "assistant"),
     ("user", "assistant", "user"),
@@ -28,7 +30,7 @@ def modelfile(
     gguf_name: str, vocabulary: Vocabulary, system_prompt: str | None, sampling: Sampling
 ) -> str:
     lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_Template(vocabulary, system_prompt)}"""']
-    if system_prompt and _is_quotable(system_prompt):  # else the template alone holds it
+    if system_prompt and _is_quotable(system_prompt):  # the template holds it too
         lines.append(f'SYSTEM """{system_prompt}"""')
     stops = map(vocabulary.tokenizer.id_to_token, stop_ids(vocabulary.chat))
     lines += [f'PARAMETER stop """{stop}"""' for stop in stops if stop and _is_quotable(stop)]
@@ -65,7 +67,7 @@ class _Template:
         return "".join(['{{ $last := "" }}', messages, *cues])
 
     def _opening(self, tools: Sequence[ToolSchema]) -> str:
-        """All that comes before the text of the user's first message."""
+        """The template for everything before the text of the user's first message."""
         given = _with_slots(self._before_first_message(_SYSTEM, tools))
         default = _with_slots(self._before_first_message(self._system_prompt, tools))
         return _either("$.System", given, default)
@@ -78,7 +80,7 @@ class _Template:
         return text.partition(_MARK)[0]
 
     def _calls(self) -> str:
-        """Ollama also learns from this part how a call begins in a reply."""
+        """The template for tool calls. Ollama also uses it to find the calls in a reply."""
         calls = self._vocabulary.chat.calls
         before, _, rest = calls.write(ToolCall(_MARK, {})).partition(_MARK)
         middle, after = rest.split("{}")
@@ -88,11 +90,11 @@ class _Template:
         return _either(".ToolCalls", _either(".Content", _escaped("\n")) + listed)
 
     def _pieces(self, roles: Sequence[str]) -> list[str]:
-        """The text before, between and after the contents of such messages."""
+        """Returns the text before, between and after the contents of messages with these roles."""
         quote = '"?' if self._quotes_results else ""
         pieces = re.split(f"{quote}{_MARK}{quote}", self._render(_talk(roles)))
         if len(pieces) != len(roles) + 1:
-            cause = "The chat template drops or repeats messages, which Ollama's cannot follow."
+            cause = "The chat template drops or repeats messages, which Ollama cannot do."
             raise InputError(cause, "Export it with --format gguf.")
         return pieces
 
@@ -107,7 +109,7 @@ def _talk(roles: Sequence[str], content: str | None = _MARK) -> list[Message]:
 
 
 def _with_slots(text: str) -> str:
-    """With Ollama's variables where the marks of the system prompt and of the tools are."""
+    """Replaces the markers of the system prompt and of the tools with Ollama's variables."""
 
     def slotted(part: str) -> str:
         return "{{ $.System }}".join(map(_literal, part.split(_SYSTEM)))
@@ -135,7 +137,7 @@ def _is_quotable(text: str) -> bool:
 
 
 def _literal(text: str) -> str:
-    """Text that neither the Modelfile's parser nor Go's templates read as anything else."""
+    """Escapes the text if the Modelfile's parser or Go would read any of it as syntax."""
     is_plain = _is_quotable(text) and "{{" not in text and not text.endswith("{")
     return text if is_plain else _escaped(text)
 
