@@ -14,11 +14,10 @@ from art_unsloth.config.schema import FROM_PYTHON, DataSettings, RewardSettings
 from art_unsloth.deploy.comparison import compare_models
 from art_unsloth.deploy.exports import export as export
 from art_unsloth.errors import InputError, Problem, collecting
-from art_unsloth.preflight.audit import Audit, quick_audit
-from art_unsloth.preflight.audit.job import audit_job
-from art_unsloth.preflight.audit.references import grading_reward, unpaid_references
 from art_unsloth.preflight.checking import Report, check_job
 from art_unsloth.preflight.preview import preview
+from art_unsloth.preflight.reward_audit import Audit, grading_reward, quick_audit, unpaid_references
+from art_unsloth.preflight.reward_audit.job import audit_job
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.rewards.functions import group_reward as group_reward
 from art_unsloth.rewards.functions import reward as reward

@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the hub, without loading torch or any weights.
+"""Finds a model's files in a folder or on the hub, without loading torch or any weights.
 
 A `model` here is a folder, a hub id, or a hub id with a revision: `owner/name@commit`.
 """
@@ -38,7 +38,7 @@ def pretrained(model: str) -> dict[str, Any]:
 
 
 def hub_commit(model: str) -> str | None:
-    """What a hub model's revision stands for now, or offline in the cache. None for a folder."""
+    """The commit that a hub model's revision points to, by the cache if offline. Else None."""
     from huggingface_hub import hf_hub_download
 
     if _is_local(model):
@@ -54,7 +54,7 @@ def hub_commit(model: str) -> str | None:
 
 
 def download_model(model: str) -> Path:
-    """The folder of the cache that then holds all of it."""
+    """Download the whole model, and return its folder in the cache."""
     for file in ("config.json", *_SMALL_FILES):
         find_model_file(model, file)
     return weight_files(model)[0].parent
@@ -73,7 +73,7 @@ def weight_files(model: str) -> list[Path]:
 
 
 def find_model_file(model: str, file: str) -> Path | None:
-    """None if the model has no such file."""
+    """The file's local path, after a download if needed. None if the model has no such file."""
     if isdir(model):  # noqa: PTH112
         return Path(model, file) if Path(model, file).is_file() else None
     if Path(model).is_absolute():
@@ -90,7 +90,7 @@ def is_at_hand(model: str) -> bool:
 
 
 def read_model_json(model: str, file: str) -> dict[str, Any]:
-    """Empty if the model has no such file."""
+    """The result is empty if the model has no such file."""
     path = find_model_file(model, file)
     try:
         return json.loads(path.read_bytes()) if path else {}
@@ -100,13 +100,13 @@ def read_model_json(model: str, file: str) -> dict[str, Any]:
 
 
 def is_token_refused(error: Exception) -> bool:
-    """The client reports most of these as a missing repository, also for one that is public."""
+    """The hub client usually reports a bad token as a missing repository, even a public one."""
     response: Any = getattr(error, "response", None)
     return _status(error) == 401 and "authorization" in response.request.headers
 
 
 def hub_reason(error: BaseException) -> str:
-    """One line, with the server's own words, which the client puts last."""
+    """The first line of the error, plus the server's own message, which the client puts last."""
     line = describe(error).strip().splitlines()[0]
     said = " ".join((getattr(error, "server_message", None) or "").split())[:300]
     return line if said in line else f"{line} ({said})"
@@ -129,9 +129,9 @@ def _download(model: str, file: str) -> Path | None:
         return Path(hf_hub_download(model, file, revision=revision))
     except Exception as error:  # the client lets its HTTP library's own errors through
         if _status(error) == 404 and not isinstance(error, errors.RepositoryNotFoundError):
-            return None  # by its status: mirrors leave out the header that names the error
+            return None  # go by the status, as mirrors omit the header that names the error
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-        # Not config.json: much else fetches that alone, and the rest would then seem not to exist.
+        # config.json would not prove a full download, because many tools fetch only that file.
         if is_offline and in_cache("tokenizer_config.json") is not None:
             return None  # the copy in the cache is all there is
         raise _explain(error, model) from error

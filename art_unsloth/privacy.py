@@ -1,4 +1,4 @@
-"""TRL, Unsloth, vLLM, W&B, `datasets` and the hub client each report usage unless told not to."""
+"""Turns off the usage reports that TRL, Unsloth, vLLM, W&B, `datasets` and the hub client send."""
 
 import os
 
@@ -13,6 +13,6 @@ _OPT_OUTS = {
 
 
 def switch_off_telemetry() -> None:
-    """The libraries read these as they are imported, so this has to come first."""
+    """Call this before importing those libraries, because they read the variables on import."""
     for name, value in _OPT_OUTS.items():
         os.environ.setdefault(name, value)

@@ -1,4 +1,4 @@
-"""Text from a file, however an editor or a spreadsheet saved it."""
+"""Reads the text of a file, whichever way an editor or a spreadsheet program saved it."""
 
 import gzip
 import logging
@@ -23,7 +23,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
     """
     text = _decode(_read_bytes(path, max_bytes), path)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Joining files leaves their marks at line starts, and `copy` on Windows adds a Ctrl-Z.
+    # Concatenated files have byte-order marks inside, and `copy` on Windows adds a Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     return _without_code_fence(text)
 
@@ -60,25 +60,18 @@ def _read_bytes(path: Path, max_bytes: int) -> bytearray:
     check_file(path, max_bytes)
     data = bytearray()
     try:
-        with gzip.open(path) if _is_packed(path) else path.open("rb") as file:
+        with path.open("rb") as raw:
+            # Go by the content, because a browser may unpack a download and keep its .gz name.
+            file = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
             while chunk := file.read(_CHUNK_BYTES):  # pipes and gzip do not state their size
                 data += chunk
                 check_size(path, len(data), max_bytes)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(
-            f"{path} is a damaged gzip file: {error}.", "Download or pack it again."
-        ) from error
+        cause = f"{path} is a damaged gzip file: {error}."
+        raise InputError(cause, "Download or pack it again.") from error
     except OSError as error:
         raise _unreadable(path, error) from error
     return data
-
-
-def _is_packed(path: Path) -> bool:
-    """Goes by content, as browsers unpack a download and leave its name."""
-    if not path.is_file():
-        return False  # a look into a pipe would use up its first bytes
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -93,9 +86,8 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 def _decode(data: bytearray, path: Path) -> str:
     import chardet
 
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
-        "encoding"
-    ]
+    detected = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    encoding = detected["encoding"]
     fix = "Save it as plain text in UTF-8."
     if encoding is None:
         raise InputError(f"{path} is a binary file, not text.", fix)
@@ -104,7 +96,7 @@ def _decode(data: bytearray, path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line} is not valid {encoding.upper()}.", fix) from error
-    # Nearly any bytes are valid Windows-1252, so only the user can tell if they read right.
+    # Nearly any bytes are valid Windows-1252, so only the user can tell if the text is right.
     if encoding == "Windows-1252" and (odd := re.search(r"[^\0-\x7f]+", text)):
         line, seen = text.count("\n", 0, odd.start()) + 1, text[max(odd.start() - 15, 0) :][:40]
         cause = f"{path.name}, line {line}: the file is not UTF-8, and reads {excerpt(seen)}."

@@ -2,7 +2,7 @@
 
 import time
 
-from art_unsloth.rewards.builtin.correctness import correctness
+from art_unsloth.rewards.rule_based import correctness
 from art_unsloth.types import Rollout, Task
 
 WORKING = "She sold 48 / 2 = 24 clips in May, and each box holds 6 of them.\n" * 8

@@ -16,12 +16,12 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from art_unsloth.dashboard.services.following import follow
-from art_unsloth.dashboard.services.run_list import read_run
-from art_unsloth.dashboard.ui.metrics_tab import draw_plots
-from art_unsloth.dashboard.ui.rollouts_tab import draw_step
-from art_unsloth.dashboard.ui.run_views import run_table
-from tests.ui.conftest import _OFFLINE, running_dashboard
+from art_unsloth.dashboard.runs import read_run
+from art_unsloth.dashboard.tabs.plots import draw_plots
+from art_unsloth.dashboard.tabs.rollouts import draw_step
+from art_unsloth.dashboard.tabs.runs import run_table
+from art_unsloth.training.distributed import follow
+from tests.dashboard.page.conftest import _OFFLINE, running_dashboard
 from tests.written_runs import rollout, write_run
 
 KEYS = [

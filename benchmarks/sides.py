@@ -16,7 +16,7 @@ from pathlib import Path
 
 import art_unsloth as au
 from art_unsloth.preflight.checking import check_job
-from art_unsloth.rewards.builtin.correctness import correctness
+from art_unsloth.rewards.rule_based import correctness
 from art_unsloth.training.task_queue import TaskQueue
 
 ROOT = Path(__file__).parent.parent

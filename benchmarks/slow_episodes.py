@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import art_unsloth as au
-from art_unsloth.runs.step_log import read_rows
+from art_unsloth.runs.files import read_rows
 
 CALL, TURNS, STEPS = 0.5, 4, 3
 

@@ -10,9 +10,9 @@ import pytest
 import art_unsloth as au
 from art_unsloth import teacher
 from art_unsloth.cli import commands
-from art_unsloth.config.files import preset_names
+from art_unsloth.config.loading import preset_names
 from art_unsloth.config.schema import SECTIONS
-from art_unsloth.dashboard.services.run_list import read_run
+from art_unsloth.dashboard.runs import read_run
 from art_unsloth.deploy.exports import Exported
 from art_unsloth.envs.building import BUILT_IN_ENVS, BUILT_IN_TOOLS
 from art_unsloth.envs.tasks import BUILT_IN_TASKS

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from art_unsloth.config.schema import PROJECTIONS, LoraSettings
 from art_unsloth.errors import InputError, describe
 from art_unsloth.model_files import find_model_file, pretrained, read_model_json
-from art_unsloth.runs.checksums import damaged_files
+from art_unsloth.runs.files import damaged_files
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 
 _WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "smollm3"}

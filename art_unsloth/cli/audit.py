@@ -6,7 +6,7 @@ from art_unsloth import api
 from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import aligned, chatter_to_stderr
 from art_unsloth.errors import excerpt
-from art_unsloth.preflight.audit import Audit
+from art_unsloth.preflight.reward_audit import Audit
 from art_unsloth.runs.files import to_json
 
 

@@ -16,7 +16,7 @@ _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 def dashboard(host: str, port: int, presets: Path, runs: Path) -> None:
     """Edit presets, test rewards and follow runs in a browser."""
     gc.disable()  # Gradio takes seconds to import, and a third of them go to the collector
-    from art_unsloth.dashboard.ui.server import serve
+    from art_unsloth.dashboard.server import serve
 
     gc.freeze()
     gc.enable()

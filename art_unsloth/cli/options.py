@@ -11,8 +11,13 @@ import click
 
 from art_unsloth.api import kind_of
 from art_unsloth.config import Config
-from art_unsloth.config.files import absolute_path, preset_names
-from art_unsloth.config.loading import Source, assemble, parse_assignment
+from art_unsloth.config.loading import (
+    Source,
+    absolute_path,
+    assemble,
+    parse_assignment,
+    preset_names,
+)
 from art_unsloth.errors import InputError, Problem
 from art_unsloth.types import Kind
 

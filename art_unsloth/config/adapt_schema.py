@@ -1,4 +1,4 @@
-"""The settings of test-time adaptation."""
+"""The settings of `adapt`, which trains a model on a coding problem at test time."""
 
 from typing import Annotated, Any, Literal
 

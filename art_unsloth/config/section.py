@@ -1,4 +1,4 @@
-"""What every section of the settings has in common."""
+"""The base class of every section of the settings, and number types that refuse `true`."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""From settings as written to a Config, with every problem found in one pass."""
+"""Turns written settings into a Config, and reports all their problems at once."""
 
 import difflib
 import math
@@ -11,11 +11,10 @@ from pydantic_core import ErrorDetails
 
 from art_unsloth.config.schema import SECTIONS, UNUSABLE, Config, GrpoSettings, RewardSettings
 from art_unsloth.config.section import Section
-from art_unsloth.config.written import Settings
 from art_unsloth.errors import Problem, excerpt, suggest
 
-# Keys from older tutorials, which no spelling match would lead to their successors.
-_SUCCESSORS = {
+# Keys from older tutorials. A match by spelling would not find the settings that replace them.
+_RENAMED = {
     "grpo.max_prompt_length": "model.max_seq_length",
     "grpo.warmup_ratio": "grpo.warmup_steps",
     "grpo.num_train_epochs": "grpo.max_steps",
@@ -36,7 +35,7 @@ _BATCH_KEYS = {
 }
 
 
-def validate(settings: Settings) -> tuple[Config, list[Problem]]:
+def validate(settings: dict[str, Any]) -> tuple[Config, list[Problem]]:
     """Bad values fall back to their defaults, so that the rest can still be checked."""
     settings = dict(settings)
     found: dict[str | None, Problem] = {}
@@ -46,17 +45,17 @@ def validate(settings: Settings) -> tuple[Config, list[Problem]]:
             break
         except ValidationError as error:
             details = error.errors()
-            if not found:  # later rounds only see what the removals left behind
+            if not found:  # later rounds would report the effects of our own removals
                 for detail in details:
                     problem = _explain(detail)
                     found.setdefault(problem.key, problem)
             _remove(settings, details[0]["loc"])
-    grpo, at_fault = config.grpo, set(found)
-    return config, [*found.values(), *_conflicts(grpo, at_fault), *_server_faults(grpo, at_fault)]
+    grpo, invalid = config.grpo, set(found)
+    return config, [*found.values(), *_conflicts(grpo, invalid), *_server_conflicts(grpo, invalid)]
 
 
-def _remove(settings: Settings, location: tuple[Any, ...]) -> None:
-    """Drop a bad setting. What holds it is copied, as it may be the caller's own."""
+def _remove(settings: dict[str, Any], location: tuple[Any, ...]) -> None:
+    """Drop a bad setting. Its section or list is copied first, because it may be the caller's."""
     top, holder = location[0], settings[location[0]]
     if len(location) > 1 and isinstance(holder, dict):
         settings[top] = {k: v for k, v in holder.items() if k != location[1] and type(k) is str}
@@ -75,10 +74,12 @@ def _explain(detail: ErrorDetails) -> Problem:
     if detail["type"] in ("extra_forbidden", "invalid_key"):
         if section is Config and "." in key:
             fix = "Nest it in its section, as in `lora: {r: 8}`. Dotted keys are for overrides."
-            return Problem("This is written as one key.", fix, key)
+            return Problem("A file cannot use a dotted name as a key.", fix, key)
         return Problem("There is no such setting.", _nearest(key, section), key)
     if detail["type"] == "missing":
-        return Problem("This is missing.", str(section.model_fields[name].description), key)
+        return Problem(
+            "This required setting is missing.", str(section.model_fields[name].description), key
+        )
     if detail["type"] == "model_type":
         if name not in SECTIONS:
             fix = "Give a built-in reward's name, file.py:function, or a mapping with `use`."
@@ -109,23 +110,23 @@ def _nearest(key: str, section: type[Section]) -> str:
     prefix, _, name = key.rpartition(".")
     if section is RewardSettings:
         return f"{suggest(name, section.model_fields)} A reward's own options go under `options`."
-    if key in _SUCCESSORS:
-        return f"Did you mean {_SUCCESSORS[key]}?"
+    if key in _RENAMED:
+        return f"Did you mean {_RENAMED[key]}?"
     if key == "extends":
         return "Only a preset can extend another. Choose it with --preset or --config."
     own = [each for each in _KEYS if each.rpartition(".")[0] == prefix]
-    # The right name in another section beats a likeness in this one, which beats one elsewhere.
-    for keys, likeness in ((own, 1.0), (_KEYS, 1.0), (own, 0.8), (_KEYS, 0.8), (own, 0.6)):
+    # Prefer the exact name in any section, then a similar one in this section, then one elsewhere.
+    for keys, cutoff in ((own, 1.0), (_KEYS, 1.0), (own, 0.8), (_KEYS, 0.8), (own, 0.6)):
         by_name = {each.rpartition(".")[2]: each for each in reversed(keys)}
-        if alike := difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=likeness):
+        if alike := difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=cutoff):
             return f"Did you mean {by_name[alike[0]]}?"
     return f"Choose from: {', '.join(own)}."
 
 
-def _conflicts(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Problem]:
-    """A setting that is `at_fault` holds its default, which the user never asked for."""
-    # Unsloth would raise the batch size to fit, without a word.
-    if grpo.rollouts_per_step % grpo.num_generations and not at_fault & _BATCH_KEYS:
+def _conflicts(grpo: GrpoSettings, invalid: set[str | None]) -> Iterator[Problem]:
+    """An `invalid` setting has been reset to its default, so a conflict with it is not real."""
+    # Unsloth would silently raise the batch size to make this fit.
+    if grpo.rollouts_per_step % grpo.num_generations and not invalid & _BATCH_KEYS:
         batch = grpo.per_device_train_batch_size
         unit = grpo.num_generations // math.gcd(batch, grpo.num_generations)
         accumulation = math.ceil(grpo.gradient_accumulation_steps / unit) * unit
@@ -136,7 +137,7 @@ def _conflicts(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Proble
             f"Set grpo.gradient_accumulation_steps to {accumulation}.",
             "grpo.gradient_accumulation_steps",
         )
-    if grpo.save_steps % grpo.num_iterations and "grpo.save_steps" not in at_fault:
+    if grpo.save_steps % grpo.num_iterations and "grpo.save_steps" not in invalid:
         yield Problem(
             "A checkpoint would fall between two steps that share their rollouts.",
             f"Make it a multiple of grpo.num_iterations, {grpo.num_iterations}.",
@@ -144,21 +145,21 @@ def _conflicts(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Proble
         )
 
 
-def _server_faults(grpo: GrpoSettings, at_fault: set[str | None]) -> Iterator[Problem]:
+def _server_conflicts(grpo: GrpoSettings, invalid: set[str | None]) -> Iterator[Problem]:
     url, key = grpo.vllm_server_base_url, "grpo.vllm_server_base_url"
-    if url is not None and not _is_plain_address(url):  # not repeated, as it may hold a key
+    if url is not None and not _is_plain_address(url):  # never quote it: it may hold a key
         fix = "Write it as http://sampler:8000, and export a key as VLLM_API_KEY."
         yield Problem("This is not an http or https address without a login or query.", fix, key)
-    if url and not grpo.uses_server and "grpo.vllm_mode" not in at_fault:
+    if url and not grpo.uses_server and "grpo.vllm_mode" not in invalid:
         cause = "A server is named, but grpo.vllm_mode is colocate, so it would go unused."
         yield Problem(cause, "Set grpo.vllm_mode to server, or this to null.", key)
     if (theirs := grpo.vllm_server_adapter_dir) and grpo.uses_server:
         key = "grpo.vllm_server_adapter_dir"
         if not theirs.startswith("/"):
-            fix = "Give the folder's whole path on the server."
-            yield Problem("vLLM would take a relative path for a hub id.", fix, key)
+            fix = "Give the folder's absolute path on the server."
+            yield Problem("vLLM would mistake a relative path for a Hub id.", fix, key)
         if not (url and grpo.vllm_adapter_dir):
-            cause = "It is the path of grpo.vllm_adapter_dir at grpo.vllm_server_base_url."
+            cause = "This needs both grpo.vllm_adapter_dir and grpo.vllm_server_base_url."
             yield Problem(cause, "Set both of those, or this to null.", key)
 
 

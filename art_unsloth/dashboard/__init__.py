@@ -1,1 +1,1 @@
-"""The dashboard. `ui` holds the page, and `services` what the page calls."""
+"""The dashboard. `server` serves the page, `tabs` draws it, and the rest works without Gradio."""

@@ -1,1 +1,1 @@
-"""Task files and data sets -> rows -> tasks, and the split into training and evaluation."""
+"""Reads task files and data sets into rows, and turns the rows into tasks or conversations."""

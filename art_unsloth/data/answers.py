@@ -1,4 +1,4 @@
-"""Answers that only their whole column explains: multiple choice, and decimal commas."""
+"""Reads answers whose meaning depends on their whole column: choices and decimal commas."""
 
 import re
 from collections.abc import Sequence
@@ -18,20 +18,20 @@ _WITH_COMMA = re.compile(r"[-+$€£ ]*(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+
 
 
 def options_in(question: str) -> dict[str, str]:
-    """Those that a prompt lists, a line each, by their letters."""
+    """The options that a prompt lists on lines of their own, by letter."""
     found = dict(_LETTERED.findall(question))
     return found if len(found) > 1 and "".join(found) == LETTERS[: len(found)] else {}
 
 
 @dataclass(frozen=True)
-class Options:
+class Choices:
     texts: list[str]
     where: str
     names: Sequence[str] = ()  # the row's own letters or numbers for them
 
     @classmethod
-    def read(cls, cells: list[Any], where: str) -> "Options | None":
-        """From a column for each option, or from one column with all of them."""
+    def read(cls, cells: list[Any], where: str) -> "Choices | None":
+        """Read the options from one cell each, or from a single cell that holds them all."""
         filled = {letter: x for letter, x in zip(LETTERS, cells, strict=False) if not is_blank(x)}
         value = cells[0] if len(cells) == 1 else filled
         if isinstance(value, str):  # NumPy writes a list with no commas
@@ -44,7 +44,7 @@ class Options:
         if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in ARC
             value = dict(zip(value.get("label") or LETTERS, value["text"], strict=False))
         elif isinstance(value, dict) and any(len(str(key)) > 1 for key in value):
-            return None  # settings of some kind
+            return None  # these are settings of some kind, not options
         if not isinstance(value, list | dict) or len(value) < 2:
             return None
         if len(value) > len(LETTERS):
@@ -59,7 +59,7 @@ class Options:
         return "\n".join(map("{}. {}".format, LETTERS, self.texts))
 
     def letter_of(self, answer: Any, first_index: int | None) -> str | None:
-        """A whole number is an index, unless `first_index` is None."""
+        """The letter of the option that `answer` names. With `first_index`, numbers are indexes."""
         text, places = str(answer).strip(), range(len(self.texts))
         if first_index is not None and text not in self.names and re.fullmatch(r"\d+(\.0)?", text):
             place: int | None = int(float(text)) - first_index
@@ -70,8 +70,8 @@ class Options:
         return LETTERS[place] if place is not None and place in places else None
 
 
-def letters(rows: Sequence[tuple[Options, Any]], answer_format: str) -> list[str | None]:
-    """Only the whole column can tell whether 1 is the first option, the second, or an option."""
+def letters(rows: Sequence[tuple[Choices, Any]], answer_format: str) -> list[str | None]:
+    """Each answer's letter. The whole column tells whether 1 is an index or an option's text."""
     is_typed = all(type(answer) is int for _, answer in rows)
     formats = [*_FORMATS] if answer_format == "auto" else [answer_format]
     readings = {x: [own.letter_of(answer, _FORMATS[x]) for own, answer in rows] for x in formats}
@@ -112,15 +112,15 @@ def with_decimal_points(answers: list[Any], first: Row, has_commas: bool | None)
 
 
 def _has_commas(texts: set[str], first: Row) -> bool:
-    """Among answers that are mostly no numbers, "2,5" is a list."""
+    """Whether the column uses decimal commas. If most answers are not numbers, "2,5" is a list."""
     if not (examples := [text for text in texts if "," in text and _WITH_COMMA.fullmatch(text)]):
         return False
     commas, points = ({*filter(form.fullmatch, texts)} for form in (_WITH_COMMA, _WITH_POINT))
-    pros, cons = commas - points, points - commas
-    is_likely = first.has_semicolons or (pros and len(commas | points) >= 0.9 * len(texts))
-    is_shown = first.has_semicolons or len(pros) > 2 or any(x.startswith("0,") for x in pros)
-    if is_likely and (bool(pros) == bool(cons) or not is_shown):
+    only_comma, only_point = commas - points, points - commas
+    is_likely = first.has_semicolons or (only_comma and len(commas | points) >= 0.9 * len(texts))
+    is_clear = first.has_semicolons or len(only_comma) > 2 or any(x[:2] == "0," for x in only_comma)
+    if is_likely and (bool(only_comma) == bool(only_point) or not is_clear):
         file = first.where.partition(", line")[0]
         cause = f"{file}: it is not clear whether the answer {min(examples)!r} has a decimal comma."
         raise InputError(cause, "Set it to true or false.", "data.decimal_comma")
-    return bool(is_likely and pros)
+    return bool(is_likely and only_comma)

@@ -1,4 +1,4 @@
-"""Written conversations to learn from: OpenAI-style `messages`, or a prompt and its completion."""
+"""Reads the conversations that `sft` learns from: chat messages, or prompts with completions."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from art_unsloth.data.layout import (
     with_system_prompt,
 )
 from art_unsloth.data.rows import Row, is_blank, located
-from art_unsloth.data.sources import is_rejected, laid_out, source_rows
+from art_unsloth.data.sources import is_rejected, source_rows, with_layouts
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import (
     Message,
@@ -38,7 +38,7 @@ _REPLY_COLUMNS = ("completion", "response")
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    tools: list[ToolSchema] | None = None  # None leaves them to the environment
+    tools: list[ToolSchema] | None = None  # None means that the environment's tools are used
     is_scripted: bool = False
 
     @property
@@ -65,20 +65,20 @@ def _without_nulls(value: Any) -> Any:
 
 
 def conversations_from_python(items: Iterable[Any], settings: DataSettings) -> list[Conversation]:
-    """Each is a row as in a file, or a list of messages."""
+    """Each item is a row as a file would have it, or a list of messages."""
     rows = ({**item} if isinstance(item, Mapping) else {"messages": item} for item in items)
     return _conversations([Row(row, f"transcripts[{i}]") for i, row in enumerate(rows)], settings)
 
 
 def _conversations(rows: list[Row], settings: DataSettings) -> list[Conversation]:
-    kept = list(filter(None, (_conversation(*each) for each in laid_out(rows, settings))))
+    kept = list(filter(None, (_conversation(*each) for each in with_layouts(rows, settings))))
     if dropped := len(rows) - len(kept):
         logger.warning("%d transcripts are marked as not to be learned, and are left out.", dropped)
     return kept
 
 
 def _reply(row: Row, layout: Layout, answer: Any) -> list[Message]:
-    """A worked solution teaches more than the final answer beside it."""
+    """The reply to learn. A worked solution is preferred, as it teaches more than its answer."""
     named = layout.settings.answer_columns
     worked = () if layout.options or named[1:] else named or ("answer", "solution")
     for column in find_columns(row, (*_REPLY_COLUMNS, *worked)):
@@ -99,17 +99,20 @@ def _with_chosen(messages: list[Message], chosen: list[Message]) -> list[Message
 
 
 def _conversation(row: Row, layout: Layout, answer: Any) -> Conversation | None:
-    """None if the row says that it is not to be learned."""
+    """The row as a conversation, or None if the row is marked as not to be learned."""
     prompts = [*find_columns(row, ("messages",)), *layout.prompts]
-    messages, is_plain = replace(layout, prompts=prompts).messages(row), layout.settings.as_written
-    for column in () if is_plain else find_columns(row, ("chosen",)):
+    messages, as_written = (
+        replace(layout, prompts=prompts).messages(row),
+        layout.settings.as_written,
+    )
+    for column in () if as_written else find_columns(row, ("chosen",)):
         messages = _with_chosen(messages, messages_in(row, column, "assistant"))
     is_answered = messages and messages[-1]["role"] == "assistant"
     if is_rejected(row, layout) and (is_answered or not layout.is_labelled):
         return None
     if messages and not is_answered and (reply := _reply(row, layout, answer)):
         messages = _as_context(messages) + reply
-    marked = [m for m in messages if False in (m.get("loss"), m.get("train")) and not is_plain]
+    marked = [m for m in messages if False in (m.get("loss"), m.get("train")) and not as_written]
     for message in marked:
         message["weight"] = 0
     later = messages[opening_length(messages) :]
@@ -131,7 +134,7 @@ def _conversation(row: Row, layout: Layout, answer: Any) -> Conversation | None:
 
 
 def _as_context(messages: list[Message]) -> list[Message]:
-    """Replies inside a prompt are not what is to be learned."""
+    """Mark the replies inside a prompt, so that they are not learned."""
     return [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 

@@ -1,4 +1,4 @@
-"""Rows from a file, by its format."""
+"""Reads the rows of a file. JSON and Parquet are read here, and tables in their own modules."""
 
 import json
 import logging
@@ -39,10 +39,10 @@ _ROW_FIX = 'Write each row as one JSON object, such as {"prompt": "2 + 2?", "ans
 def iter_rows(
     path: Path, *, expected: Collection[str] = (), sheet: SheetChoice | None = None
 ) -> Iterator[Row]:
-    """Every row that is not wholly empty, parsed only as far as the caller goes.
+    """Yield every row that is not empty. The file is parsed only as far as the caller reads.
 
-    `expected` names columns that the file may have. They tell a header from a title above it,
-    and the right sheet from a cover sheet.
+    `expected` names columns that the file may have. They help to tell the header from a title
+    above it, and the right sheet from a cover sheet.
     """
     keys = set(map(name_key, expected))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -94,7 +94,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _rows_in(value: Any, name: str, expected: set[str], is_whole_file: bool) -> list[Any] | None:
-    """Of an array, or of a file such as {"data": [...]}. None if the value is itself a row."""
+    """The rows of an array or of a file like {"data": [...]}. None if `value` is itself a row."""
     if isinstance(value, list):  # `role` and `content` may also be only columns
         return value if not _is_chat(value) or expected & {*map(name_key, value[0])} else None
     lists = [x for x in value.values() if isinstance(x, list)] if isinstance(value, dict) else []
@@ -103,7 +103,7 @@ def _rows_in(value: Any, name: str, expected: set[str], is_whole_file: bool) -> 
         return None
     own = expected & {*map(name_key, value)}
     if own and expected & {*map(name_key, tables[0][0])} - {"text", "label"}:
-        fix = "Remove that to read the rows inside it."
+        fix = "Remove that key to read the rows inside it."
         logger.warning("%s: read as one row, because of its key %r. %s", name, min(own), fix)
     return None if own else tables[0]
 

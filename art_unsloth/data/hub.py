@@ -1,4 +1,4 @@
-"""Rows from a data set on the Hugging Face hub, or from a folder laid out like one."""
+"""Reads the rows of a data set on the Hugging Face hub, or of a folder laid out like one."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from art_unsloth.model_files import NEW_TOKEN, hub_reason, is_token_refused
 
 
 def hub_rows(name: str, settings: DataSettings, split: str, split_key: str) -> Iterator[Row]:
-    """`split_key` is the setting that a message about the split names. Classes get their names."""
+    """`split_key` is the setting to blame for a missing split. Class numbers get their names."""
     try:
         rows = _load(name, settings.subset, split)
         classes = getattr(rows.features.get("label"), "names", None)
@@ -49,7 +49,7 @@ def _explain(
         return InputError(f"{name} has several subsets.", _choose("", said), "data.subset")
     if subset and ("BuilderConfig" in said or "Available configs in the cache" in said):
         return InputError(f"{name} has no subset {subset!r}.", _choose(subset, said), "data.subset")
-    reason = hub_reason(error.__cause__ or error)  # of a broken file, only the cause says what
+    reason = hub_reason(error.__cause__ or error)  # only the cause says how a file is broken
     if "scripts are no longer supported" in said:
         fix = "Name a copy of it that holds Parquet or JSON files, or one downloaded file."
         return InputError(f"{name} is made by a script, and `datasets` no longer runs those.", fix)

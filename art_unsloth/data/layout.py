@@ -1,4 +1,4 @@
-"""Which columns of a row make its prompt and its answer, and reading them as chat messages."""
+"""Finds the columns that make a row's prompt and answer, and reads them as chat messages."""
 
 import json
 import re
@@ -9,14 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.answers import OPTION_COLUMN, Options, options_in
+from art_unsloth.data.answers import OPTION_COLUMN, Choices, options_in
 from art_unsloth.data.rows import Row, check_nesting, is_blank, located, written_list
 from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.types import Message, as_messages, name_key, spelling_of
 
 _PLAIN_PROMPTS = ("prompt", "messages", "question", "problem")
 _PLAIN_ANSWERS = ("answer", "solution")
-_TEXTS = ("text", "sentence", "input")  # a thing to label, and not a request
+_TEXTS = ("text", "sentence", "input")  # these hold a text to label, not a request
 _PROMPTS = (*_PLAIN_PROMPTS, "conversations", "conversation", "instruction", "query", *_TEXTS)
 _ANSWERS = (
     *("final_answer", "answer", "reward_model.ground_truth", "ground_truth", "answerKey"),
@@ -34,7 +34,7 @@ _WRITTEN_MESSAGES = re.compile(
 
 
 def expected_columns(settings: DataSettings) -> list[str]:
-    """They tell a table's header from a title above it."""
+    """The column names to look for, which tell a table's header from a title above it."""
     named = filter(None, _PLACEHOLDER.findall(settings.prompt_template or ""))
     prompts = [settings.prompt_column] if settings.prompt_column else _PROMPTS
     return [*named, *prompts, *(settings.answer_columns or (*_ANSWERS, *LABELS))]
@@ -42,7 +42,7 @@ def expected_columns(settings: DataSettings) -> list[str]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Each part holds the columns that may give it, the likeliest first."""
+    """The role of each column. Each field lists its candidate columns, the likeliest first."""
 
     settings: DataSettings
     prompts: Sequence[str]
@@ -51,7 +51,7 @@ class Layout:
     before: Sequence[str] = ()  # the passage that a question is about
     after: Sequence[str] = ()  # Alpaca's input
     options: Sequence[str] = ()
-    has_flags: bool = False  # KTO's, which say whether a reply is to be learned
+    has_flags: bool = False  # as in KTO's data, a label says whether a reply is to be learned
 
     @classmethod
     def of(cls, row: Row, settings: DataSettings, has_flags: bool = False) -> "Layout":
@@ -98,11 +98,11 @@ class Layout:
         keys = {name_key(x) for name in (*used, *self.options) for x in (name, name.split(".")[0])}
         return [str(column) for column in row.values if name_key(column) not in keys]
 
-    def options_of(self, row: Row) -> Options | None:
-        return Options.read([cell(row.values, name) for name in self.options], row.where)
+    def options_of(self, row: Row) -> Choices | None:
+        return Choices.read([cell(row.values, name) for name in self.options], row.where)
 
     def messages(self, row: Row) -> list[Message]:
-        """With any replies that the row holds."""
+        """The row's prompt as chat messages, including any replies that it holds."""
         options, settings = self.options_of(row), self.settings
         if settings.prompt_template:
             messages = [{"role": "user", "content": self._filled_in(row, options)}]
@@ -124,7 +124,7 @@ class Layout:
         return with_system_prompt(messages, system) if messages else []
 
     def answer(self, row: Row) -> Any:
-        """As the row has it. A list of answer columns gives a mapping."""
+        """The answer as the row has it. Several answer columns give a mapping."""
         if isinstance(self.settings.answer_column, list):
             fields = {name: cell(row.values, name) for name in self.answers}
             return None if all(map(is_blank, fields.values())) else fields
@@ -152,7 +152,7 @@ class Layout:
             "data.prompt_column",
         )
 
-    def _filled_in(self, row: Row, options: Options | None) -> str:
+    def _filled_in(self, row: Row, options: Choices | None) -> str:
         def text(found: re.Match[str]) -> str:
             if not (name := found[1]):
                 return "\n" if found[0] == "\\n" else found[0][0]
@@ -224,7 +224,7 @@ def missing_column(row: Row, wanted: str, key: str) -> InputError:
 
 
 def messages_in(row: Row, column: str, role: str) -> list[Message]:
-    """The cell as chat messages. Plain text, or a reply that is a number, is one from `role`."""
+    """The cell as chat messages. Text, or a reply that is a number, is one message by `role`."""
     value, where = cell(row.values, column), f"{row.where}, column {column!r}"
     if role == "assistant" and isinstance(value, int | float):
         value = str(value)

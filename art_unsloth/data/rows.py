@@ -1,4 +1,4 @@
-"""What every file format is read into: rows of plain values, within limits."""
+"""The rows of plain values that every file format is read into, and the limits on them."""
 
 import ast
 import json
@@ -20,9 +20,9 @@ MAX_NESTING = 100
 class Row:
     values: dict[str, Any]
     where: str  # such as "tasks.csv, line 7"
-    text_only: bool = False  # from a format whose cells can hold a list only as text
-    has_semicolons: bool = False  # as a CSV from a country that writes a decimal comma
-    is_total: bool = False  # a spreadsheet's sum, below the table
+    text_only: bool = False  # its format, such as CSV, can hold a list only as text
+    has_semicolons: bool = False  # its CSV uses semicolons, which hints at decimal commas
+    is_total: bool = False  # it is a spreadsheet's total below the table
 
 
 def is_blank(value: object) -> bool:
@@ -68,7 +68,7 @@ def too_deep(where: str) -> InputError:
 
 
 def json_value(value: Any) -> Any:
-    """The value with whatever JSON cannot hold turned into text. NaN means missing."""
+    """Turn whatever JSON cannot hold into text, and NaN into a missing value."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -94,7 +94,7 @@ def shown(value: object) -> str:
 
 
 def written_list(text: str) -> Any:
-    """A list or a mapping that a cell holds as text, or None. pandas uses Python's notation."""
+    """Parse a list or mapping that is written as JSON or, as pandas does, as Python. Else None."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value if isinstance(value := parse(text.strip()), list | dict) else None

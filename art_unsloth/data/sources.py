@@ -1,4 +1,4 @@
-"""Tasks from a file, a hub data set or Python objects."""
+"""Makes tasks from a file, a hub data set or Python objects."""
 
 import logging
 import os
@@ -39,14 +39,14 @@ def is_file_source(source: str) -> bool:
 
 
 def load_tasks(source: str, settings: DataSettings, *, split: str) -> list[Task]:
-    """Of a file, or of a split of a hub data set or a folder."""
+    """Read the tasks of a file, or of one split of a hub data set or a folder."""
     return _tasks(list(source_rows(source, settings, split)), source, settings)
 
 
 def source_rows(
     source: str, settings: DataSettings, split: str, replies: tuple[str, ...] = ()
 ) -> Iterator[Row]:
-    """A workbook's splits are its sheets. `replies` are columns to look for beside a task's."""
+    """In a workbook, `split` names a sheet. `replies` are more column names to look for."""
     path = Path(source)
     split_key = "data.train_split" if split == settings.train_split else "data.eval_split"
     if os.path.isdir(source) or not (path.is_absolute() or is_file_source(source)):  # noqa: PTH112
@@ -88,7 +88,7 @@ def _python_row(item: object, where: str, settings: DataSettings) -> Row | Task:
 
 
 def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
-    """Rows that have a `completion` beside the task, as rollouts to score."""
+    """Read rows that have a task and a `completion` as rollouts to score."""
     own = settings.model_copy(update={"train_split": "train"})
     rows, completions = list(source_rows(str(path.absolute()), own, "train", ("completion",))), []
     for row in rows:
@@ -105,8 +105,8 @@ def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
     return [Rollout.of(task, reply or "") for task, reply in zip(tasks, completions, strict=True)]
 
 
-def laid_out(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row, Layout, Any]]:
-    """Each row with its layout and its answer, which is read in the light of all the others."""
+def with_layouts(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row, Layout, Any]]:
+    """Yield each row with its layout and its answer, whose meaning can depend on other rows."""
     by_columns = {tuple(row.values): row for row in rows}
     flags = {name_key(row.values[x]) for row in rows for x in find_columns(row, _FLAG_COLUMNS)}
     has_flags = flags <= {*_FALSE, *_TRUE} and not settings.as_written
@@ -139,7 +139,7 @@ def _tasks(rows: Sequence[Row | Task], source: str, settings: DataSettings) -> l
     if not rows:
         fix = "Add at least one task. A table needs a header row above it."
         raise InputError(f"{source} has no rows.", fix)
-    read = laid_out([row for row in rows if isinstance(row, Row)], settings)
+    read = with_layouts([row for row in rows if isinstance(row, Row)], settings)
     return [row if isinstance(row, Task) else _task(*next(read), i) for i, row in enumerate(rows)]
 
 

@@ -1,4 +1,4 @@
-"""Rows from a table of text cells: reads CSV and TSV, finds the header, and names the cells."""
+"""Reads tables of text cells: parses CSV and TSV, finds the header, and names the cells."""
 
 import csv
 import io
@@ -67,7 +67,7 @@ def find_header(top: list[Record], expected: set[str]) -> int:
 
 
 def _heads_a_table(top: list[Record], index: int, expected: set[str]) -> bool:
-    """A lone usual name may also be a cell, such as a kind of sentence called `question`."""
+    """A row with one known name need not be the header: `question` may be a cell's value."""
     header, below = top[index], top[index + 1 :]
     wide = sum(above.filled >= max(header.filled, 2) for above in top[:index])
     recurs = any(row.count_named(expected) and row.keys != header.keys for row in below)
@@ -75,7 +75,7 @@ def _heads_a_table(top: list[Record], index: int, expected: set[str]) -> bool:
 
 
 def grid_rows(records: Iterator[Record], expected: set[str], *, ragged: bool) -> Iterator[Row]:
-    """`ragged` says that a row's width means nothing, as in a spreadsheet.
+    """Turn records into rows. With `ragged`, their width is not checked, as in a spreadsheet.
 
     In delimited text, a row of the wrong width is the only sign of a stray delimiter.
     """
@@ -129,7 +129,7 @@ def _repeats(record: Record, header: set[str], expected: set[str]) -> bool:
 
 
 def _with_footer_marked(rows: list[Row]) -> list[Row]:
-    """A total has only figures beside its label. "Total" may also be a word to translate."""
+    """Mark a last row as a total only if it has just figures, as "Total" may also be a prompt."""
     cells = [[cell for cell in row.values.values() if cell.strip()] for row in rows]
     for place in range(len(rows) - 1, 0, -1):
         label, *others = cells[place]
@@ -190,7 +190,7 @@ def delimited_rows(text: str, name: str, expected: set[str]) -> Iterator[Row]:
 
 
 def _has_literal_quotes(text: str, name: str) -> bool:
-    """Many programs write TSV with no quoting: it fails as quoted text, yet its lines all fit."""
+    """Many programs write TSV without quoting. Its lines then all fit, but its quotes do not."""
     if '"' not in text or len({x.count("\t") for x in text.split("\n") if x.strip()}) > 1:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Rows from one sheet of an Excel workbook. Cells become text, as in a CSV saved from it."""
+"""Reads one sheet of an Excel workbook. Cells become text, as in a CSV saved from it."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # A currency or a unit would keep a cell from comparing as a number.
 _DECORATION = re.compile(r'"[^"]*"|[\\_*].|\[[^]<>=]*\]|[$€£¥ ]')
 _DIGITS = re.compile(r"[#,]*0+(\.[0#]+)?%?")
-# These stand for whatever the computer that shows them is set to.
+# These date formats depend on the computer that shows them, so ISO dates are used instead.
 _SYSTEM_DATES = re.compile(r"General|mm-dd-yy$|m/d/yy h:mm$|\[\$-(F800|x-sysdate)\]")
 
 
@@ -104,7 +104,7 @@ def _records(sheet: Any, path: Path) -> Iterator[Record]:
 
 
 def _cell_text(value: Any, number_format: str) -> str:
-    """A spreadsheet keeps `007`, `1.10` and `50%` as a number and a format; join them."""
+    """A spreadsheet stores `007`, `1.10` and `50%` as a number and a format. Apply the format."""
     from openpyxl.utils.datetime import to_excel
     from rustypyxl import format_value
 

@@ -10,7 +10,7 @@ from art_unsloth.data.conversations import Conversation
 from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.runs.step_log import read_rows
+from art_unsloth.runs.files import read_rows
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.job.context import choose_decoding, evaluation_length
 from art_unsloth.training.job.transcripts import read_conversations

@@ -10,8 +10,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-from art_unsloth.backends.model_info import StartAdapter
-from art_unsloth.backends.model_info import seen_tasks
+from art_unsloth.backends.model_info import StartAdapter, seen_tasks
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.layout import shared_system_prompt
@@ -19,11 +18,10 @@ from art_unsloth.envs.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
 from art_unsloth.preflight.checking import check_job
 from art_unsloth.rewards.building import closing_models
-from art_unsloth.rewards.builtin.correctness import GIVEN_LABEL
+from art_unsloth.rewards.rule_based import GIVEN_LABEL
 from art_unsloth.rewards.scoring import DEAD_SPREAD
-from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.kept_tasks import kept_tasks
-from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.files import Row
+from art_unsloth.runs.folder import RunFolder, kept_tasks
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.evaluation.held_out import (
     evaluate,

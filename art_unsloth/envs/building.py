@@ -1,4 +1,4 @@
-"""From the `env` settings to the environment of a run."""
+"""Builds the environment of a run from the `env` settings."""
 
 import dataclasses
 import functools
@@ -7,12 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from art_unsloth.config.schema import FROM_PYTHON, Config, DataSettings
-from art_unsloth.envs.calculator import calculator
-from art_unsloth.envs.database import open_database
+from art_unsloth.envs.builtin_tools import calculator, python_tool
 from art_unsloth.envs.live import EnvSpec
-from art_unsloth.envs.python import python_tool
-from art_unsloth.envs.tools import Tool, by_name
-from art_unsloth.envs.trl_style import TrlEnv
+from art_unsloth.envs.sql import open_database
+from art_unsloth.envs.tools import Tool, TrlEnv, by_name
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
 from art_unsloth.threads import settle
 from art_unsloth.types import Env
@@ -41,7 +39,7 @@ BUILT_IN_TOOLS: dict[str, Callable[[Config], Function]] = {
 
 
 def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
-    """`use` and each of `tools` is a name or the object itself."""
+    """`use`, and each of `tools`, is either a name or the object itself."""
     settings, problems = config.env, list[Problem]()
     spec, functions = EnvSpec(), []
     with collecting(problems, "env.use"):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
@@ -12,10 +13,10 @@ from pydantic import JsonValue, ValidationError
 from art_unsloth.config.section import Float, Section
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, suggest
-from art_unsloth.games.narration import Narration
+from art_unsloth.games.description import GameDescription
 from art_unsloth.teacher import LLMRewardConfig, LLMRewardWrapper
-from art_unsloth.teacher.teacher import Teacher
-from art_unsloth.types import Env, Message, Reward, Rollout, Step, Task
+from art_unsloth.teacher.shared import Teacher
+from art_unsloth.types import Env, Message, Reward, Rollout, Step, Task, after_thinking
 from art_unsloth.user_code import describe_failure, load_object, split_reference
 
 _DEFAULT_TURNS = 16
@@ -34,46 +35,46 @@ class GymOptions(Section):
 class Game(Env):
     def __init__(self, options: GymOptions, teacher: LLMRewardConfig | None) -> None:
         self.game = _make(options)
-        self._narration = Narration.of(self.game, *_words(options))
-        if not self._narration.actions:
+        self._description = GameDescription.of(self.game, *_words(options))
+        if not self._description.actions:
             cause = f"The actions of {options.id} are {self.game.action_space}, not Discrete."
             raise InputError(cause, "Wrap it in DiscretizeAction, or choose another game.")
         self._has_teacher = teacher is not None
         if teacher:
             self.game = LLMRewardWrapper(self.game, teacher)
-        *others, last = names = self._narration.actions.values()
-        # Small models keep to "one word" three times as often as to "one action".
+        *others, last = names = self._description.actions.values()
+        # Small models obey "one word" three times as often as "one action".
         form = "one word" if all(map(str.isalpha, names)) else "only one of these"
         self._request = f"Answer with {form}: {', '.join(others)}{' or ' * bool(others)}{last}."
         self.invalid_actions, self.shaping = 0, 0.0
 
     def reset(self, task: Task) -> list[Message]:
         observation, _ = self.game.reset(seed=task.seed)
-        state = self._narration.describe(observation)
-        opening = f"{self._narration.goal}\n{state}\n{self._request}"
+        state = self._description.describe(observation)
+        opening = f"{self._description.goal}\n{state}\n{self._request}"
         if task.prompt and task.prompt[-1]["role"] == "user":
             return [*task.prompt[:-1], {"role": "user", "content": f"{task.question}\n\n{opening}"}]
         return [*task.prompt, {"role": "user", "content": opening}]
 
     def step(self, reply: Message) -> Step:
-        action = read_action(reply["content"], self._narration.actions)
+        action = read_action(reply["content"], self._description.actions)
         if action is None:
             self.invalid_actions += 1
             return Step(self._request)
         observation, reward, terminated, truncated, info = self.game.step(action)
         own = info["reward_env"] if self._has_teacher else float(reward)
         self.shaping += float(reward) - own
-        return Step(str(self._narration.describe(observation)), own, bool(terminated or truncated))
+        return Step(
+            str(self._description.describe(observation)), own, bool(terminated or truncated)
+        )
 
     def close(self) -> None:
         self.game.close()
 
 
 def read_action(reply: str, actions: dict[int, str]) -> int | None:
-    """The one action that the reply names, or else numbers. Several are none."""
-    answer = reply.rpartition("</think>")[2].rpartition("<answer>")[2].partition("</answer>")[0]
-    if "<think>" in answer:  # it was cut off while thinking
-        return None
+    """The action that the reply gives by name or else by number. None unless it is just one."""
+    answer = after_thinking(reply).rpartition("<answer>")[2].partition("</answer>")[0]
     *before, answer = re.split(r"\b(?:action|answer)\W*:[\s*]*", answer.casefold())
     answer = answer.partition("\n")[0] if before else answer
     for words in (
@@ -93,9 +94,10 @@ def gym_spec(written: dict[str, Any]) -> EnvSpec:
     teacher = _teacher_config(options)
     weight = 0 - options.invalid_penalty  # a bare minus would make it -0.0
     rewards = [_from_game("invalid_actions", lambda game: game.invalid_actions, weight)]
-    if teacher:  # held for the whole run, or its model would load again for each step
+    if teacher:  # join it for the whole run, or its model would be loaded again in each step
         shaping = _from_game("teacher", lambda game: game.shaping, 1.0)
-        rewards.append(dataclasses.replace(shaping, model=_Held(Teacher.join(teacher))))
+        held = SimpleNamespace(close=functools.cache(Teacher.join(teacher).leave))
+        rewards.append(dataclasses.replace(shaping, model=held))
     make = functools.partial(Game, options, teacher)
     make().close()
     return EnvSpec("gym", make, _DEFAULT_TURNS, is_users=True, has_return=True, rewards=rewards)
@@ -103,11 +105,6 @@ def gym_spec(written: dict[str, Any]) -> EnvSpec:
 
 def make_game(written: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     return _make(_validated(written))
-
-
-class _Held:
-    def __init__(self, teacher: Teacher) -> None:
-        self.close = functools.cache(teacher.leave)
 
 
 def _from_game(name: str, measure: Callable[[Game], float], weight: float) -> Reward:
@@ -147,7 +144,9 @@ def _words(options: GymOptions) -> tuple[Any, Any, Any]:
     reference = split_reference(options.describe or "")
     if options.describe and not reference:
         fix = "Write it as file.py:name."
-        raise InputError("This names no function.", fix, "env.options.describe")
+        raise InputError(
+            "This is not the name of a function in a file.", fix, "env.options.describe"
+        )
     return options.goal, options.action_names, load_object(*reference) if reference else None
 
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from art_unsloth.config.schema import EnvSettings
 from art_unsloth.data.layout import with_known_role
-from art_unsloth.envs.tools import Tool, WrongArgumentsError, as_result, by_name
-from art_unsloth.envs.trl_style import TrlEnv
+from art_unsloth.envs.tools import Tool, TrlEnv, WrongArgumentsError, as_result, by_name
 from art_unsloth.errors import describe, excerpt
 from art_unsloth.threads import Worker
 from art_unsloth.types import (

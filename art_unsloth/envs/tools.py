@@ -1,10 +1,10 @@
-"""Plain Python functions as tools: their schemas, their arguments and their results."""
+"""Python functions as tools, and TRL-style environments, whose methods are their tools."""
 
 import functools
 import inspect
 import json
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,16 @@ import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from art_unsloth.errors import InputError, describe, excerpt
-from art_unsloth.types import ToolSchema
+from art_unsloth.errors import InputError, describe, excerpt, suggest
+from art_unsloth.threads import settle
+from art_unsloth.types import Env, Message, Task, ToolSchema, as_messages, spelling_of
 
 _ARGUMENTS = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+Factory = Callable[[], Any]
 
 
 class WrongArgumentsError(Exception):
-    pass
+    """A call's arguments do not fit the tool's signature."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,7 @@ class Tool:
     @classmethod
     def of(cls, function: Any) -> "Tool":
         if not callable(function) or inspect.isclass(function):
-            raise InputError(
-                f"{excerpt(function)} is not a function.", "Name a function as a tool."
-            )
+            raise InputError(f"{excerpt(function)} is not a function.", "Give a function.")
         # Every episode has its own bound methods, and all share one description.
         is_bound = inspect.ismethod(function)
         return cls(function, *_describe(function.__func__ if is_bound else function, is_bound))
@@ -81,9 +81,8 @@ def as_result(value: Any, limit: int) -> str:
         text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
     except (TypeError, ValueError):
         text = str(value)
-    return (
-        text if len(text) <= limit else f"{text[:limit]} [cut: {len(text) - limit} more characters]"
-    )
+    excess = len(text) - limit
+    return f"{text[:limit]} [cut: {excess} more characters]" if excess > 0 else text
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,18 +109,14 @@ def _describe(function: Any, is_bound: bool) -> tuple[ToolSchema, type[pydantic.
             f"The tool {name!r} cannot be described to a model: {describe(error).splitlines()[0]}",
             "Define it with def, and hint its arguments with types that JSON can hold.",
         ) from error
-    kept = {
-        key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
-    }
+    kept = {k: schema[k] for k in ("type", "properties", "required", "$defs") if k in schema}
     description = (docstring.description or "").strip()
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": kept},
-    }, model
+    described = {"name": name, "description": description, "parameters": kept}
+    return {"type": "function", "function": described}, model
 
 
 def _field(parameter: inspect.Parameter, note: str | None) -> Any:
-    """Under an alias, because pydantic keeps names such as `schema` for itself."""
+    """Each field has an alias, because pydantic reserves names such as `schema`."""
     hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
     options: dict[str, Any] = {"alias": parameter.name} | ({"description": note} if note else {})
     if isinstance(parameter.default, FieldInfo):
@@ -133,7 +128,7 @@ def _field(parameter: inspect.Parameter, note: str | None) -> Any:
 
 
 def _without_titles(schema: Any) -> Any:
-    """They repeat the names, and cost tokens in every prompt."""
+    """Titles only repeat the names, and would cost tokens in every prompt."""
     if isinstance(schema, list):
         return [_without_titles(item) for item in schema]
     if not isinstance(schema, dict):
@@ -143,3 +138,56 @@ def _without_titles(schema: Any) -> Any:
         for key, value in schema.items()
         if not (key == "title" and isinstance(value, str))
     }
+
+
+class TrlEnv(Env):
+    """Adapts a class written for TRL's `environment_factory`, whose public methods are tools.
+
+    If there are several factories, each task's `environment` column picks one.
+    """
+
+    def __init__(self, factory: Factory | Mapping[str, Factory]) -> None:
+        self._factory = factory
+        self.instance: Any = None
+
+    def reset(self, task: Task) -> list[Message]:
+        row = {"answer": task.answer, **task.info, "prompt": task.prompt}
+        factory = self._factory
+        if isinstance(factory, Mapping):
+            column = spelling_of("environment", row) or "environment"
+            if (name := row.pop(column, None)) not in factory:
+                cause = f"its `environment` column holds {name!r}."
+                raise InputError(cause, suggest(str(name), factory))
+            factory = factory[name]
+        self.instance = factory()
+        observation = settle(self.instance.reset(**_accepted(self.instance.reset, row)))
+        methods = inspect.getmembers(type(self.instance), inspect.isfunction)
+        self.tools = [
+            getattr(self.instance, name) for name, each in methods if _is_tool(name, each)
+        ]
+        *earlier, last = task.prompt or [{"role": "user", "content": ""}]
+        (added,) = as_messages({"role": "user", "content": observation or ""})  # text, or its parts
+        return [*earlier, {**last, "content": last["content"] + added["content"]}]
+
+    def get_reward(self) -> Any:
+        return self.instance.get_reward() if hasattr(self.instance, "get_reward") else None
+
+    def close(self) -> Any:
+        close = getattr(self.instance, "close", None)
+        return close() if close and not inspect.signature(close).parameters else None
+
+
+def _is_tool(name: str, method: Any) -> bool:
+    if name == "close":  # TRL requires a docstring, so a close() without one is not a tool
+        return bool(method.__doc__)
+    return not name.startswith("_") and name not in ("reset", "get_reward")
+
+
+def _accepted(reset: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(reset).parameters
+    named = {name: row[column] for name in parameters if (column := spelling_of(name, row))}
+    if "task" not in named and (task := parameters.get("task")) and task.default is task.empty:
+        raise InputError("reset() takes a task, but this is not an au.Env.", "Subclass au.Env.")
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return row | named
+    return named

@@ -10,7 +10,7 @@ GOAL = "Walk from P to G on this map. Do not step on a hole, H."
 
 
 class RandomFrozenLake(FrozenLakeEnv):
-    """On one fixed map, every held-out game would be the game that was trained on."""
+    """Draws a map for each seed. With one fixed map, held-out games would be the training game."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class RandomFrozenLake(FrozenLakeEnv):
 
 
 def describe(lake: FrozenLakeEnv, position: int) -> str:
-    """Gymnasium's own text shows the player by colour alone."""
+    """The map as text. Gymnasium's own text is no use, as it marks the player only by colour."""
     cells = list(np.asarray(lake.desc).tobytes().decode().replace("S", ".").replace("F", "."))
     cells[position] = "P"
     return "\n".join("".join(cells[i : i + lake.ncol]) for i in range(0, len(cells), lake.ncol))

@@ -11,10 +11,10 @@ from art_unsloth.config import Config
 from art_unsloth.data.sources import is_file_source
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.errors import InputError, Problem, excerpt, suggest
-from art_unsloth.preflight.audit.references import grading_reward, unpaid_references
 from art_unsloth.preflight.memory.fit import is_planned_unseen, plan_run
+from art_unsloth.preflight.reward_audit import grading_reward, unpaid_references
 from art_unsloth.rewards.answers.words import label_key
-from art_unsloth.rewards.references import reference_answer
+from art_unsloth.rewards.forms import reference_answer
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.context import context_limit, evaluation_length
 from art_unsloth.training.job.inputs import Inputs

@@ -1,4 +1,4 @@
-"""From the `rewards` setting to the Rewards of a run."""
+"""Builds the Rewards of a run from the `rewards` setting."""
 
 import dataclasses
 import functools
@@ -18,16 +18,11 @@ from art_unsloth.config.schema import (
     SandboxSettings,
 )
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
-from art_unsloth.rewards.builtin.classifier import reward_model
-from art_unsloth.rewards.builtin.code import code
-from art_unsloth.rewards.builtin.correctness import correctness
-from art_unsloth.rewards.builtin.formatting import formatting
-from art_unsloth.rewards.builtin.judges import group_judge, rubric
-from art_unsloth.rewards.builtin.length import length
-from art_unsloth.rewards.builtin.qualities import helpfulness, safety
-from art_unsloth.rewards.builtin.tool_usage import tool_usage
+from art_unsloth.rewards.formatting import formatting
 from art_unsloth.rewards.functions import from_trl_function, reward
-from art_unsloth.rewards.judges.judge import Judge
+from art_unsloth.rewards.judge import Judge
+from art_unsloth.rewards.model_based import group_judge, helpfulness, reward_model, rubric, safety
+from art_unsloth.rewards.rule_based import code, correctness, length, tool_usage
 from art_unsloth.types import Reward, Rollout, Task
 from art_unsloth.user_code import load_object, split_reference
 
@@ -67,16 +62,16 @@ def build_rewards(
     sandbox: SandboxSettings | None = None,
     max_judge_failures: int = 0,
 ) -> list[Reward]:
-    """`tasks` is None if they could not be read; what depends on them is then not checked.
+    """`tasks` is None if they could not be read, and the checks that need them are then skipped.
 
-    `own` are a built-in task's rewards, which come before the general ones of the same name.
+    `own` are a built-in task's rewards. They override the general ones of the same name.
     """
     if not isinstance(sources, list | tuple) or not sources:
         cause = f"{excerpt(sources)} is not a list of rewards."
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
     get_judge = functools.cache(lambda: Judge.of(judge or JudgeSettings(), max_judge_failures))
-    # What a built-in reward gets by naming it as a parameter. These are not the user's options.
+    # A built-in reward gets one of these by naming it as a parameter. Users cannot set them.
     supplied = {"get_judge": get_judge, "sandbox": sandbox or SandboxSettings(), "tasks": tasks}
     rewards: list[Reward] = []
     problems: list[Problem] = []
@@ -91,7 +86,7 @@ def build_rewards(
 
 @contextmanager
 def closing_models(rewards: Sequence[Reward]) -> Iterator[None]:
-    """Judges and classifiers that run here hold a process."""
+    """End the processes of local judges and classifiers when the block ends."""
     try:
         yield
     finally:

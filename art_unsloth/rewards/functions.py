@@ -69,7 +69,7 @@ def from_trl_function(
 ) -> Reward:
     """Call `function` as TRL would, but with only the arguments that it takes.
 
-    `columns` is None if the tasks could not be read, and is then not checked.
+    `columns` is None if the tasks could not be read. Its arguments are then not checked.
     """
     name = _name_of(function)
     parameters = inspect.signature(function).parameters.values()
@@ -98,7 +98,7 @@ def from_trl_function(
 
 
 def _column_arguments(named: Collection[str], columns: Collection[str]) -> dict[str, str]:
-    """Each argument's column. It comes as written, in lower case, and as a parameter spells it."""
+    """Map argument names to columns: as written, in lower case, and as a parameter spells it."""
     lowered = {name_key(column): column for column in columns}
     asked = {name: lowered[name_key(name)] for name in named if name_key(name) in lowered}
     return {**lowered, **asked, **{column: column for column in columns}}
@@ -130,7 +130,7 @@ def _cell(rollout: Rollout, column: str) -> Any:
 
 
 def _copied(cell: Any) -> Any:
-    """TRL reads each row afresh, so functions written for it use up their lists freely."""
+    """TRL reads each row afresh, so a function written for it may change the lists it gets."""
     if type(cell) is list:
         return [_copied(item) for item in cell]
     return {key: _copied(item) for key, item in cell.items()} if type(cell) is dict else cell

@@ -1,28 +1,32 @@
-"""Between chat messages and token ids, by the model's own template."""
+"""Converts between chat messages and token ids, with the model's own chat template."""
 
+import json
 import re
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, ClassVar
 
 import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from art_unsloth.errors import InputError, describe
 from art_unsloth.model_files import find_model_file, pretrained, read_model_json
-from art_unsloth.rollout.template import compile_template
 from art_unsloth.rollout.tool_calls import BARE, CLOSE, OPEN, TAGGED, CallFormat, without_tool_roles
 from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript, opening_length
 
-# Text that no message holds: one stands in for a reply, one splits special tokens in messages.
+# Random text that no message contains. The first is a placeholder for a reply. The second is put
+# inside any special token that a message spells out, so that it is encoded as ordinary text.
 _REPLY = f"reply{secrets.token_hex(8)}"
 _SPLIT = f"split{secrets.token_hex(8)}"
-_ASKING = {"role": "user", "content": "?"}
+_QUESTION = {"role": "user", "content": "?"}
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 class ChatFormat:
-    """Special tokens come from the template alone; written in a message, they stay text."""
+    """Only the template can produce special tokens. One that is written in a message stays text."""
 
     def __init__(
         self,
@@ -33,7 +37,7 @@ class ChatFormat:
     ) -> None:
         self.template = template
         self._named_tokens = named_tokens  # bos_token, eos_token and so on
-        self._render_template = compile_template(template)
+        self._render_template = _compile_template(template)
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
@@ -42,9 +46,9 @@ class ChatFormat:
         self._special = re.compile(f"({either})")
         self._special_start = re.compile(f"(?={either}).")
 
-        # Some tokenizers make the call tags special; a reply has to keep them all the same.
+        # Some tokenizers make the call tags special; a reply must still show them.
         self._hidden_ids = {i for t, i in self.special_ids.items() if t not in (OPEN, CLOSE)}
-        self._has_system_role = self._accepts([{"role": "system", "content": "?"}, _ASKING])
+        self._has_system_role = self._accepts([{"role": "system", "content": "?"}, _QUESTION])
         self._native_calls = self._find_native_calls()
         self.calls = self._native_calls or TAGGED
 
@@ -90,19 +94,19 @@ class ChatFormat:
     def prompt_ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> list[int]:
-        """The conversation so far, up to where the model starts to write."""
+        """The tokens of the conversation so far, up to where the model starts to write."""
         return self._encode(self._render(messages, True, tools))
 
     def observation_ids(self, observation: Sequence[Message], last_id: int | None) -> list[int]:
-        """What the template puts between a reply that ended on `last_id` and the next one."""
+        """The tokens between a reply that ended with `last_id` and the start of the next reply."""
         ids = self._encode(self._text_after_reply(observation, add_generation_prompt=True))
         if last_id in self.stop_ids and self.end_of_turn in ids:
             return ids[ids.index(self.end_of_turn) + 1 :]  # the model has ended its turn itself
         return ids
 
     def call_opening_ids(self, name: str | None, argument: str | None) -> list[int]:
-        """The start of a reply that calls a tool, up to the first thing that is left open."""
-        arguments = self._as_text({argument: 0}) if argument else {}
+        """The start of a tool call, up to the first part that the model is free to choose."""
+        arguments = self._escaped({argument: 0}) if argument else {}
         written = self.calls.write(ToolCall(name or _REPLY, arguments))
         # Cut where tokenizers split anyway: they join a space to what follows it.
         return self._encode(written[: written.rindex(" " if name else _REPLY)])
@@ -117,7 +121,7 @@ class ChatFormat:
     def transcript(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> Transcript:
-        """A written conversation as the episode loop would hold it, had the model sampled it."""
+        """Tokenize a written conversation just as if the model had sampled its replies."""
         first = opening_length(messages)
         last = max(i for i, message in enumerate(messages) if message["role"] == "assistant")
         transcript = Transcript(self.prompt_ids(messages[:first], tools))
@@ -138,20 +142,20 @@ class ChatFormat:
 
     def _reply_ids(self, reply: Message) -> list[int]:
         calls = [call.as_dict() for call in ToolCall.all_in(reply)]
-        return self._encode(self.calls.text_of(self._as_text({**reply, "tool_calls": calls})))
+        return self._encode(self.calls.text_of(self._escaped({**reply, "tool_calls": calls})))
 
     def _find_native_calls(self) -> CallFormat | None:
-        """By what the template does and not by its text, so that an edited one is still known."""
+        """Find the template's tool-call format by running it, which also works if it was edited."""
         call = ToolCall(_REPLY, {"text": "?"})
         parameters = {"type": "object", "properties": {"text": {"type": "string"}}}
         function = {"name": _REPLY, "description": "?", "parameters": parameters}
         tools = [{"type": "function", "function": function}]
         calling = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
-        answered = [_ASKING, {"role": "assistant", "content": "?"}, call.answered(_SPLIT)]
+        answered = [_QUESTION, {"role": "assistant", "content": "?"}, call.answered(_SPLIT)]
         try:
-            listed = _REPLY in self._fill([_ASKING], True, tools)
-            shows_results = _SPLIT in self._fill(answered, True)
-            written = self._fill([_ASKING, calling], False)
+            listed = _REPLY in self._apply_template([_QUESTION], True, tools)
+            shows_results = _SPLIT in self._apply_template(answered, True)
+            written = self._apply_template([_QUESTION, calling], False)
         except InputError:
             return None
         formats = (TAGGED, BARE) if listed and shows_results else ()
@@ -159,14 +163,14 @@ class ChatFormat:
 
     def _accepts(self, messages: list[Message]) -> bool:
         try:
-            self._fill(messages, True)
+            self._apply_template(messages, True)
         except InputError:
             return False
         return True
 
     def _text_after_reply(self, following: Sequence[Message], add_generation_prompt: bool) -> str:
-        # A made-up exchange, because templates rewrite real replies: they trim and drop parts.
-        exchange = [_ASKING, {"role": "assistant", "content": _REPLY}]
+        # Use a made-up exchange, because templates trim real replies and drop parts of them.
+        exchange = [_QUESTION, {"role": "assistant", "content": _REPLY}]
         text = self._render([*exchange, *following], add_generation_prompt)
         if _REPLY not in text:
             cause = "The model's chat template leaves out the assistant's earlier replies."
@@ -193,15 +197,15 @@ class ChatFormat:
     ) -> str:
         if self._native_calls is None:
             plain = without_tool_roles(messages, tools, self._has_system_role)
-            return self._fill(plain, add_generation_prompt)
+            return self._apply_template(plain, add_generation_prompt)
         # Calls are written out here, because Llama's template refuses two in one reply.
         written = [
             {"role": m["role"], "content": self.calls.text_of(m)} if "tool_calls" in m else m
             for m in messages
         ]
-        return self._fill(written, add_generation_prompt, tools)
+        return self._apply_template(written, add_generation_prompt, tools)
 
-    def _fill(
+    def _apply_template(
         self,
         messages: Sequence[Message],
         add_generation_prompt: bool,
@@ -209,9 +213,9 @@ class ChatFormat:
     ) -> str:
         try:
             return self._render_template(
-                messages=self._as_text(list(messages)),
+                messages=self._escaped(list(messages)),
                 add_generation_prompt=add_generation_prompt,
-                tools=self._as_text(list(tools)) or None,
+                tools=self._escaped(list(tools)) or None,
                 **self._named_tokens,
             )
         except (jinja2.TemplateError, TypeError) as error:
@@ -221,14 +225,14 @@ class ChatFormat:
                 "Give the messages the roles and the order that the model expects.",
             ) from error
 
-    def _as_text(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         """Split each special token, so that `_encode` can tell it from the template's own."""
         if isinstance(value, str):
             return self._special_start.sub(rf"\g<0>{_SPLIT}", _SURROGATES.sub("\ufffd", value))
         if isinstance(value, dict):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._as_text(item) for item in value]
+            return [self._escaped(item) for item in value]
         return value
 
     def _encode(self, text: str) -> list[int]:
@@ -241,29 +245,53 @@ class ChatFormat:
             if part in self.special_ids:
                 ids.append(self.special_ids[part])
             else:
-                ids += self._tokenizer.encode(
-                    part.replace(_SPLIT, ""), add_special_tokens=False
-                ).ids
+                plain = part.replace(_SPLIT, "")
+                ids += self._tokenizer.encode(plain, add_special_tokens=False).ids
         return ids
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    """Without the truncation and padding that its file may have been saved with."""
-    tokenizer = _read_tokenizer(model)
+    """Load it without the truncation and padding that its file may have been saved with."""
+    file = find_model_file(model, "tokenizer.json")
+    try:
+        if file:
+            tokenizer = Tokenizer.from_file(str(file))
+        else:
+            from transformers import AutoTokenizer  # slow, but it converts older formats
+
+            tokenizer = AutoTokenizer.from_pretrained(**pretrained(model)).backend_tokenizer
+    except Exception as error:  # `tokenizers` raises the base class
+        cause = f"The tokenizer of {model} cannot be read: {describe(error)}"
+        raise InputError(cause, "Download or save the model again.", "model.name") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def _read_tokenizer(model: str) -> Tokenizer:
-    try:
-        if file := find_model_file(model, "tokenizer.json"):
-            return Tokenizer.from_file(str(file))
-        from transformers import AutoTokenizer  # slow, but it converts older formats
+class _GenerationBlocks(Extension):
+    """`{% generation %}` only marks the assistant's text, so its body is rendered as it is."""
 
-        return AutoTokenizer.from_pretrained(**pretrained(model)).backend_tokenizer
-    except InputError:
-        raise
-    except Exception as error:  # `tokenizers` raises the base class
-        cause = f"The tokenizer of {model} cannot be read: {describe(error)}"
-        raise InputError(cause, "Download or save the model again.", "model.name") from error
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _compile_template(source: str) -> Callable[..., str]:
+    """It renders as in Transformers, without the seconds that importing Transformers takes."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
+    )
+    environment.filters["tojson"] = _to_json
+    # One date for the whole process: a prompt must not change at midnight.
+    environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+    return environment.from_string(source).render
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)

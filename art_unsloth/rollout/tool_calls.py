@@ -1,8 +1,9 @@
-"""Tool calls as models write them: reading them from a reply, and writing them into one."""
+"""Reads tool calls from a model's reply, and writes them in the format that the model knows."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,12 @@ _BARE_START = re.compile(
     r"""\{\s*(?:["']type["']\s*:\s*["']function["']\s*,\s*)?["']name["']\s*:\s*["'][^"'\n]*["']"""
     r"""\s*,\s*["'](?:parameters|arguments)["']"""
 )
-_SPACE = re.compile(r"\s*")
+_NEXT_TOKEN = re.compile(r"\S|\Z")
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    # From a reply, and the names of the tools if known, to the text around the calls and the calls.
+    # Takes a reply and, if known, the tools' names. Returns the surrounding text and the calls.
     read: Callable[..., tuple[str, list[ToolCall]]]
     write: Callable[[ToolCall], str]
     separator: str
@@ -66,39 +67,33 @@ def _read_bare(text: str, tools: Collection[str] = ()) -> tuple[str, list[ToolCa
 
 
 def _decode(text: str, start: int, key: str) -> tuple[ToolCall, int]:
-    shape = f'a call is JSON of the form {{"name": "...", "{key}": {{...}}}}'
-    try:
+    with suppress(ValueError, RecursionError):
         # Not strict: models write real line breaks inside code and queries.
         value, end = json.JSONDecoder(strict=False).raw_decode(text, _after_space(text, start))
-        if not isinstance(value, dict) or not (
-            isinstance(name := value.get("name"), str) and name.strip()
-        ):
-            return ToolCall(fault=shape), start
-        arguments = value.get("arguments", value.get("parameters"))
+        fields = value if isinstance(value, dict) else {}
+        name, arguments = fields.get("name"), fields.get("arguments", fields.get("parameters"))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return ToolCall(fault=shape), start
-    if not isinstance(arguments, dict | None) or _is_too_deep(arguments):
-        return ToolCall(fault=shape), start
-    return ToolCall(value["name"], arguments or {}), end
+        has_arguments = isinstance(arguments, dict | None) and not _is_too_deep(arguments)
+        if isinstance(name, str) and name.strip() and has_arguments:
+            return ToolCall(name, arguments or {}), end
+    return ToolCall(fault=f'a call is JSON of the form {{"name": "...", "{key}": {{...}}}}'), start
 
 
 def _is_too_deep(value: Any, room: int = 32) -> bool:
-    """Whatever copies or logs the call later would run out of stack."""
+    """Such a call would overflow the stack of the code that later copies or logs it."""
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return room == 0 or any(_is_too_deep(item, room - 1) for item in inner)
 
 
 def _after_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
+    return next(_NEXT_TOKEN.finditer(text, position)).start()
 
 
 def _as_json(call: ToolCall, key: str) -> str:
     return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
 
 
-# Qwen2.5's, and Llama 3.1's.
+# Qwen2.5 puts each call between tags. Llama 3.1 writes bare JSON.
 TAGGED = CallFormat(
     _read_tagged, lambda call: f"{OPEN}\n{_as_json(call, 'arguments')}\n{CLOSE}", "\n", OPEN
 )
@@ -106,7 +101,7 @@ BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ", "
 
 
 def with_calls_read(messages: Sequence[Message]) -> list[Message]:
-    """Written replies, with the calls in their text taken out as the episode loop would."""
+    """Move the tool calls in written replies from their text to `tool_calls`, as in an episode."""
     read: list[Message] = []
     for message in messages:
         text = message["content"] if message["role"] == "assistant" else ""
@@ -123,7 +118,7 @@ def with_calls_read(messages: Sequence[Message]) -> list[Message]:
 def without_tool_roles(
     messages: Sequence[Message], tools: Sequence[ToolSchema], system_role: bool
 ) -> list[Message]:
-    """The plain format, for a template that knows no tools: all of it is ordinary messages."""
+    """For a template without tool support, write tools, calls and results as ordinary messages."""
     plain: list[Message] = []
     for previous, message in zip([{"role": None}, *messages], messages, strict=False):
         if message["role"] == "tool":

@@ -1,1 +1,1 @@
-"""What a run leaves behind: its folder and its W&B log."""
+"""What a run leaves behind: its folder and its log in Weights & Biases."""

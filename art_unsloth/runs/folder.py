@@ -1,4 +1,4 @@
-"""The run folder. Nothing in it holds the folder's own path, so it can be moved."""
+"""The folder that holds everything about a run. It never stores its own path, so it can move."""
 
 import itertools
 import json
@@ -13,21 +13,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from art_unsloth.config import Config, load_config
-from art_unsloth.config.files import read_preset, to_yaml
-from art_unsloth.config.loading import Source
+from art_unsloth.config.loading import Source, read_preset
 from art_unsloth.config.schema import ModelSettings
+from art_unsloth.config.yaml_text import to_yaml
 from art_unsloth.errors import InputError
 from art_unsloth.runs import files
-from art_unsloth.runs.checksums import is_whole, write_manifest
-from art_unsloth.runs.moving import copy_code, moved_files, record_paths, with_new_paths
-from art_unsloth.runs.step_log import Row, drop_late_rows
-from art_unsloth.types import Kind, Rollout
+from art_unsloth.runs.files import Row
+from art_unsloth.runs.relocation import copy_code, moved_files, record_paths, with_new_paths
+from art_unsloth.types import Kind, Rollout, Task
 
 FORMAT_VERSION = 2
 PROBLEM_RESULT = "result.json"
 BEST = "best"
 SELECTION = "selection.json"  # in the best adapter's folder
-ADAPTER_STEP = "step.json"  # in the final one's, so that one rename replaces both
+ADAPTER_STEP = "step.json"  # in the final adapter's folder, so that one rename replaces both
 SEEN_TASKS = "seen_tasks.txt"
 _LOCK = ".lock"
 
@@ -54,7 +53,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, path: Path | None, name: str) -> "RunFolder":
-        """A place for a new run. Nothing is written yet."""
+        """Choose the folder for a new run. Nothing is written yet."""
         stem = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
         folder = cls(path or next(each for each in _numbered(stem) if not each.exists()))
         folder._has_default_name = path is None
@@ -72,19 +71,19 @@ class RunFolder:
             fix = "Name the folder that holds run.json and config.yaml."
             raise InputError(f"{path} is not a run folder.", fix)
         if not folder.config.exists() or any(map(files.is_set_aside, folder._replaceable)):
-            with suppress(InputError, OSError), folder.locked():  # a live run sees to it itself
+            with suppress(InputError, OSError), folder.locked():  # a live run recovers by itself
                 folder._recover()
         return folder
 
     def claimed(self) -> "RunFolder":
-        """Runs that start in the same second have the same default name, so the later moves on."""
+        """Runs that start in the same second get the same default name, so number the later one."""
         for path in _numbered(self.path) if self._has_default_name else ():
             try:
                 path.mkdir(parents=True)
                 return RunFolder(path)
             except OSError:
                 if not path.exists():
-                    break  # `locked` says why
+                    break  # `locked` will explain why it cannot be made
         return self
 
     def require_unused(self) -> None:
@@ -99,7 +98,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, however it dies."""
+        """The operating system releases the lock when this process dies, even by kill -9."""
         lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -123,29 +122,24 @@ class RunFolder:
         if not (isinstance(info, dict) and isinstance(info.get("format_version", 0), int)):
             raise InputError(f"{self._info} is damaged: it is not a run's record.", "Restore it.")
         if (found := info.get("format_version", 0)) > FORMAT_VERSION:
-            cause = (
-                f"{self.path} has format {found}, and this release reads up to {FORMAT_VERSION}."
-            )
+            cause = f"{self.path} has format {found}; this release reads up to {FORMAT_VERSION}."
             raise InputError(cause, "Upgrade art-unsloth.")
         return info
 
     def settings(self) -> Config:
-        """Those that the run last started with, whatever has been done to config.yaml since."""
+        """The settings that the run last started with, even if config.yaml has been edited."""
         recorded = self.info().get("settings")
         if not recorded:
             return load_config(self.config)
-        return Config.model_validate(with_new_paths(recorded, self._moved_files()))
+        return Config.model_validate(with_new_paths(recorded, moved_files(self.info(), self.path)))
 
     def config_source(self) -> Source:
-        """config.yaml, as it has to read now that the files it names may have moved with it."""
-        moved = self._moved_files()
+        """config.yaml, with new paths for any files that have moved along with the run."""
+        moved = moved_files(self.info(), self.path)
         return with_new_paths(read_preset(self.config), moved) if moved else self.config
 
-    def _moved_files(self) -> dict[str, str]:
-        return moved_files(self.info(), self.path)
-
     def begin(self, settings: Config, **fields: Any) -> None:
-        """One write makes it a run: config.yaml can be made again from run.json."""
+        """Writing run.json is what makes this a run. config.yaml can be rebuilt from it."""
         values = settings.model_dump(mode="json")
         fields |= {"format_version": FORMAT_VERSION, "split_version": self.split_version}
         self.record(**fields, settings=values, **record_paths(values, self.path))
@@ -153,7 +147,7 @@ class RunFolder:
         copy_code(values, self.path, refresh=True)
 
     def copy_late_imports(self) -> None:
-        """A reward may import a module only once it is called."""
+        """Copy the modules that a reward did not import until it was called."""
         copy_code(self.info()["settings"], self.path, refresh=False)
 
     @property
@@ -164,13 +158,9 @@ class RunFolder:
 
     @property
     def reads_as_written(self) -> bool:
-        """A run from before layouts were recognised keeps the prompts that it began with."""
-        return (
-            self.info()
-            .get("settings", {})
-            .get("data", {"as_written": False})
-            .get("as_written", True)
-        )
+        """A run from before `data.as_written` existed keeps the prompts that it began with."""
+        data = self.info().get("settings", {}).get("data")
+        return data is not None and data.get("as_written", True)
 
     def revision_for(self, model: ModelSettings) -> str | None:
         """The hub commit that the run loaded, unless `model` has been changed to name another."""
@@ -211,7 +201,7 @@ class RunFolder:
         return json.loads(self.evaluation(step).read_bytes())
 
     def keep_evaluation(self, name: str, content: Any) -> Path:
-        """Beside those of the steps, under a name that no earlier one has."""
+        """Store an extra evaluation next to those of the steps, under an unused name."""
         stem = self.evaluations / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         names = (path.with_name(f"{path.name}.json") for path in _numbered(stem))
         self.evaluations.mkdir(exist_ok=True)
@@ -219,7 +209,7 @@ class RunFolder:
         return file
 
     def is_outdated(self, step: int) -> bool:
-        """Whether the scoring changed after its evaluation. The first is then made again."""
+        """Whether the scoring changed after this step was evaluated. Step 0 is redone instead."""
         return 0 < step <= self.info().get("rescored_after", 0)
 
     @contextmanager
@@ -228,10 +218,10 @@ class RunFolder:
             files.sync(log)  # or a power cut could leave a checkpoint ahead of its rows
         with files.whole_folder(self.checkpoint(step)) as partial:
             yield partial
-            write_manifest(partial)
+            files.write_manifest(partial)
 
     def prune_checkpoints(self, keep: int) -> None:
-        """Only whole ones count towards `keep`, and only a whole one replaces other weights."""
+        """Keep the newest `keep` undamaged checkpoints, and remove only weights they supersede."""
         kept = self.checkpoint_steps()[-keep:]
         newest = max(kept, default=0)
         for step in _numbers(self.checkpoints, "checkpoint-"):
@@ -245,9 +235,9 @@ class RunFolder:
         return self.checkpoints / f"checkpoint-{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Of the whole ones."""
+        """The steps that have a complete and undamaged checkpoint."""
         steps = _numbers(self.checkpoints, "checkpoint-")
-        return [step for step in steps if is_whole(self.checkpoint(step))]
+        return [step for step in steps if files.is_whole(self.checkpoint(step))]
 
     def saved_adapters(self) -> list[Path]:
         """Every checkpoint, whole or not, and the best adapter. The newest comes first."""
@@ -271,27 +261,22 @@ class RunFolder:
         return self.selection().get("step", 0)
 
     def problem_results(self) -> list[Row]:
-        """Of the problems that `adapt` has finished, in their order."""
+        """The results of the problems that `adapt` has finished, in their order."""
         found = self.problems.glob(f"[0-9]*/{PROBLEM_RESULT}")
         ordered = sorted(found, key=lambda file: int(file.parent.name.partition("-")[0]))
         return [json.loads(file.read_bytes()) for file in ordered]
 
     def saved_step(self) -> int:
-        """The step that a resume goes on after."""
+        """The last step whose work is saved. A resume continues after it."""
         if self.kind == "adapt":
             return sum(result["steps"] for result in self.problem_results())
         return self.last_checkpoint_step()
 
     def rewind(self, step: int) -> None:
-        """Take out what came after `step`, as it is about to happen again."""
+        """Remove what came after `step`, because a resume is about to repeat it."""
         self._recover()
-        for folder in (
-            self.path,
-            self.checkpoints,
-            self.evaluations,
-            self.problems,
-            self.set_aside,
-        ):
+        inner = (self.checkpoints, self.evaluations, self.problems, self.set_aside)
+        for folder in (self.path, *inner):
             files.remove_leftovers(folder)
         for later in _numbers(self.checkpoints, "checkpoint-"):
             if later > step:
@@ -302,12 +287,12 @@ class RunFolder:
         if self.best_step() > step:
             self._set_aside(self.best, self.best_step())
         last = (step, self.kind == "adapt" or self.evaluation(step).exists())
-        drop_late_rows(self.metrics, lambda row: (row["step"], is_evaluation(row)) > last)
+        files.drop_late_rows(self.metrics, lambda row: (row["step"], is_evaluation(row)) > last)
         for log in (self.rollouts, self.alarms):
-            drop_late_rows(log, lambda row: row["step"] > step)
+            files.drop_late_rows(log, lambda row: row["step"] > step)
 
     def _set_aside(self, weights: Path, step: int) -> None:
-        """They stay until a whole checkpoint has reached their step again."""
+        """Keep the weights until an undamaged checkpoint has reached their step again."""
         self.set_aside.mkdir(exist_ok=True)
         names = _numbered(self.set_aside / f"step-{step}")
         weights.rename(next(each for each in names if not each.exists()))
@@ -354,3 +339,27 @@ def _numbered(stem: Path) -> Iterator[Path]:
 def _numbers(folder: Path, prefix: str) -> list[int]:
     matches = (re.fullmatch(rf"{prefix}(\d+)(\.json)?", path.name) for path in folder.glob("*"))
     return sorted(int(match[1]) for match in matches if match)
+
+
+def task_row(task: Task) -> dict[str, Any]:
+    """The task as JSON, from which `Task(**row)` rebuilds it."""
+    row = {"prompt": task.prompt, "answer": task.answer, "info": dict(task.info), "seed": task.seed}
+    optional = {"source": task.source, "labels": [*task.labels], "instruction": task.instruction}
+    return row | {key: value for key, value in optional.items() if value}
+
+
+def keep_tasks(path: Path, tasks: Sequence[Task]) -> None:
+    """Store a run's evaluation tasks, unless JSON would change them and so their scores."""
+    rows = [task_row(task) for task in tasks]
+    lines = [json.dumps(row, default=str, skipkeys=True) for row in rows]
+    if rows and repr(list(map(json.loads, lines))) == repr(rows):
+        files.write_text(path, "".join(f"{line}\n" for line in lines))
+
+
+def kept_tasks(path: Path) -> list[Task]:
+    try:
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [Task(**json.loads(line)) for line in lines]
+    except (ValueError, TypeError) as error:
+        fix = "Restore it, or give other tasks with --eval-file."
+        raise InputError(f"{path} is damaged: {error}.", fix) from error

@@ -1,4 +1,4 @@
-"""One adapter of a run, for the commands that use it."""
+"""One trained adapter of a run, as `eval`, `export` and `serve` choose it."""
 
 import json
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ from typing import Any
 
 from art_unsloth.config import Config, load_config
 from art_unsloth.errors import InputError
-from art_unsloth.runs.checksums import checksum
+from art_unsloth.runs.files import checksum
 from art_unsloth.runs.folder import BEST, RunFolder
 
 
 @dataclass(frozen=True)
 class Trained:
     folder: RunFolder
-    adapter: Path  # as stock PEFT loads it
+    adapter: Path  # a folder that plain PEFT can load
     step: int
 
     @classmethod
@@ -29,9 +29,8 @@ class Trained:
         folder = RunFolder.existing(path)
         if folder.kind == "adapt":
             cause = f"{path} is a run of `adapt`, which has an adapter for each problem."
-            raise InputError(
-                cause, "Its scores are in summary.json, and its adapters in problems/."
-            )
+            fix = "Its scores are in summary.json, and its adapters are in problems/."
+            raise InputError(cause, fix)
         kept = {str(step): (folder.checkpoint(step), step) for step in folder.checkpoint_steps()}
         if step := folder.best_step():
             kept[BEST] = folder.best, step
@@ -47,7 +46,7 @@ class Trained:
 
     @property
     def is_best(self) -> bool:
-        """Also as a numbered checkpoint. The final adapter was not chosen by any score."""
+        """Whether a score chose this adapter. That is never so for the final adapter."""
         return self.adapter != self.folder.adapter and self.step == self.folder.best_step()
 
     @property
@@ -56,7 +55,7 @@ class Trained:
         return run if self.adapter == self.folder.adapter else f"{run}-{self.adapter.name}"
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """Without the server that the run may have sampled from, which can be long gone."""
+        """The run's settings, without the vLLM server that it used, which may be long gone."""
         own_engine = {"grpo.vllm_mode": "colocate", "grpo.vllm_server_base_url": None}
         config = load_config(self.folder.config_source(), {**own_engine, **(overrides or {})})
         config.model.revision = self.folder.revision_for(config.model)
@@ -65,7 +64,7 @@ class Trained:
         return config
 
     def _require_same_weights(self, model: Path) -> None:
-        """A folder that the user names in place of the run's is the user's choice."""
+        """Only the run's own model folder is checked. The user may name another on purpose."""
         info = self.folder.info()
         recorded = info.get("files_sha256", {}).get("model.name")
         if (
@@ -81,7 +80,7 @@ class Trained:
             )
 
     def summary(self) -> dict[str, Any]:
-        """The run's; empty until it has finished."""
+        """The run's summary.json. It is empty until the run has finished."""
         return json.loads(self.folder.summary.read_bytes()) if self.folder.summary.exists() else {}
 
     def measured(self) -> dict[str, Any] | None:

@@ -1,58 +1,57 @@
-"""A run's log in Weights & Biases, which can fail or hang without harming the run.
+"""Logs a run to Weights & Biases (W&B), which may fail or hang without harming the run.
 
-The client lives in a child process (`wandb_child`) and is fed JSON lines. Some of its
-waits have no limit, it hooks the console and the interpreter's exit, and a failed start keeps hold
-of the run's id. A process can simply be killed, and shares no `wandb.run` with Unsloth.
+The W&B client runs in a child process. Some of its waits have no time limit, it hooks the console
+and the interpreter's exit, and a failed start keeps hold of the run's id. A process can simply be
+killed, and it does not share `wandb.run` with Unsloth. Only starting and finishing wait for it.
 """
 
+import atexit
 import json
 import logging
 import os
-import queue
 import shlex
-import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from art_unsloth.children import Child
 from art_unsloth.config.schema import Config, WandbSettings
-from art_unsloth.runs import wandb_child
-from art_unsloth.runs.wandb_child import EVAL_STEP, STEP
 from art_unsloth.types import Message, Rollout
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 15.0  # the client's own limits on waiting for the server...
-UPLOAD_SECONDS = 30.0
-GRACE_SECONDS = 20.0  # ...and how much longer we wait for the client
-ORPHAN_SECONDS = 10  # for the client to close the run, after this process is killed
-_GO_ON = "The run folder still gets every metric."
+STEP, EVAL_STEP = "step", "eval/step"  # the x-axes of the charts
+CONNECT_SECONDS = 15.0  # the client's own limit on reaching the server
+UPLOAD_SECONDS = 30.0  # and on its last upload
+GRACE_SECONDS = 20.0  # how much longer than those we wait for the client
+ORPHAN_SECONDS = 10  # the client's time to close the run after this process is killed
+_STILL_LOGGED = "The run folder still gets every metric."
 _CLIENT_SETTINGS: dict[str, Any] = {
     "console": "off",
     "save_code": False,
     "disable_git": True,
     "x_disable_meta": True,  # it would describe the child, and may ask a cloud's metadata server
-    "x_transaction_log_flush_interval": 1.0,  # a dashboard tails the offline file
+    "x_transaction_log_flush_interval": 1.0,  # so that an offline run is readable while it trains
     "finish_timeout_raises": True,
     "resume": "allow",
 }
 
 
 def settings_to_send(config: Config) -> dict[str, Any]:
-    """Free-form options may hold a password, so their values stay here unless the user asks."""
+    """Free-form options may hold a password, so their values are sent only if the user asks."""
     settings = config.model_dump(mode="json")
-    for holder in (
-        () if config.wandb.log_options else (settings["env"], *(settings["rewards"] or ()))
-    ):
-        holder["options"] = dict.fromkeys(holder["options"], "[not sent]")
+    if not config.wandb.log_options:
+        for holder in (settings["env"], *(settings["rewards"] or ())):
+            holder["options"] = dict.fromkeys(holder["options"], "[not sent]")
     return settings
 
 
 class WandbLog:
-    """`logged_through` is None for a fresh run, else the highest step logged before the resume."""
+    """`logged_through` is the last step that was logged before a resume, or None for a new run."""
 
     def __init__(
         self,
@@ -65,14 +64,13 @@ class WandbLog:
     ) -> None:
         self.info: dict[str, Any] = {"mode": "disabled"}
         self._files = folder.resolve() / "wandb"
-        self._client: _Client | None = None
+        self._child: Child | None = None
         self._warned = False
         self._last = dict.fromkeys((STEP, EVAL_STEP), -1)
         self._resumed_after = -1
-        mode = (
-            os.environ.get("WANDB_MODE", "").lower() if settings.mode == "auto" else settings.mode
-        )
-        mode = "offline" if mode == "dryrun" else mode or "auto"
+        mode: str = settings.mode
+        if mode == "auto":
+            mode = os.environ.get("WANDB_MODE", "").lower().replace("dryrun", "offline") or mode
         if mode == "disabled":
             return
         run_settings = _CLIENT_SETTINGS | {
@@ -94,33 +92,31 @@ class WandbLog:
                 break
             except Exception as error:
                 cause = str(error)
-        if cause:  # not sooner: a project name that the client refuses fails offline too
-            self._warn(cause, "Logging offline instead." if self._client else _GO_ON)
+        if cause:  # only now is the outcome known: a bad project name fails offline too
+            self._warn(cause, "Logging offline instead." if self._child else _STILL_LOGGED)
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._log_row(STEP, step, metrics)
+        self._log_once(STEP, step, metrics)
 
     def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        self._log_row(EVAL_STEP, step, metrics)
+        self._log_once(EVAL_STEP, step, metrics)
 
     def log_completions(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        if self._client and rollouts and step > self._resumed_after:
-            with self._forgiving():
-                self._client.send({"table": _table(step, rollouts)})
+        if self._child and rollouts and step > self._resumed_after:
+            with self._warning_on_failure():
+                self._send(_log_table, _table(step, rollouts))
 
     def alert(self, name: str, text: str) -> None:
-        if self._client:
-            with self._forgiving():
-                self._client.send({"alert": name, "text": text})
+        self._send(_alert, name, text)
 
     def finish(self, summary: dict[str, Any], *, failed: bool) -> None:
-        client, self._client = self._client, None
-        if client is None:
+        # A resume reads the two axes back from W&B's summary, so they must not be overwritten.
+        self._send(_update_summary, {k: v for k, v in summary.items() if k not in self._last})
+        child, self._child = self._child, None
+        if child is None:
             return
-        # A resume reads the two axes back from the summary.
-        summary = {key: value for key, value in summary.items() if key not in self._last}
-        with closing(client), self._forgiving():
-            client.ask({"summary": summary, "failed": failed}, UPLOAD_SECONDS + GRACE_SECONDS)
+        with closing(child), self._warning_on_failure():
+            self._result(_submit(child, _finish, failed), UPLOAD_SECONDS + GRACE_SECONDS)
         unsent = self._offline_folders()
         if self.info["mode"] == "online" and self._warned:
             unsent += ["--include-online", self.info["folder"]]
@@ -128,38 +124,60 @@ class WandbLog:
             log.info("To upload this run to W&B: %s", shlex.join(["wandb", "sync", *unsent]))
 
     def _start(self, mode: str, settings: dict, config: dict, through: int | None) -> None:
-        client = _Client(self._files, self._warn)
+        self._files.mkdir(parents=True, exist_ok=True)
+        env = {k: v for k, v in os.environ.items() if k not in ("WANDB_SERVICE", "WANDB_MODE")}
+        with (self._files / "client.log").open("ab") as output:
+            child = Child(env | {"WANDB_ERROR_REPORTING": "false"}, output, grace=ORPHAN_SECONDS)
         try:
-            request = {"mode": mode, "settings": settings, "config": config}
-            reply = client.ask(request, CONNECT_SECONDS + GRACE_SECONDS)
+            started = _submit(child, _init, mode, settings, config)
+            self.info, on_server = self._result(started, CONNECT_SECONDS + GRACE_SECONDS)
         except BaseException:
-            client.close()
+            child.close()
             raise
-        self._client, self.info = client, reply["info"]
+        self._child = child
         if through is not None:
-            # The server knows best what a killed process lost, but has not seen offline rows.
-            trust_server = reply["server_has"] and not self._offline_folders()
-            self._last = reply["server_has"] if trust_server else dict.fromkeys(self._last, through)
+            # The server knows best which rows a killed process lost, but has not seen offline ones.
+            trusts_server = on_server and not self._offline_folders()
+            self._last = on_server if trusts_server else dict.fromkeys(self._last, through)
         self._resumed_after = self._last[STEP]
         log.info("W&B: %s", self.info["url"] or f"logging offline to {self.info['folder']}")
 
-    def _log_row(self, axis: str, step: int, metrics: dict[str, float]) -> None:
-        if self._client and step > self._last[axis]:
+    def _log_once(self, axis: str, step: int, metrics: dict[str, float]) -> None:
+        if step > self._last[axis]:
             self._last[axis] = step
-            with self._forgiving():
-                self._client.send({"axis": axis, "row": {**metrics, axis: step}})
+            self._send(_log_row, axis, {**metrics, axis: step})
+
+    def _send(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Queue a call in the child, without waiting for it. A failure only gives a warning."""
+
+        def report(call: Future[Any]) -> None:
+            with self._warning_on_failure():
+                self._result(call, 0)
+
+        if self._child:
+            with self._warning_on_failure():
+                _submit(self._child, function, *arguments).add_done_callback(report)
+
+    def _result(self, call: Future[Any], seconds: float) -> Any:
+        try:
+            result, warnings = call.result(seconds)
+        except TimeoutError:
+            raise TimeoutError(f"its client gave no answer in {seconds:.0f} s") from None
+        for warning in warnings:
+            self._warn(warning)
+        return result
 
     def _offline_folders(self) -> list[str]:
         return sorted(str(path) for path in self._files.glob("offline-run-*"))
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._warn(str(error))
 
-    def _warn(self, cause: str, outcome: str = _GO_ON) -> None:
+    def _warn(self, cause: str, outcome: str = _STILL_LOGGED) -> None:
         level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
         log.log(level, "W&B failed: %s. %s", cause.rstrip(". \n"), outcome)
 
@@ -186,64 +204,80 @@ def _as_text(messages: list[Message]) -> str:
     return "\n\n".join(turns)
 
 
-class _Client:
-    """The child process. Threads work its pipes, so that only `ask` ever waits."""
-
-    def __init__(self, files: Path, on_warning: Callable[[str], None]) -> None:
-        files.mkdir(parents=True, exist_ok=True)
-        ignored = ("WANDB_SERVICE", "WANDB_MODE")
-        environment = {name: value for name, value in os.environ.items() if name not in ignored}
-        with (files / "client.log").open("ab") as chatter:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", wandb_child.__file__, str(ORPHAN_SECONDS)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=chatter,
-                env={**environment, "WANDB_ERROR_REPORTING": "false", "ART_UNSLOTH_TRAINER": ""},
-                start_new_session=True,  # out of Ctrl-C's reach, with no terminal to prompt on
-                text=True,
-            )
-        self._requests: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._write, daemon=True).start()
-        threading.Thread(target=self._read, args=[on_warning], daemon=True).start()
-
-    def send(self, request: dict[str, Any]) -> None:
-        if self._process.poll() is not None:
-            raise RuntimeError("its client has stopped")
-        self._requests.put(json.dumps(request, default=_plain))
-
-    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        self.send(request)
-        try:
-            reply = self._replies.get(timeout=seconds)
-        except queue.Empty:
-            reply = {"error": f"no answer in {seconds:.0f} s"}
-        if "error" in reply:
-            raise RuntimeError(reply["error"])
-        return reply
-
-    def close(self) -> None:
-        self._requests.put(None)
-        self._process.kill()  # the client's own service process ends with its parent
-        self._process.wait()
-
-    def _write(self) -> None:
-        assert self._process.stdin
-        with suppress(OSError), self._process.stdin as pipe:
-            for line in iter(self._requests.get, None):
-                print(line, file=pipe, flush=True)
-
-    def _read(self, on_warning: Callable[[str], None]) -> None:
-        assert self._process.stdout
-        with self._process.stdout as pipe:
-            for reply in map(json.loads, pipe):
-                if "warning" in reply:
-                    on_warning(reply["warning"])
-                else:
-                    self._replies.put(reply)
-        self._replies.put({"error": "its client has stopped"})
+def _submit(child: Child, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """The arguments travel as JSON, so that a tensor among them does not load torch over there."""
+    text = json.dumps(arguments, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    return child.submit(_call, function, text)
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+# Everything below runs in the child process.
+
+_client = SimpleNamespace(run=None, charted=set(), warnings=[])
+
+
+def _call(function: Callable[..., Any], arguments: str) -> tuple[Any, list[str]]:
+    """The function's result, and what the client has warned of since the last call."""
+    result = function(*json.loads(arguments))
+    warnings, _client.warnings = _client.warnings, []
+    return result, warnings
+
+
+def _init(mode: str, run_settings: dict, config: dict) -> tuple[dict[str, Any], dict[str, int]]:
+    """Returns what run.json records, and for a resumed run the server's last step on each axis."""
+    import wandb
+
+    # After `wandb offline` the client finds no login, unless it is told to be online.
+    forced: dict[str, Any] = {"mode": "online"} if mode == "online" else {}
+    # The viewer is disabled, because logging in would otherwise ask the server.
+    session = wandb.setup(wandb.Settings(x_disable_viewer=True, **forced))
+    wants_online = session.settings.mode == "online" if mode == "auto" else mode != "offline"
+    is_online = wants_online and wandb.login(prompt=False, verify=False)
+    if wants_online and not is_online and mode != "auto":
+        _client.warnings.append("you are not logged in (run `wandb login`), so it logs offline")
+    settings = wandb.Settings(
+        **run_settings,
+        mode="online" if is_online else "offline",
+        stop_fn=lambda: _client.warnings.append("the run was stopped on its web page"),
+    )
+
+    def on_warning(text: str) -> None:  # the client raises nothing when it gives up uploading
+        print(text, file=sys.stderr)
+        if "Fatal error" in text:
+            _client.warnings.append("the server stopped accepting this run's rows")
+
+    listener: Any = SimpleNamespace(warning=on_warning)
+    wandb.termsetup(wandb.Settings(show_warnings=False), listener)
+    run = _client.run = wandb.init(settings=settings, config=config)
+    atexit.register(wandb.teardown, exit_code=1)  # we only exit by ourselves if the trainer died
+    info: dict[str, Any] = {"mode": settings.mode, "id": run.id, "project": run.project}
+    info |= {"entity": run.entity or None, "folder": run.settings.sync_dir}
+    axes = (STEP, EVAL_STEP) if run.resumed and is_online else ()
+    on_server = {axis: run.summary.get(axis, -1) for axis in axes}
+    return {**info, "url": run.url if is_online else None}, on_server
+
+
+def _log_row(axis: str, row: dict[str, float]) -> None:
+    # Each key is defined by name, because "*" would also match the keys of the other axis.
+    for key in row.keys() - _client.charted - {axis}:
+        _client.run.define_metric(key, step_metric=axis, step_sync=False)
+        _client.charted.add(key)
+    _client.run.log(row)
+
+
+def _log_table(table: dict[str, Any]) -> None:
+    import wandb
+
+    _client.run.log({"completions": wandb.Table(**table, allow_mixed_types=True)})
+
+
+def _alert(name: str, text: str) -> None:
+    _client.run.summary[f"alarms/{name}"] = text  # an offline run shows no alerts
+    _client.run.alert(name[:64], text[:4000], level="WARN")
+
+
+def _update_summary(summary: dict[str, Any]) -> None:
+    _client.run.summary.update(summary)
+
+
+def _finish(failed: bool) -> None:
+    _client.run.finish(exit_code=int(failed))

@@ -1,4 +1,4 @@
-"""llama.cpp's server, on loopback and behind a key that only its starter has."""
+"""Runs llama.cpp's server on the loopback address, behind a key that only we know."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ _START_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Server:
+class LlamaServer:
     url: str  # without /v1
     key: str
     is_running: Callable[[], bool]
@@ -36,13 +36,13 @@ def find_program(name: str) -> str:
 
 
 @contextmanager
-def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server]:
-    """On Linux it also dies with the thread that started it, however that ends."""
+def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[LlamaServer]:
+    """On Linux the server also dies with the thread that started it, even after kill -9."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, key = free.getsockname()[1], secrets.token_hex(16)
     command = [find_program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", port]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
-    # Or it keeps up to 8 GiB of old prompts. Not a flag, which older releases would refuse.
+    # By default it caches up to 8 GiB of prompts. Older releases would refuse this as a flag.
     environment |= {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_API_KEY": key}
     with (
         tempfile.TemporaryFile() as log,
@@ -64,6 +64,6 @@ def llama_server(model: Path, options: Sequence[object] = ()) -> Iterator[Server
                     fix = "Check that the file is a whole GGUF model, and that it fits the memory."
                     raise InputError(f"llama-server did not start with {model}: {said}", fix)
                 time.sleep(0.05)
-            yield Server(f"http://127.0.0.1:{port}", key, lambda: process.poll() is None)
+            yield LlamaServer(f"http://127.0.0.1:{port}", key, lambda: process.poll() is None)
         finally:
             process.kill()

@@ -16,8 +16,8 @@ from art_unsloth.coding.problems import CodingProblem
 from art_unsloth.config import Config
 from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.runs import files
+from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import PROBLEM_RESULT
-from art_unsloth.runs.step_log import Row
 from art_unsloth.testtime.cycles import Adaptation, Attempt, Cycle, Program
 from art_unsloth.testtime.report import SUITES, running_means, summarise
 from art_unsloth.testtime.triples import Executor

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.files import Row
 from art_unsloth.training.evaluation.verdict import FEWEST_TASKS, direction, figures, paired
 
 SUITES = ("base", "plus")

@@ -17,8 +17,8 @@ from art_unsloth.config import Config
 from art_unsloth.config.schema import DataSettings, EnvSettings, EvalSettings, SftSettings
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import InputError, Problem, collecting
-from art_unsloth.preflight.audit import Audit, full_audit
 from art_unsloth.preflight.checking import Report, check_job
+from art_unsloth.preflight.reward_audit import Audit, full_audit
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.tasks import TaskScorer, make_tasks
 from art_unsloth.testtime.triples import Executor, Triple

@@ -9,7 +9,7 @@ from typing import Any
 
 from art_unsloth.backends.choice import wider_type_advice
 from art_unsloth.config import Config
-from art_unsloth.rewards.judges.judge import Judge
+from art_unsloth.rewards.judge import Judge
 from art_unsloth.threads import settle
 from art_unsloth.training.evaluation.verdict import direction
 from art_unsloth.types import Reward

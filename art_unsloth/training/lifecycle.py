@@ -19,9 +19,8 @@ from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.errors import ExplainedError, describe
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.runs import files
-from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
-from art_unsloth.runs.kept_tasks import keep_tasks
-from art_unsloth.runs.step_log import last_step, read_rows
+from art_unsloth.runs.files import last_step, read_rows
+from art_unsloth.runs.folder import SEEN_TASKS, RunFolder, keep_tasks
 from art_unsloth.runs.wandb_log import WandbLog, settings_to_send
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job

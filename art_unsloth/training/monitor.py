@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from art_unsloth.rewards.building import judge_of
-from art_unsloth.rewards.judges.judge import COUNTS
+from art_unsloth.rewards.judge import COUNTS
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.rollout.episodes import ReplaySampler, play
-from art_unsloth.runs.step_log import read_rows
+from art_unsloth.runs.files import read_rows
 from art_unsloth.training.alarms import Alarm, Health, judge_down
 from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.training.run import Run

@@ -14,7 +14,7 @@ from art_unsloth.backends.model_info import StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.config.schema import SECTIONS, LoraSettings
 from art_unsloth.errors import InputError, Problem, excerpt
-from art_unsloth.runs.checksums import MANIFEST, checksum, damaged_files
+from art_unsloth.runs.files import MANIFEST, checksum, damaged_files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.job import Job
 from art_unsloth.user_code import split_reference

@@ -14,8 +14,8 @@ from art_unsloth.config.schema import WandbSettings
 from art_unsloth.errors import NotFiniteError, RunError
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.runs import files
+from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
-from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.alarms import Alarm, not_finite
 from art_unsloth.training.failures import explaining_failures

@@ -5,7 +5,7 @@ import time
 
 from art_unsloth.backends.guard import guard_sampler
 from art_unsloth.runs import files
-from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.files import Row
 from art_unsloth.training.evaluation.results import (
     evaluate_again,
     evaluate_step,

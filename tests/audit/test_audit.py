@@ -5,7 +5,7 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.cli import main
-from art_unsloth.config.files import preset_names
+from art_unsloth.config.loading import preset_names
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, short_run
 

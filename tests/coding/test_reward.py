@@ -6,8 +6,8 @@ import pytest
 from art_unsloth.cli import main
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.errors import InputError
+from art_unsloth.rewards import rule_based
 from art_unsloth.rewards.building import build_rewards
-from art_unsloth.rewards.builtin import code
 from art_unsloth.types import Rollout, Task
 from tests.coding.rows import ASSERTED, CONTEST, METHOD, OWN, STUB, SUM
 
@@ -65,7 +65,7 @@ def test_an_endless_loop_costs_the_limit_once():
 
 
 def test_a_groups_programs_run_side_by_side(monkeypatch):
-    monkeypatch.setattr(code, "_workers", lambda: 6)
+    monkeypatch.setattr(rule_based, "_workers", lambda: 6)
     reply = "import time\ndef add(a, b):\n    time.sleep(0.5)\n    return a + b + 0 * {}"
     began = time.monotonic()
     assert scored(OWN, *map(reply.format, range(6))) == [1] * 6

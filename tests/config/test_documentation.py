@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from art_unsloth import load_config
-from art_unsloth.config.files import preset_names
+from art_unsloth.config.loading import preset_names
 from art_unsloth.config.schema import SECTIONS, Config, RewardSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "presets.md"

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth import Config, InputError, load_config
-from art_unsloth.config.files import PRESETS, parse_yaml, preset_names, to_yaml
+from art_unsloth.config.loading import PRESETS, preset_names
+from art_unsloth.config.yaml_text import parse_yaml, to_yaml
 
 
 def test_sections_merge_and_lists_replace_down_a_chain(write):
@@ -131,3 +132,16 @@ def test_any_text_and_number_survive_yaml(text, number):
 def test_shipped_presets_leave_the_rewards_to_the_task(preset):
     config = load_config(preset)
     assert (config.rewards, config.eval.metric, config.env.use) == (None, None, None)
+
+
+def test_only_options_of_known_meaning_are_taken_for_paths(tmp_path):
+    teacher = {"model_path": "t.gguf", "vlm_model_dir": "./vlm"}
+    game, scorer = {"id": "g.py:Game", "teacher": teacher}, {"model": "./rm"}
+    rewards = [{"use": "reward_model", "options": scorer}, {"use": "r.py:f", "options": scorer}]
+    config = load_config({"env": {"use": "gym", "options": game}, "rewards": rewards})
+    assert config.env.options == {
+        "id": f"{tmp_path}/g.py:Game",
+        "teacher": {"model_path": f"{tmp_path}/t.gguf", "vlm_model_dir": f"{tmp_path}/vlm"},
+    }
+    assert [each.options["model"] for each in config.rewards] == [f"{tmp_path}/rm", "./rm"]
+    assert load_config({"env": {"use": "e.py:Mine", "options": game}}).env.options == game

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth import Config, InputError, load_config
-from art_unsloth.config.files import to_yaml
 from art_unsloth.config.schema import SECTIONS
+from art_unsloth.config.yaml_text import to_yaml
 
 
 def problems(settings):

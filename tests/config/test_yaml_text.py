@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from art_unsloth import InputError, load_config
 from art_unsloth.config import yaml_text
-from art_unsloth.config.files import MAX_PRESET_BYTES, preset_names
+from art_unsloth.config.loading import MAX_PRESET_BYTES, preset_names
 from art_unsloth.config.yaml_text import MAX_DEPTH, parse_yaml
 
 

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from art_unsloth.config.files import to_yaml
+from art_unsloth.config.yaml_text import to_yaml
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
 from tests.runs_on_disk import short_run

@@ -5,8 +5,8 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.backends.portable.sampler import TreeSampler
-from art_unsloth.envs import database
-from art_unsloth.envs.database import Database
+from art_unsloth.envs import sql
+from art_unsloth.envs.sql import Database
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Sample, ToolCall
@@ -61,7 +61,7 @@ def test_the_tools_list_describe_and_query(file):
 
 
 def test_time_rows_and_size_are_limited(file, monkeypatch):
-    monkeypatch.setattr(database, "QUERY_SECONDS", 0.2)
+    monkeypatch.setattr(sql, "QUERY_SECONDS", 0.2)
     tools, endless = (
         Database(file),
         "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)",

@@ -7,8 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.games.tetris import experts
-from art_unsloth.games.tetris.env import Tetris
+from art_unsloth.games.tetris import Tetris, experts
 from art_unsloth.games.tetris.rules import (
     FULL_ROW,
     PIECES,

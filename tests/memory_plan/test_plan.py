@@ -10,7 +10,7 @@ import art_unsloth as au
 from art_unsloth import model_files
 from art_unsloth.backends.hardware import GIB
 from art_unsloth.cli import main
-from art_unsloth.config.files import preset_names
+from art_unsloth.config.loading import preset_names
 from art_unsloth.preflight.memory import fit
 from art_unsloth.preflight.memory.estimates import plan_memory
 from art_unsloth.preflight.memory.plan import KNOWN_SHAPES, Load, Shape, Target

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from art_unsloth.rewards.answers import maths
-from art_unsloth.rewards.answers.comparing import compare
-from art_unsloth.rewards.answers.finding import final_answer
+from art_unsloth.rewards.answers.comparison import compare
+from art_unsloth.rewards.answers.extraction import final_answer
 
 
 def as_maths(reply, reference, kind="auto"):
@@ -140,7 +140,7 @@ except ValueError:
 def test_importing_the_rewards_loads_nothing_heavy():
     code = """
 import sys
-from art_unsloth.rewards.builtin import correctness, formatting
+from art_unsloth.rewards import formatting, rule_based
 print(*{"sympy", "torch", "jsonschema", "math_verify"} & set(sys.modules))
 """
     assert output_of(code) == []

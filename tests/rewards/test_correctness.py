@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.building import build_rewards
-from art_unsloth.rewards.builtin.correctness import correctness
+from art_unsloth.rewards.rule_based import correctness
 from art_unsloth.types import Rollout, Task
 
 

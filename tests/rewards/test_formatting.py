@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from art_unsloth.errors import InputError
-from art_unsloth.rewards.builtin import formatting as module
-from art_unsloth.rewards.builtin.formatting import formatting
+from art_unsloth.rewards import formatting as module
+from art_unsloth.rewards.formatting import formatting
 from art_unsloth.types import Rollout, Task
 
 PERSON = {

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from art_unsloth.rewards.builtin.judges import read_verdict
-from art_unsloth.rewards.judges.replies import NoReplyError, json_object
+from art_unsloth.rewards.judge import NoReplyError, json_object
+from art_unsloth.rewards.model_based import read_verdict
 
 WRAPPINGS = st.sampled_from(
     [
@@ -16,7 +16,7 @@ WRAPPINGS = st.sampled_from(
         '<think>Is it {"score": 0.123}?</think>\n@',
     ]
 )
-REASONS = st.lists(st.sampled_from([*'{}"\\é`a', '{"score":1}', "</think>"]), max_size=5)
+REASONS = st.lists(st.sampled_from([*'{}"\\é`a', '{"score":1}', "<think>", "</think>"]), max_size=5)
 
 
 def read(wrapping, **verdict):
@@ -37,3 +37,11 @@ def test_a_verdict_is_read_back_however_it_is_wrapped(wrapping, reason, score, n
 def test_what_is_no_score_in_range_is_a_failure(wrapping, score):
     with pytest.raises(NoReplyError, match="not a number from 0 to 1"):
         read(wrapping, score=score)
+
+
+@pytest.mark.parametrize(
+    "start", ["It says", "<think>It says", "<think>Hm.</think>It says </think>"]
+)
+def test_json_that_is_only_quoted_is_no_verdict(start):
+    with pytest.raises(NoReplyError, match="not a JSON object"):
+        json_object(start + ' {"score": 1}')

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import art_unsloth as au
 from art_unsloth.config.schema import JudgeSettings
 from art_unsloth.rewards.building import build_rewards
-from art_unsloth.rewards.builtin.judges import read_verdict
-from art_unsloth.rewards.judges.judge import as_data
-from art_unsloth.rewards.judges.replies import NoReplyError, json_object
+from art_unsloth.rewards.judge import NoReplyError, as_data, json_object
+from art_unsloth.rewards.model_based import read_verdict
 from art_unsloth.rewards.scoring import score_groups
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import read_json, read_rows, short_run, step_rows

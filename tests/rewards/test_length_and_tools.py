@@ -1,8 +1,7 @@
 import pytest
 
 import art_unsloth as au
-from art_unsloth.rewards.builtin.length import length
-from art_unsloth.rewards.builtin.tool_usage import tool_usage
+from art_unsloth.rewards.rule_based import length, tool_usage
 from art_unsloth.training.job.workload import score_completions
 from tests.scripted import call, play_script
 

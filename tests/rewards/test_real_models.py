@@ -46,6 +46,12 @@ def test_a_judge_that_runs_here(smol):
     assert_judges(model=smol)
 
 
+def test_a_judge_that_cannot_load_is_explained(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(au.InputError, match="does not run"):
+        scored(["helpfulness"], REPLIES, model=str(tmp_path))
+
+
 def test_a_classifier_reads_all_of_a_long_reply():
     glad, sad = "What a wonderful, happy day! ", "It was a dreadful, boring mess. "
     sources = [{"use": "safety", "options": {"model": SENTIMENT, "label": "not NEGATIVE"}}]

@@ -6,8 +6,8 @@ import pytest
 
 from art_unsloth import InputError, load_config
 from art_unsloth.runs import files
+from art_unsloth.runs.files import read_rows
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.step_log import read_rows
 from art_unsloth.runs.trained import Trained
 
 

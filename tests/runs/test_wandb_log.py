@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from art_unsloth.config.schema import WandbSettings
-from art_unsloth.runs import wandb_child, wandb_log
+from art_unsloth.runs import wandb_log
 from art_unsloth.types import Rollout, Task
 from tests.wandb_server import API_KEY, ENTITY, WandbServer, isolate_wandb
 
@@ -96,9 +96,8 @@ def wait_until(condition):
 
 def clients():
     """The client processes that this test started."""
-    return [
-        child for child in psutil.Process().children() if wandb_child.__file__ in child.cmdline()
-    ]
+    alive = [each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if child.environ().get("NETRC") == os.environ["NETRC"]]
 
 
 def test_online_run_and_its_resume(start, server, caplog, capfd):
@@ -225,7 +224,7 @@ def test_rows_that_the_server_missed_can_be_sent_later(
     start, server, logged_in, monkeypatch, caplog, fault
 ):
     monkeypatch.setattr(wandb_log, "UPLOAD_SECONDS", 1.0)
-    monkeypatch.setitem(wandb_log._CLIENT_SETTINGS, "x_file_stream_transmit_interval", 1.0)
+    monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
     log = start()
     train(log, 1, 2)
     run = server.runs["abc"]

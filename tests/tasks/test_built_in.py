@@ -1,3 +1,4 @@
+import hashlib
 import re
 from fractions import Fraction
 
@@ -5,9 +6,21 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.envs.arithmetic import evaluate
-from art_unsloth.envs.tasks import BUILT_IN_TASKS, countdown
+from art_unsloth.envs.builtin_tools import evaluate
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.rewards.building import build_rewards
+
+DIGESTS = {
+    "addition": "1e01ae1141b9",
+    "calculator": "8e5e9a482861",
+    "countdown": "c30d2226bffd",
+    "frozenlake": "f9a8b5ff25dd",
+    "letters": "3e7a2c32f88b",
+    "seeds": "f9a8b5ff25dd",
+    "sql": "3338531b6403",
+    "sums": "222bc36a6d0d",
+    "tetris": "f9a8b5ff25dd",
+}
 
 
 def questions(name, seed, held_out=False):
@@ -31,6 +44,14 @@ def test_the_answer_scores_1_and_the_question_0(name):
     for task in tasks:
         assert reward(au.Rollout.of(task, f"<answer>{task.answer}</answer>")) == 1
         assert reward(au.Rollout.of(task, task.question)) == 0
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_the_tasks_never_change_as_old_runs_resume_on_them(name):
+    sides = [
+        BUILT_IN_TASKS[name].generate(50, DataSettings(seed=1), held) for held in (False, True)
+    ]
+    assert hashlib.sha256(repr(sides).encode()).hexdigest()[:12] == DIGESTS[name]
 
 
 def test_letters_are_counted_in_the_phrase_that_is_shown():
@@ -67,7 +88,8 @@ def test_a_countdown_puzzle_has_one_spelling():
 @pytest.mark.parametrize("numbers", [[2, 3, 4, 5], "[2, 3, 4, 5]"])
 def test_countdown_takes_any_right_expression_and_no_shortcut(answer, score, numbers):
     task = au.Task("Make 25.", info={"numbers": numbers, "target": "25"})
-    assert countdown.correctness(au.Rollout.of(task, f"<answer>{answer}</answer>")) == score
+    (reward,) = BUILT_IN_TASKS["countdown"].rewards
+    assert reward(au.Rollout.of(task, f"<answer>{answer}</answer>")) == score
 
 
 def test_arithmetic_is_exact():

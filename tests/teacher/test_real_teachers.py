@@ -114,6 +114,22 @@ def test_the_server_ends_with_a_program_that_never_closes_it(gguf, ending):
     assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE).stdout == b"asked\n"
 
 
+def test_the_server_outlives_the_program_that_started_it_while_another_uses_it(gguf):
+    code = (
+        "from tests.teacher.test_real_teachers import *\n"
+        f"require_opinions(game := taught(model_path={gguf!r}), 1)\n"
+        "print('asked', flush=True)\ninput()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as first:
+        assert first.stdout.readline() == b"asked\n"
+        (server,) = filter(is_live_server, psutil.Process(first.pid).children(True))
+        require_opinions(game := taught(model_path=gguf), 1)
+        first.kill()
+    with closing(game):
+        assert game.step(0)[4]["llm_next_action"] in range(4) and is_live_server(server)
+
+
 def test_a_file_that_is_no_model_says_so(gguf, tmp_path):
     (broken := tmp_path / "broken.gguf").write_text("<html>")
     with (
@@ -143,11 +159,14 @@ def test_a_tiny_qwen_is_shown_the_drawn_grid(tiny_vlm):
 def test_the_picture_reaches_the_model_and_its_cache_changes_nothing(tiny_vlm):
     import torch
 
-    from art_unsloth.games.narration import Narration
-    from art_unsloth.rewards.judges.local_child import VisionChat
-    from art_unsloth.teacher.question import question
+    from art_unsloth.games.description import GameDescription
+    from art_unsloth.rewards.local_model import VisionJsonWriter
+    from art_unsloth.teacher.wrapper import question
 
-    chat, words = VisionChat(str(tiny_vlm), "cpu", "float32"), Narration("Win.", {}, str)
+    chat, words = (
+        VisionJsonWriter(str(tiny_vlm), "cpu", "float32"),
+        GameDescription("Win.", {}, str),
+    )
 
     @torch.no_grad()
     def logits(shade, *pieces):

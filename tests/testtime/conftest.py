@@ -5,8 +5,8 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.coding.problems import Case, Statement
+from art_unsloth.runs.files import read_rows
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.step_log import read_rows
 from art_unsloth.testtime.triples import Executor
 from art_unsloth.training import run as runs
 from tests.testtime.pretending import humaneval_row, settings, usual_reply, with_writer

@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load
 
 import art_unsloth as au
-from art_unsloth.dashboard.services.run_list import read_run
-from art_unsloth.dashboard.ui.run_views import run_details, run_table
+from art_unsloth.dashboard.runs import read_run
+from art_unsloth.dashboard.tabs.runs import run_details, run_table
 from art_unsloth.runs.folder import RunFolder
 from tests.conftest import ROOT
 from tests.testtime.pretending import RIGHT, WRONG, humaneval_row, settings, usual_reply

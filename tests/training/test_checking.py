@@ -1,8 +1,7 @@
 import pytest
 
 import art_unsloth as au
-from art_unsloth.config.files import preset_names
-from art_unsloth.config.loading import assemble
+from art_unsloth.config.loading import assemble, preset_names
 from art_unsloth.preflight.checking import check_job
 from art_unsloth.training.job.workload import PythonObjects
 

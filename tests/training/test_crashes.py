@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from art_unsloth.config.files import to_yaml
+from art_unsloth.config.yaml_text import to_yaml
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
 from tests.runs_on_disk import read_json, read_rows, short_run

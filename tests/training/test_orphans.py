@@ -16,7 +16,7 @@ from tests.wandb_server import API_KEY, WandbServer, isolate_wandb
 COMMAND = """
 import asyncio, os, pathlib, threading, time
 from art_unsloth.config.schema import SandboxSettings, WandbSettings
-from art_unsloth.rewards.judges.local import LocalModel
+from art_unsloth.rewards.local_model import LocalModel
 from art_unsloth.rewards.answers.maths import are_equivalent
 from art_unsloth.runs import wandb_log
 from art_unsloth.coding.sandbox import Sandbox

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import art_unsloth as au
 from art_unsloth.backends import launch
 from art_unsloth.cli import main
-from art_unsloth.config.files import to_yaml
 from art_unsloth.config.schema import ModelSettings
+from art_unsloth.config.yaml_text import to_yaml
 from tests.conftest import ROOT
 from tests.runs_on_disk import read_json, read_rows, short_run, step_rows
 from tests.training.launched_runs import CASES, often_dead, settings

@@ -18,8 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
 
-from art_unsloth.backends.model_info import Architecture
-from art_unsloth.backends.model_info import StartAdapter
+from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.errors import InputError, RunError, describe
 from art_unsloth.model_files import pretrained, read_model_json, weight_files
 from art_unsloth.runs import files

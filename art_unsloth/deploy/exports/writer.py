@@ -12,9 +12,7 @@ import torch
 import transformers
 from huggingface_hub import ModelCardData
 
-from art_unsloth.backends.model_info import WEIGHTS_FILE
-from art_unsloth.backends.model_info import StartAdapter
-from art_unsloth.backends.model_info import seen_tasks
+from art_unsloth.backends.model_info import WEIGHTS_FILE, StartAdapter, seen_tasks
 from art_unsloth.backends.vllm_server.server_process import lora_buffer_rank
 from art_unsloth.deploy.as_measured import measured_decoding, own_conversations, system_prompt_of
 from art_unsloth.deploy.exports import (

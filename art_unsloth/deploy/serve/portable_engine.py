@@ -15,10 +15,8 @@ from typing import Any
 import torch
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.choice import Choice
-from art_unsloth.backends.decoding import draw
-from art_unsloth.backends.choice import load_backend
-from art_unsloth.backends.decoding import PlainPolicy
+from art_unsloth.backends.choice import Choice, load_backend
+from art_unsloth.backends.decoding import PlainPolicy, draw
 from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.deploy.serve.protocol import ApiError, Generation
 from art_unsloth.deploy.serve.server import Served

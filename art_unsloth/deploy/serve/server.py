@@ -10,9 +10,8 @@ from typing import Literal
 
 import uvicorn
 
-from art_unsloth.backends.model_info import Architecture
 from art_unsloth.backends.hardware import nvidia_gpus, pin_gpus, runs_on_cpu
-from art_unsloth.backends.model_info import StartAdapter
+from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
 from art_unsloth.deploy.serve import KEY_VARIABLE, is_loopback, listen, url_of

@@ -11,10 +11,12 @@ import openai
 from starlette.types import ASGIApp, Scope
 
 from art_unsloth.backends.hardware import free_memory_gib, nvidia_gpus
-from art_unsloth.backends.vllm_server.server_process import KEY_VARIABLE
-from art_unsloth.backends.vllm_server.server_process import VllmServer
-from art_unsloth.backends.vllm_server.server_process import engine_options
-from art_unsloth.backends.vllm_server.server_process import vllm_serve
+from art_unsloth.backends.vllm_server.server_process import (
+    KEY_VARIABLE,
+    VllmServer,
+    engine_options,
+    vllm_serve,
+)
 from art_unsloth.deploy.serve.app import AccessGuard
 from art_unsloth.deploy.serve.protocol import ApiError, Generation
 from art_unsloth.errors import RunError

@@ -1,4 +1,4 @@
-"""Four players with one aim each."""
+"""Four scripted Tetris players, each with a single aim."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from art_unsloth.games.tetris.rules import (
     read_placement,
 )
 
-# What each one keeps as small as it can. Among equals it takes the first placement.
+# Each expert minimises its function. In a tie it takes the first placement.
 AIMS: dict[str, Callable[[Effect], Any]] = {
     "clear lines": lambda effect: (-effect.lines, -effect.crowding),
     "avoid holes": lambda effect: effect.holes,
@@ -26,7 +26,7 @@ _MOVES = [
 
 
 def propose(board: Board, piece: int) -> list[tuple[int, Effect]]:
-    """Each expert's placement and its effect. None ends the game while it has a choice."""
+    """Each expert's placement and its effect. No expert ends the game if it can avoid that."""
     effects = {board.effect(*move): action for action, move in reversed(_MOVES[piece].items())}
     ordered = sorted(effects, key=effects.__getitem__)
     possible = [effect for effect in ordered if effect.landing <= HEIGHT] or ordered

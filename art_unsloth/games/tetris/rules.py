@@ -19,7 +19,7 @@ PIECES = "".join(_DRAWN)
 
 
 @dataclass(frozen=True)
-class Shape:
+class Rotation:
     """A piece in one rotation."""
 
     rows: tuple[int, ...]
@@ -27,7 +27,7 @@ class Shape:
     tops: tuple[int, ...]
 
     @classmethod
-    def of(cls, drawn: list[str]) -> "Shape":
+    def of(cls, drawn: list[str]) -> "Rotation":
         upwards = drawn[::-1]
         columns = ["".join(cells) for cells in zip(*upwards, strict=True)]
         return cls(
@@ -37,10 +37,10 @@ class Shape:
         )
 
 
-def _rotations(drawn: list[str]) -> list[Shape]:
-    """The distinct ones, clockwise."""
-    shapes: list[Shape] = []
-    while (shape := Shape.of(drawn)) not in shapes:
+def _rotations(drawn: list[str]) -> list[Rotation]:
+    """A piece's distinct rotations, in clockwise order."""
+    shapes: list[Rotation] = []
+    while (shape := Rotation.of(drawn)) not in shapes:
         shapes.append(shape)
         drawn = ["".join(cells) for cells in zip(*drawn[::-1], strict=True)]
     return shapes
@@ -60,7 +60,7 @@ class Effect(NamedTuple):
 
 
 class Board:
-    """Never changed once it is made."""
+    """A board is never changed once it is made."""
 
     def __init__(self, rows: tuple[int, ...] = ()) -> None:
         self.rows = rows  # up to the highest that holds a cell
@@ -76,13 +76,13 @@ class Board:
     def holes(self) -> int:
         return sum(self.heights) - sum(map(int.bit_count, self.rows))
 
-    def resting_row(self, shape: Shape, column: int) -> int:
+    def resting_row(self, shape: Rotation, column: int) -> int:
         return max(map(operator.sub, self.heights[column:], shape.bottoms))
 
-    def fits(self, shape: Shape, column: int) -> bool:
+    def fits(self, shape: Rotation, column: int) -> bool:
         return self.resting_row(shape, column) + len(shape.rows) <= HEIGHT
 
-    def placed(self, shape: Shape, column: int) -> tuple["Board", int]:
+    def placed(self, shape: Rotation, column: int) -> tuple["Board", int]:
         """The next board, and the lines that were cleared."""
         y = self.resting_row(shape, column)
         rows = [*self.rows, *[0] * (y + len(shape.rows) - len(self.rows))]
@@ -90,7 +90,7 @@ class Board:
             rows[y + offset] |= cells << column
         return Board(tuple(row for row in rows if row != FULL_ROW)), rows.count(FULL_ROW)
 
-    def effect(self, shape: Shape, column: int) -> Effect:
+    def effect(self, shape: Rotation, column: int) -> Effect:
         y, end = self.resting_row(shape, column), column + len(shape.tops)
         holes = y * len(shape.tops) + sum(shape.bottoms) - sum(self.heights[column:end])
         below = (*self.rows[y : y + 4], 0, 0, 0, 0)
@@ -108,7 +108,7 @@ class Board:
 
 
 def placements(piece: int) -> list[int]:
-    """The actions that differ. An action is 10 times the rotation, plus the leftmost column."""
+    """The distinct actions. An action is 10 times the rotation, plus the leftmost column."""
     return [
         WIDTH * rotation + column
         for rotation, shape in enumerate(SHAPES[piece])
@@ -116,7 +116,7 @@ def placements(piece: int) -> list[int]:
     ]
 
 
-def read_placement(piece: int, action: int) -> tuple[Shape, int]:
+def read_placement(piece: int, action: int) -> tuple[Rotation, int]:
     """Every action is a move: rotations wrap round, and a piece stops at the right wall."""
     rotation, column = divmod(action, WIDTH)
     shape = SHAPES[piece][rotation % len(SHAPES[piece])]

@@ -1,5 +1,5 @@
 """Finding a reply's final answer, and comparing it with a reference.
 
-What keeps this safe to train on: a reply is read as one guess without looking at the reference's
-value, so no wording can earn credit for two different answers.
+A reply is read as a single guess, without looking at the reference's value. That makes it safe to
+train on, because no wording can earn credit for two different answers.
 """

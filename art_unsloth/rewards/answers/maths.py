@@ -1,7 +1,7 @@
-"""Equivalence of maths expressions, decided by math-verify in a process of its own.
+"""Decides whether two maths expressions are equivalent, with math-verify in a child process.
 
-Its own time limit needs the main thread, and a thread that is working out 9^9^9^9 cannot be
-stopped. A process can be, and it keeps SymPy out of the trainer's memory.
+The library's own time limit needs the main thread, and a thread that is working out 9^9^9^9
+cannot be stopped. A process can be, and it also keeps SymPy out of the trainer's memory.
 """
 
 import functools

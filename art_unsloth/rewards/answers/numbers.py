@@ -1,4 +1,4 @@
-"""The ways to write a number, and which one an answer commits to."""
+"""Reads numbers however they are written, and finds the one that an answer commits to."""
 
 import re
 import unicodedata
@@ -86,7 +86,7 @@ class Numeral:
 
 
 def with_plain_numerals(text: str) -> str:
-    """Fractions as 1/2, and no digits that belong to a unit such as cm^2."""
+    """Write every fraction like 1/2, and remove the digits of units such as cm^2."""
     text = _LATEX_FRACTION.sub(_slashed, text)
     text = _VULGAR_FRACTION.sub(
         lambda m: " " + unicodedata.normalize("NFKC", m[0]).replace("⁄", "/"), text

@@ -1,4 +1,4 @@
-"""A reply as plain sentences or as a JSON object, and the wording by which it avoids an answer."""
+"""Reads a reply as plain sentences or a JSON object, and spots wording that avoids an answer."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def without_explanation(sentence: str) -> str:
 
 
 def whole_object(text: str) -> dict[str, Any] | None:
-    """The object that is all of `text`, fenced or not."""
+    """The JSON object that makes up all of `text`, with or without a code fence. Else None."""
     text = re.sub(r"\A```(?i:json)?\n(.*)```\Z", r"\1", text.strip(), flags=re.S).strip()
     try:
         return json.loads(text) if text.startswith("{") else None
@@ -63,5 +63,5 @@ def whole_object(text: str) -> dict[str, Any] | None:
 
 
 def only_object(text: str) -> dict[str, Any] | None:
-    """Among any words. Two objects are two guesses, and give None."""
+    """The one JSON object among any other words. Two objects are two guesses, and give None."""
     return whole_object(text[max(0, text.find("{")) : text.rfind("}") + 1])

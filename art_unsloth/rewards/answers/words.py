@@ -1,4 +1,4 @@
-"""Which words, label or option an answer commits to. A mere mention is not enough."""
+"""Finds the words, label or option that an answer commits to. A mere mention is not enough."""
 
 import functools
 import re
@@ -89,7 +89,7 @@ def _without_remarks(said: list[str], question: str) -> list[str]:
 
 
 def _split(sentence: str, question: str) -> tuple[str, str]:
-    """The frame and the claim of "The capital is Paris" or of "Paris is the capital"."""
+    """Split "Paris is the capital" into its frame, "the capital", and its claim, "Paris"."""
     *before, right = _LINK.split(sentence)
     if not before:
         return "", sentence
@@ -123,23 +123,25 @@ def _is_another_guess(frame: str, claim: str, previous: str, question: str) -> b
 
 @functools.lru_cache(maxsize=1024)
 def label_key(label: str, is_cased: bool = False) -> str:
-    """The same for every spelling of a label, such as "late_fee" and "Late fee."."""
+    """A key that is the same for every spelling of a label, such as "late_fee" and "Late fee."."""
     text = re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", plain(label)).strip(" ?.!")
     return text if is_cased else text.casefold()
 
 
 def stated_label(text: str, labels: tuple[str, ...]) -> str:
-    mark = _marker(tuple((label, str(place)) for place, label in enumerate(labels)))
+    mark = _mention_tagger(tuple((label, str(place)) for place, label in enumerate(labels)))
     return labels[int(_picked(text, mark, "names no label"))]
 
 
 def stated_truth(text: str) -> str:
-    return _picked(text, _marker(tuple(TRUTH.items())), "says neither yes nor no", is_claimed=True)
+    return _picked(
+        text, _mention_tagger(tuple(TRUTH.items())), "says neither yes nor no", is_claimed=True
+    )
 
 
 def stated_letter(text: str, options: Mapping[str, str]) -> str:
-    """An option's own words name it too."""
-    mark_words = _marker(
+    """The letter of the option that the reply picks, by that letter or by the option's text."""
+    mark_words = _mention_tagger(
         tuple((x, key) for key, x in options.items() if not re.fullmatch("[A-Za-z]", x))
     )
 
@@ -156,7 +158,7 @@ def stated_letter(text: str, options: Mapping[str, str]) -> str:
 
 
 def _picked(text: str, mark: Callable[[str], str], if_none: str, is_claimed: bool = False) -> str:
-    """From the last sentence that claims one or, if none does, the last that mentions one."""
+    """The key in the last sentence that claims one, or else in the last that mentions one."""
     lines = (mark(plain(x).replace("<", " ")) for x in sentences(BULLET.sub("", text)))
     said = (_DENIED.sub("", x) for x in lines if not x.endswith("?") or _MENTION.fullmatch(x[:-1]))
     mentions = [line for line in said if _MENTION.search(line)]
@@ -184,8 +186,8 @@ def _picked(text: str, mark: Callable[[str], str], if_none: str, is_claimed: boo
 
 
 @functools.lru_cache(maxsize=64)
-def _marker(named: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
-    """The longest name comes first, so that "not spam" is not taken for "spam"."""
+def _mention_tagger(named: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
+    """Replaces each name with <key>. Longer names go first, so "not spam" is not "spam"."""
     is_cased = len({name.casefold() for name, _ in named}) < len({name for name, _ in named})
     spaced = functools.partial(label_key, is_cased=is_cased)
     keys = {spaced(name): key for name, key in named if spaced(name)}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from art_unsloth.rewards.references import reference_answer
+from art_unsloth.rewards.forms import reference_answer
 from art_unsloth.training.job.split import plain_text
 from art_unsloth.types import Task
 

@@ -10,8 +10,8 @@ from art_unsloth.backends.memory import evaluated_at_once
 from art_unsloth.rewards.building import judge_of
 from art_unsloth.rewards.scoring import add_up, score_groups
 from art_unsloth.rollout.episodes import ReplaySampler, play
+from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import RunFolder, rollout_row
-from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.training.evaluation.constant import commonest_answer
 from art_unsloth.training.evaluation.verdict import compare, score_names, with_spans
 from art_unsloth.training.job import Job

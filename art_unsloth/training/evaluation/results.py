@@ -8,8 +8,8 @@ from typing import Any
 from art_unsloth.backends.model_info import seen_tasks
 from art_unsloth.rewards.building import closing_models, judge_of
 from art_unsloth.runs import files
+from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import ADAPTER_STEP, BEST, SELECTION
-from art_unsloth.runs.step_log import Row
 from art_unsloth.training.alarms import judge_down
 from art_unsloth.training.evaluation import retention
 from art_unsloth.training.evaluation.held_out import (

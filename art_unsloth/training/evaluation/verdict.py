@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from art_unsloth.errors import excerpt
-from art_unsloth.rewards.builtin.correctness import FIELD
+from art_unsloth.rewards.rule_based import FIELD
 from art_unsloth.rewards.scoring import mean_of_scored
-from art_unsloth.runs.step_log import Row
+from art_unsloth.runs.files import Row
 from art_unsloth.types import TOTAL, Decoding, Reward
 
 Comparison = dict[str, Any]  # as summary.json holds it

@@ -21,8 +21,8 @@ from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.envs.tools import as_result, by_name
 from art_unsloth.errors import InputError, suggest
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import RunFolder
-from art_unsloth.runs.step_log import Row, read_rows
 from art_unsloth.training.job.context import opening_of
 from art_unsloth.training.job.split import Split
 from art_unsloth.training.job.workload import PythonObjects

@@ -1,0 +1,236 @@
+"""The presets on disk, and the `Draft` of one that is being edited."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from art_unsloth.config import Config, loading
+from art_unsloth.config.loading import MAX_PRESET_BYTES, PRESETS, Settings, preset_names
+from art_unsloth.config.validation import validate
+from art_unsloth.config.yaml_text import parse_yaml
+from art_unsloth.dashboard import html, jobs
+from art_unsloth.dashboard.yaml_edits import edited, on_one_line, put
+from art_unsloth.envs.tasks import BUILT_IN_TASKS
+from art_unsloth.errors import ExplainedError, InputError, Problem, excerpt, suggest
+from art_unsloth.rewards.building import ENV
+from art_unsloth.runs.files import write_text
+from art_unsloth.text_files import read_text
+from art_unsloth.types import Reward
+
+TASK_SECONDS = 300  # a data set from the hub has to be downloaded first
+_CONFIG_FILE_SECONDS = 30
+_saving = threading.Lock()
+
+
+def list_presets(folder: Path) -> list[str]:
+    return list(_preset_paths(folder))
+
+
+def preset_path(folder: Path, name: str) -> Path:
+    if name not in (paths := _preset_paths(folder)):
+        raise InputError(f"There is no preset called {excerpt(name)}.", suggest(str(name), paths))
+    return paths[name]
+
+
+def _preset_paths(folder: Path) -> dict[str, Path]:
+    """The user's come before the shipped ones. A link that leads out of the folder is left out."""
+    folder = folder.resolve()
+    found = sorted([*folder.glob("*.yml"), *folder.glob("*.yaml")], key=lambda path: path.stem)
+    own = {p.stem: p for p in found if p.is_file() and p.resolve().is_relative_to(folder)}
+    return own | {name: PRESETS / f"{name}.yaml" for name in preset_names() if name not in own}
+
+
+class Draft:
+    """A preset that is being edited. Only its text is kept, and the form is a view of it."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self.mask = folder.resolve(), name, html.KeyMask()
+        self.path = preset_path(folder, name)
+        self._on_disk = _contents(self.path)
+        self.saved_text = read_text(self.path, max_bytes=MAX_PRESET_BYTES).replace("\r\n", "\n")
+        self.config: Config | None = None  # None while the text cannot be read
+        self.problems: list[Problem] = []
+        self.set_text(self.saved_text)
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.parent == PRESETS
+
+    @property
+    def is_edited(self) -> bool:
+        return self.text != self.saved_text
+
+    @property
+    def is_stale(self) -> bool:
+        return _contents(self.path) != self._on_disk
+
+    @property
+    def name_to_save_as(self) -> str:
+        if not self.is_shipped:
+            return self.name
+        taken = list_presets(self.folder)
+        numbered = (f"my-{self.name}-{number}" for number in range(2, len(taken) + 3))
+        return next(name for name in (f"my-{self.name}", *numbered) if name not in taken)
+
+    def set_text(self, text: str) -> None:
+        self.text = text
+        try:
+            self._settings = _expanded(text, self.name, self.folder)
+            self.config, self.problems = validate(self._settings)
+            html.secret_variables.add(self.config.judge.api_key_env or "")
+        except ExplainedError as error:
+            self.config, self.problems = None, error.problems
+
+    def value(self, key: str) -> Any:
+        """The value as written here, else as inherited, else the default. It may be invalid."""
+        section, name = key.split(".")
+        for settings in (parse_yaml(self.text, "The preset"), self._settings):
+            if isinstance(settings.get(section), dict) and name in settings[section]:
+                return settings[section][name]
+        return getattr(getattr(self.config, section), name)
+
+    def set_value(self, key: str, value: Any) -> None:
+        def change(mapping: Settings) -> None:
+            if not isinstance(mapping.get(section), dict):
+                mapping[section] = {}
+            put(mapping[section], name, value)
+
+        section, name = key.split(".")
+        self._edit(section, change)
+
+    def rewards(self) -> list[Settings]:
+        """The rewards as written here, else as inherited, else the built-in task's own."""
+        listed = parse_yaml(self.text, "The preset").get("rewards") or self._settings.get("rewards")
+        if not (listed and isinstance(listed, list)):
+            listed = _own_rewards(self.config.data.train_name if self.config else "")
+        return [_as_entry(each) for each in listed]
+
+    def set_reward(self, index: int, key: str, value: Any) -> None:
+        self._edit_rewards(self.rewards(), lambda listed: _set_in_entry(listed, index, key, value))
+
+    def add_reward(self, use: str) -> None:
+        entry = on_one_line({"use": use, "weight": 1.0})
+        self._edit_rewards(self.rewards(), lambda listed: listed.append(entry))
+
+    def remove_reward(self, index: int) -> None:
+        self._edit_rewards(self.rewards(), lambda listed: listed.__delitem__(index))
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """`weights` has a run's rewards in their order, which ends with any implied `env`."""
+
+        def change(listed: list[Any]) -> None:
+            for index, (name, weight) in enumerate(weights.items()):
+                if index == len(listed):
+                    listed.append(name)
+                if _as_entry(listed[index]).get("weight") != weight:
+                    _set_in_entry(listed, index, "weight", weight)
+
+        entries = self.rewards()
+        if self.config and self.config.rewards is None:
+            entries = [each for each in entries if each.get("name", each["use"]) in weights]
+        self._edit_rewards(entries, change)
+
+    def usable_settings(self) -> Settings:
+        """It raises if a value is invalid, because a default would silently take its place."""
+        if self.problems or not self.config:
+            raise InputError.of(self.problems)
+        return self.config.model_dump(mode="json")
+
+    def save(self, name: str) -> None:
+        self.usable_settings()
+        with _saving:
+            path = self._destination(name)
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_text(path.resolve(), self.text)
+            except OSError as error:
+                fix = "Start the dashboard with a --presets folder that you can write to."
+                raise InputError(f"Cannot write {path}: {error.strerror}.", fix) from error
+            self.name, self.path, self.saved_text = name, path, self.text
+            self._on_disk = self.text.encode()
+
+    def _destination(self, name: str) -> Path:
+        if name == self.name and not self.is_shipped:
+            if self.is_stale:
+                fix = "Save under another name, or reload it and make your changes again."
+                raise InputError(f"{self.path.name} changed on disk after it was opened.", fix)
+            return self.path
+        if name in preset_names():
+            fix = f"Save a copy under another name, such as my-{name}."
+            raise InputError(f"{name} is a shipped preset, which is never overwritten.", fix)
+        if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+            fix = "Use up to 60 letters, digits, hyphens and dots, starting with a letter or digit."
+            raise InputError(f"{excerpt(name)} cannot be a preset's name.", fix)
+        path = self.folder / f"{name}.yaml"
+        if path.exists() or path.is_symlink() or name in list_presets(self.folder):
+            fix = "Choose another name, or open that preset to change it."
+            raise InputError(f"There already is a preset called {name}.", fix)
+        return path
+
+    def _edit(self, top: str, change: Callable[[Settings], None]) -> None:
+        if not self.config:
+            raise InputError("The form cannot edit YAML that has an error.", "Fix the YAML first.")
+        self.set_text(edited(self.text, top, change))
+
+    def _edit_rewards(self, inherited: list[Settings], change: Callable[[list[Any]], None]) -> None:
+        """A list replaces the inherited one whole, so changing one reward writes out them all."""
+
+        def change_list(mapping: Settings) -> None:
+            if not (mapping.get("rewards") and isinstance(mapping["rewards"], list)):
+                mapping["rewards"] = [on_one_line(entry) for entry in inherited]
+            change(mapping["rewards"])
+
+        self._edit("rewards", change_list)
+
+
+def _own_rewards(source: str) -> list[Any]:
+    if not (task := BUILT_IN_TASKS.get(source)):
+        return ["correctness"]
+    has_no_answers = task.env == "gym" or source == "seeds"
+    return [ENV] if has_no_answers else list(task.rewards)
+
+
+def _set_in_entry(listed: list[Any], index: int, key: str, value: Any) -> None:
+    if not isinstance(listed[index], dict):
+        listed[index] = on_one_line({"use": listed[index]})
+    listed[index][key] = value
+
+
+def _as_entry(source: Any) -> Settings:
+    if isinstance(source, Reward):
+        return {"use": source.name, "weight": source.weight}
+    if hasattr(source, "model_dump"):
+        return source.model_dump(exclude_defaults=True)
+    return dict(source) if isinstance(source, dict) else {"use": source}
+
+
+def _contents(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_PRESET_BYTES + 1)
+    except OSError:
+        return None
+
+
+def _expanded(text: str, name: str, folder: Path) -> Settings:
+    content = parse_yaml(text, "The preset")
+    if content is None:
+        raise InputError("The preset holds no settings.", "Start it with `extends: smol-demo`.")
+    settings = {"name": name, **loading.as_settings(content, "The preset")}
+    if _extends_code(settings, folder):
+        return jobs.call(loading.expand, _CONFIG_FILE_SECONDS, settings, folder)
+    return loading.expand(settings, folder)
+
+
+def _extends_code(settings: Any, folder: Path) -> bool:
+    seen = set()
+    while isinstance(settings, dict) and isinstance(settings.get("extends"), str):
+        path = loading.find_preset(settings["extends"], folder, "extends")
+        if path.suffix == ".py" or path in seen:
+            return path.suffix == ".py"
+        seen.add(path)
+        settings = parse_yaml(read_text(path, max_bytes=MAX_PRESET_BYTES), str(path))
+        folder = path.parent
+    return False

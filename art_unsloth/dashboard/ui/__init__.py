@@ -1,1 +1,0 @@
-"""The dashboard: widgets in, one call below, widgets out."""

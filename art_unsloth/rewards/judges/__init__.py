@@ -1,1 +1,0 @@
-"""Asking another model: a judge at an endpoint or on this machine, or a classifier."""
