@@ -9,11 +9,12 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,6 +36,10 @@ class Worker:
         if self._thread is None:
             self._start()
         return future
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread is not None
 
     def stack(self) -> traceback.StackSummary:
         """Where its thread is now."""
@@ -87,7 +92,8 @@ class CallingThread(Worker):
         except queue.Empty:
             return False
         if job:
-            _fulfil(*job)
+            with _sharing_the_interpreter():
+                _fulfil(*job)
         return True
 
     def wake(self) -> None:
@@ -103,12 +109,32 @@ class CallingThread(Worker):
         """There is no other."""
 
 
+@contextmanager
+def _sharing_the_interpreter() -> Iterator[None]:
+    """A runaway regular expression holds the interpreter's lock, so no time limit could fire.
+
+    On the main thread it still calls signal handlers, and this one lets the other threads run.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGPROF, lambda *_: time.sleep(0.02))
+    signal.setitimer(signal.ITIMER_PROF, 1, 0.5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def _fulfil(function: Callable[[], Any], future: Future[Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())
         except (Exception, SystemExit) as error:
             future.set_exception(error)
+        except KeyboardInterrupt:  # a job that still counted as running would be interrupted again
+            future.set_exception(asyncio.CancelledError())
+            raise
 
 
 def stack_of(thread: threading.Thread | None) -> traceback.StackSummary:

@@ -142,7 +142,7 @@ def _require_match(gap: float, tolerance: float, when: str, fix: str) -> None:
     if gap > tolerance:
         raise RunError(
             f"The sampler is not using the adapter that is being trained: {when}, their log-probs "
-            f"differ by {gap:.3f} a token, and rounding explains at most {tolerance:.3f}. "
+            f"differ by {gap:.3f} a token, and at most {tolerance:.3f} is allowed. "
             "Training would learn from the wrong model's samples.",
             fix,
         )

@@ -15,14 +15,15 @@ from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.layout import shared_system_prompt
 from art_unsloth.envs.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
-from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.errors import InputError, Problem, RunError, collecting, excerpt, suggest
 from art_unsloth.preflight.checking import check_job
-from art_unsloth.rewards.building import closing_models
+from art_unsloth.rewards.building import closing_models, judge_of
 from art_unsloth.rewards.rule_based import GIVEN_LABEL
 from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import RunFolder, kept_tasks
 from art_unsloth.runs.trained import Trained
+from art_unsloth.training.alarms import judge_down
 from art_unsloth.training.evaluation.held_out import (
     evaluate,
     evaluate_constant,
@@ -173,6 +174,8 @@ def _play_both(
                     logger.info("%s answers %s (%d of %d).", names[side], decoding, n + 1, attempts)
                     baseline = sides[0][n * count :][:count] if side else None
                     rows += evaluate(asked, backend.sampler, baseline, n)
+                    for alarm in judge_down(judge_of(job.rewards)):
+                        raise RunError(alarm.cause, "Run `eval` again once the judge is back.")
         return played, evaluate_constant(job, *(rows[:count] for rows in played[0]))
 
 

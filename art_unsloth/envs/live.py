@@ -53,7 +53,7 @@ class LiveEnv:
     def __init__(self, spec: EnvSpec, task: Task, seed: int = 0) -> None:
         self.task, self.thread = task, Worker()
         self.tools: dict[str, Tool] = {}
-        self._spec, self._seed, self._steps = spec, seed, 0
+        self._spec, self._seed, self._steps, self._tool_calls = spec, seed, 0, 0
         self._env: Any = None
 
     @property
@@ -123,9 +123,11 @@ class LiveEnv:
             bound = self.tools[call.name].bind(copy.deepcopy(call.arguments))
         except WrongArgumentsError as error:
             return failed("arguments", f"wrong arguments for {call.name}. {error}")
+        self._tool_calls += 1
+        name, seed = f"the tool {call.name}", derive_seed(self._seed, "tool", self._tool_calls)
         try:
             seconds = settings.tool_timeout
-            result = await self._spec.caller.call("a tool", bound, self.thread, None, seconds)
+            result = await self._spec.caller.call(name, bound, self.thread, seed, seconds, "tool")
             return call.answered(as_result(result, settings.max_result_length))
         except CallTimeoutError:
             return failed("timeout", f"{call.name} took more than {seconds:g} seconds")

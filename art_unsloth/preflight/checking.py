@@ -207,7 +207,7 @@ def _check_vllm(inputs: Inputs) -> None:
     for section in ("grpo", "eval"):
         if (getattr(config, section).temperature or 0) > 2:
             key = f"{section}.temperature"
-            inputs.problems.append(Problem("vLLM takes at most 2.", "Lower it.", key))
+            inputs.problems.append(Problem("vLLM accepts at most 2.", "Lower it.", key))
     if config.grpo.uses_server and inputs.is_for_another_machine:
         inputs.notes.append("The plan is for the trainer's GPU. The vLLM server is not tried.")
     elif config.grpo.uses_server and not any(k.startswith("grpo.vllm_") for k in inputs.invalid):

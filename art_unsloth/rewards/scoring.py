@@ -52,7 +52,9 @@ async def score_group(
                 else:
                     thread = threads[places[0]] if threads else lasting_worker()
                     own_seed = None if seed is None else derive_seed(seed, name, places)
-                    result = await caller.call(name, call, thread, own_seed, reward.timeout)
+                    result = await caller.call(
+                        name, call, thread, own_seed, reward.timeout, "reward"
+                    )
                 keys = [(reward.name, place) for place in places]
                 found.update(zip(keys, _scores(result, len(own)), strict=True))
         except CallError as error:

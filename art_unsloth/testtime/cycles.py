@@ -164,16 +164,16 @@ class Adaptation:
         settings, stalled = self._settings, 0
         for _ in range(settings.max_cycles):
             if stalled >= settings.early_stopping_patience:
-                return "the patience ran out"
+                return "the tries stopped improving"
             if (tasks := self._begin_cycle()) is None:
                 has_triples = self.attempt.cycles[-1].triples
                 return "no task could be made" if has_triples else "no triple was found"
             self._train_on(tasks)
             score = self.attempt.try_problem()
-            logger.info("The new tries have a visible score of %.2f (best was %.2f).", score, best)
+            logger.info("The new tries score %.2f on the examples (best was %.2f).", score, best)
             stalled = 0 if score - best >= settings.min_improvement_threshold else stalled + 1
             best = max(best, score)
-        return "the cycles ran out"
+        return "adapt.max_cycles was reached"
 
     def _train_on(self, tasks: Iterator[Task]) -> None:
         grpo = self._job.config.grpo

@@ -30,6 +30,7 @@ class Monitor:
         self._tool_errors = defaultdict[str, list[str]](list)  # since the tool last worked
         self._example = run.folder.info().get("scored_example")
         self._has_warned = False
+        self._was_scored: list[bool] = []  # for each group so far, by the main reward
         # The reward that counts as success, or else the heaviest.
         self._main = max(run.job.rewards, key=lambda x: (x.name == run.job.metric, abs(x.weight)))
         for row in read_rows(run.folder.metrics):
@@ -103,7 +104,12 @@ class Monitor:
             for group in groups
             if all(r.scores[name] is None for r in group) and not all(r.error for r in group)
         ]
-        if unscored and not self._main.model:
+        self._was_scored += [
+            any(r.scores[name] is not None for r in group)
+            for group in groups
+            if not all(r.error for r in group)
+        ]
+        if unscored and not self._main.model and not _has_stopped(self._was_scored):
             if not self._example:
                 return []
             task, sampler = (
@@ -130,7 +136,7 @@ class Monitor:
         self._folder.record(scored_example=self._example)
 
     def _at_broken_tools(self, groups: Groups) -> list[tuple[list[Rollout], str]]:
-        """A tool that always raises the same error is broken, whatever the model passes to it."""
+        """A tool that raises whatever the model passes to it is broken."""
         results = [
             [m for r in group for m in r.completion if m["role"] == "tool"] for group in groups
         ]
@@ -142,7 +148,7 @@ class Monitor:
         broken = {
             name: f"The tool {name} always fails. {said[-1]}"
             for name, said in self._tool_errors.items()
-            if len(said) >= _BROKEN_AFTER and len(set(said[-_BROKEN_AFTER:])) == 1
+            if len(said) >= _BROKEN_AFTER
         }
         return [
             (group, causes[0])
@@ -150,3 +156,16 @@ class Monitor:
             if (causes := [broken[m["name"]] for m in own if m.get("name") in broken])
             and len({rollout.scores[self._main.name] for rollout in group}) == 1
         ]
+
+
+def _has_stopped(was_scored: list[bool]) -> bool:
+    """Whether the latest unscored groups are too many in a row to be chance.
+
+    Scoring an old episode again would miss that if the reward has cached its verdict.
+    """
+    if not any(was_scored):
+        return False
+    in_a_row = was_scored[::-1].index(True)
+    earlier = was_scored[: len(was_scored) - in_a_row]
+    usual = (earlier.count(False) + 1) / (len(earlier) + 2)
+    return usual**in_a_row < 1e-5

@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 import logging
+import statistics
 import threading
 import time
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.threads import CallingThread, Worker, event_loop, lasting_worker, stack_of
@@ -23,6 +24,7 @@ RESET = "reset()"
 POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.5  # for an interrupted thread to come back, and so keep its objects
 _CLEAN_UP_SECONDS = 10
+_QUICK_SECONDS = 0.05  # such calls lose nothing by running one at a time
 _MOST_FAILING = 0.1  # of a batch's calls
 _MOST_BAD_BATCHES = 3
 
@@ -50,6 +52,7 @@ class Caller:
         self._hidden_state: object = None  # their state outside the seeded call that is running
         self._bad_batches: dict[str, int] = {}
         self._needs_main = False
+        self._seconds = defaultdict[str, list[float]](list)  # of this batch's calls
 
     def run(
         self, start: Callable[[], Coroutine[Any, Any, T]], work: Callable[[bool], object] = bool
@@ -58,11 +61,17 @@ class Caller:
 
         `work` is told whether anything has happened since its last call.
         """
+        means = {name: statistics.fmean(each) for name, each in self._seconds.items()}
+        self._quick = {name for name, mean in means.items() if mean < _QUICK_SECONDS / 5}
+        self._seconds.clear()
         while True:
             self._main, self._turn, self._must_restart = CallingThread(), asyncio.Lock(), False
             self._calls = Counter[str]()
             self._failures = defaultdict[str, list[CallError]](list)
-            with hazards.noticing_signals(self._notice_signal):
+            with (
+                hazards.noticing_signals(self._notice_signal),
+                hazards.ending_if_frozen(self._timeout),
+            ):
                 self._run_once(start, work)
             if not self._must_restart:
                 return self._task.result()
@@ -78,6 +87,7 @@ class Caller:
         thread: Worker,
         seed: int | None,
         timeout: float | None = None,
+        kind: Literal["env", "tool", "reward"] = "env",
     ) -> Any:
         """With a `seed`, whatever the function draws from the global random numbers follows it."""
         timeout = timeout or self._timeout
@@ -91,20 +101,29 @@ class Caller:
             elif seed is not None:
                 alone.enter_context(self._seeded(seed))
             before = None if is_alone or seed is None else self._random_state()
+            # Only on the main thread can a runaway regular expression be interrupted, and a quick
+            # reward gains nothing from another, unless its environment's objects live there.
+            is_light = kind == "reward" and name in self._quick and not thread.has_started
+            is_async = False
             try:
-                own = self._main if self._on_main else thread
-                result = await self._in_thread(function, own, timeout)
-                if inspect.isawaitable(result):
-                    if not (self._is_serial or name == RESET):
+                own = self._main if self._on_main or is_light else thread
+                result, seconds = await self._in_thread(function, own, timeout)
+                if is_async := inspect.isawaitable(result):
+                    if not (self._is_serial or name in self._drawing or name == RESET):
                         await alone.aclose()
-                        before = None  # async code has always drawn side by side
+                    began = time.monotonic()
                     result = await _within(timeout, result)
+                    seconds += time.monotonic() - began
+                self._seconds[name].append(seconds)
+                # Network clients draw their retry delays, and must not be queued for that.
+                if (is_async or kind == "tool") and name != RESET and seconds > _QUICK_SECONDS:
+                    before = None
             except Exception as error:
                 if hazards.is_thread_bound(error) and thread.was_replaced:
                     cause = "a call timed out, and the environment cannot go on without its thread"
                     raise CallError(cause, "Raise env.tool_timeout.") from error
                 self._needs_main |= hazards.is_thread_bound(error)
-                await self._restart_if_unsafe(name, before)
+                await self._restart_if_unsafe(name, None if is_async or kind == "tool" else before)
                 raise
             await self._restart_if_unsafe(name, before)
         return result
@@ -175,13 +194,16 @@ class Caller:
             while not done.is_set() and time.monotonic() < deadline:
                 self._main.serve(POLL_SECONDS)  # environments are still being closed
 
-    async def _in_thread(self, function: Callable[[], Any], thread: Worker, timeout: float) -> Any:
+    async def _in_thread(
+        self, function: Callable[[], Any], thread: Worker, timeout: float
+    ) -> tuple[Any, float]:
+        """What the function returned, and how many seconds it took."""
         began: list[float] = []
 
         def job() -> tuple[Any, BaseException | None]:
             began.append(time.monotonic())  # the calling thread may first finish a batch
             try:
-                return function(), None
+                return (function(), time.monotonic() - began[0]), None
             except (Exception, SystemExit) as error:  # a future cannot carry a StopIteration
                 return None, error
 

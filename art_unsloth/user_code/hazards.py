@@ -1,6 +1,8 @@
 """What goes wrong in silence when code that was written for one thread runs on many."""
 
+import faulthandler
 import functools
+import os
 import random
 import signal
 import sys
@@ -14,6 +16,7 @@ from typing import Any
 from art_unsloth.threads import on_main_thread
 from art_unsloth.user_code import is_users_file
 
+_SPARE_SECONDS = 5
 _alarm_clock = threading.RLock()  # a process has only one
 
 
@@ -87,6 +90,32 @@ def noticing_signals(notice: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         signal.signal = install
+
+
+@contextmanager
+def ending_if_frozen(seconds: float) -> Iterator[None]:
+    """The last resort against C code that keeps the interpreter's lock on a worker thread.
+
+    No Python code can run then, not even Ctrl-C's. So the process prints where each thread is, and
+    ends. The timer counts CPU time, so a process that was only suspended is safe.
+    """
+    limit, is_over = seconds + _SPARE_SECONDS + (os.cpu_count() or 1), threading.Event()
+
+    def put_off() -> None:
+        while not is_over.wait(0.25):
+            signal.setitimer(signal.ITIMER_VIRTUAL, limit)
+
+    faulthandler.register(signal.SIGVTALRM, file=2, chain=True)
+    signal.setitimer(signal.ITIMER_VIRTUAL, limit)
+    (heartbeat := threading.Thread(target=put_off, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        try:
+            heartbeat.join()
+        finally:  # even after Ctrl-C
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 @functools.cache

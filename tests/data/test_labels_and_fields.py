@@ -134,6 +134,8 @@ def test_the_model_is_told_what_the_prompt_leaves_out(command, table, settings, 
 
 
 def test_the_reports_give_their_right_values(shared_data, capfd):
+    if not (shared_data.parent / "reports").is_dir():
+        pytest.skip("needs the example replies in ../shared/reports")
     settings = {
         "labels.jsonl": [LABELS],
         "fields.jsonl": ["data.answer_column=[category, priority]"],

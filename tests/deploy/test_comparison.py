@@ -7,6 +7,7 @@ import art_unsloth as au
 from art_unsloth.cli import main
 from art_unsloth.deploy.comparison import pass_at
 from art_unsloth.runs.trained import Trained
+from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, short_run, write_csv
 
 REWARDS = [{"use": "tests/runs_on_disk.py:letters"}]
@@ -189,3 +190,11 @@ def test_tasks_and_rewards_may_come_from_python(run):
 def test_pass_at_k(k, scores, chance):
     assert pass_at(k, scores, 1.0) == chance
     assert pass_at(5, scores, 1.0) is None
+
+
+def test_a_judge_that_is_down_ends_the_comparison_with_no_result(run):
+    rubric = [{"use": "rubric", "options": {"criteria": "Be brief."}}]
+    with JudgeServer(lambda _: Raw(400)) as judge:
+        overrides = {key.replace("__", "."): value for key, value in judge.settings.items()}
+        with pytest.raises(au.RunError, match="The judge has failed"):
+            au.evaluate(run, rewards=rubric, overrides=overrides)

@@ -20,6 +20,7 @@ from art_unsloth.envs.building import build_env
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import EpisodeConfig, play
 from art_unsloth.types import Sample, Sampling, StreamingSampler
+from tests.scripted import call
 
 PATIENCE = 30
 
@@ -45,7 +46,7 @@ def played(tiny_qwen):
     def run(env="single_turn", rewards=(), sampler=Parrot, seed=0, **settings):
         spec = build_env(au.load_config({"env": settings}), env, [])
         tasks, sampler = [au.Task("2 + 2?", "4", seed=n) for n in (5, 6)], sampler(chat)
-        config = EpisodeConfig(chat, spec, rewards, 500, 1000)
+        config = EpisodeConfig(chat, spec, rewards, 500, 3000)
         return play(tasks, 4, config, sampler, Sampling(), seed), sampler.batches
 
     return run
@@ -183,6 +184,42 @@ def test_what_steps_and_rewards_draw_depends_only_on_the_episodes_seed(played):
 
     assert drawn(1) == drawn(1) != drawn(2)
     assert len(set(drawn(1))) == 8
+
+
+def test_so_does_what_tools_and_async_code_draw(played):
+    class Dice(au.Env):
+        async def step(self, reply):
+            await asyncio.sleep(random.SystemRandom().random() / 1000)
+            return au.Step(reward=random.random(), done=True)
+
+    class Rolling(au.Env):
+        def tools(self):
+            return [roll]
+
+    def roll() -> float:
+        return random.random()
+
+    class Calling(Parrot):
+        def __init__(self, chat):
+            reply = {"role": "assistant", "content": call("roll")}
+            self.ids, self.batches = chat.transcript([TALK[0], reply]).completion_ids, []
+
+    def drawn(seed):
+        stepped = [r.env_return for group in played(Dice, seed=seed)[0] for r in group]
+        groups, _ = played(Rolling, sampler=Calling, seed=seed, max_turns=1)
+        return stepped + [r.messages[-1]["content"] for group in groups for r in group]
+
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert len(set(drawn(1))) == 16
+
+
+def test_ctrl_c_in_code_on_the_main_thread_stays_a_ctrl_c(played):
+    class Interrupted(au.Env):
+        def step(self, reply):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        played(Interrupted, serial=True)
 
 
 def forgiving(check):

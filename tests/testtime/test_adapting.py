@@ -122,9 +122,13 @@ def test_a_resume_does_without_the_adapter_that_the_run_started_from(adapt, two_
 @pytest.mark.parametrize(
     ("changes", "cycles", "ending"),
     [
-        ({"early_stopping_patience": 1}, 2, "the patience ran out"),
-        ({"early_stopping_patience": 2}, 3, "the patience ran out"),
-        ({"early_stopping_patience": 1, "min_improvement_threshold": 0}, 4, "the cycles ran out"),
+        ({"early_stopping_patience": 1}, 2, "the tries stopped improving"),
+        ({"early_stopping_patience": 2}, 3, "the tries stopped improving"),
+        (
+            {"early_stopping_patience": 1, "min_improvement_threshold": 0},
+            4,
+            "adapt.max_cycles was reached",
+        ),
     ],
 )
 def test_patience_counts_cycles_in_which_the_examples_go_no_better(adapt, changes, cycles, ending):

@@ -3,6 +3,10 @@
 import asyncio
 import itertools
 import json
+import re
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -91,6 +95,36 @@ def test_a_call_that_never_returns_costs_one_episode(train, where, hang, serial)
     assert (set(lost["scores"].values()), lost["advantage"]) == ({None}, pytest.approx(0))
 
 
+def run_away():
+    re.match(r"(a+)+$", "a" * 60 + "b")
+
+
+@pytest.mark.parametrize(("where", "serial"), [("reward", False), ("step", True)])
+def test_a_runaway_regular_expression_costs_one_episode(train, where, serial):
+    parts = faulty(where, run_away, lambda n: n == 13)
+    parts["env"] = parts["env"] if serial else None
+    result = train(**parts, env__timeout=2, env__serial=serial)
+    [lost] = [row for row in rollouts(result.folder) if "error" in row]
+    assert f"test_long_runs.py, line {run_away.__code__.co_firstlineno + 1}" in lost["error"]
+
+
+@pytest.mark.slow
+def test_one_that_freezes_another_thread_ends_the_process_and_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import re\ndef frozen(completions, **_):\n    re.match('(a+)+$', 'a' * 60 + 'b')\n"
+    )
+    program = (
+        "import sys, runpy; from art_unsloth.user_code.calling import Caller\n"
+        "from art_unsloth.threads import Worker; caller = Caller(timeout=1)\n"
+        "frozen = runpy.run_path(sys.argv[1])['frozen']\n"
+        "caller.run(lambda: caller.call('frozen', lambda: frozen([]), Worker(), 0))"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "mine.py"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert ended.returncode == -signal.SIGVTALRM
+    assert 'mine.py", line 3 in frozen' in ended.stderr
+
+
 def test_async_code_that_blocks_all_other_code_stops_the_run_and_is_named(train):
     async def block():
         sleep_for_ever()
@@ -169,6 +203,19 @@ def test_side_rewards_alone_do_not_train_once_the_main_one_stops_scoring(train, 
         au.train(resume=folder, rewards=[SIDE, main])
 
 
+def test_nor_do_they_if_the_main_one_still_knows_its_earlier_verdicts(train, tmp_path):
+    known = {}
+
+    @au.reward
+    def main(rollout):
+        key = rollout.task.question, rollout.text
+        return known.setdefault(key, letters(rollout)) if rollout.step < 4 else known.get(key)
+
+    with pytest.raises(au.RunError, match="main, has stopped giving scores"):
+        train(steps=20, rewards=[SIDE, main])
+    assert [row["grad_norm"] for row in step_rows(tmp_path / "run")][6:] == [0] * 5
+
+
 def test_tasks_to_which_the_main_reward_does_not_apply_still_train(train):
     tasks = [au.Task(f"Say {n}.", info={"is_graded": n % 3 == 0}) for n in range(12)]
     main = au.reward(lambda r: letters(r) if r.task.info["is_graded"] else None, name="main")
@@ -181,7 +228,7 @@ def test_tasks_to_which_the_main_reward_does_not_apply_still_train(train):
 
 def test_a_tool_that_always_raises_teaches_nothing(tiny_qwen, tmp_path, monkeypatch):
     def lookup():
-        raise ConnectionError("the database is gone")
+        raise ConnectionError(f"the database is gone, at {time.monotonic()}")
 
     def calling(self, requests, sampling, sample=TreeSampler.sample):
         if requests[0].max_tokens != 200:  # the sampler is being checked

@@ -204,7 +204,7 @@ def _require_adapters(client: Client, config: Config, scratch: Path) -> None:
     if "LoRA is not enabled" in answer.complaint:
         raise InputError("The server has LoRA off.", "Start it with --enable-lora.", _URL_KEY)
     if "max_lora_rank" in answer.complaint:
-        fix = f"Start it with --max-lora-rank {lora_buffer_rank(config.lora.r)}, or lower this."
+        fix = f"Start it with --max-lora-rank {lora_buffer_rank(config.lora.r)}, or lower lora.r."
         raise InputError(f"The server takes no adapter of rank {config.lora.r}.", fix, "lora.r")
 
 

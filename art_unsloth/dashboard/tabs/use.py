@@ -89,7 +89,7 @@ def _chat(page: PageState, choice: list[gr.Dropdown]) -> Monitor:
     with gr.Row(elem_classes="toolbar"):
         typed = gr.Textbox(label="Message", max_lines=8, scale=8)
         temperature = gr.Number(0, label="Temperature", step=0.1, scale=1, min_width=110)
-        tokens = gr.Number(256, label="Most tokens", precision=0, scale=1, min_width=110)
+        tokens = gr.Number(256, label="Token limit", precision=0, scale=1, min_width=110)
         send = gr.Button("Send", variant="primary", scale=0, min_width=90)
         clear = gr.Button("New chat", scale=0, min_width=110)
         unload = gr.Button("Unload", variant="stop", interactive=False, scale=0, min_width=90)
@@ -179,7 +179,7 @@ def _evaluation(page: PageState, choice: list[gr.Dropdown]) -> Monitor:
     with gr.Row(elem_classes="toolbar"):
         file = gr.Textbox(label="Task file", placeholder="the held-out tasks", max_lines=1, scale=3)
         samples = gr.Textbox(
-            label="Samples a task", placeholder="for pass@k", max_lines=1, min_width=120
+            label="Samples per task", placeholder="for pass@k", max_lines=1, min_width=120
         )
 
     def start(pick: PickedAdapter, typed: str | None, count: str | None) -> None:

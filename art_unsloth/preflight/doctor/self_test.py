@@ -143,7 +143,8 @@ class Trials:
         if not gap <= self.figures["guard_limit"]:
             cause = f"After the update, the sampler is {gap:.3f} a token away from the trainer."
             raise RunError(cause, REPORT)
-        return f"log-probs differ by {gap:.3f}; {awake:.1f} GiB in use awake, {asleep:.1f} asleep"
+        memory = f"{awake:.1f} GiB are in use while sampling, and {asleep:.1f} afterwards"
+        return f"log-probs differ by {gap:.3f}; {memory}"
 
     def resume(self) -> str:
         """A new trainer takes the second step again, from the checkpoint."""

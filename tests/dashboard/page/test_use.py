@@ -47,7 +47,7 @@ def servers(dashboard):
 
 def test_both_models_answer_side_by_side_as_text_until_unloaded(page, dashboard, run):
     open_run(page, dashboard, "mine")
-    page.get_by_label("Most tokens").fill("30")
+    page.get_by_label("Token limit").fill("30")
     say(page, "Dropped while the model loads.")
     expect(page.locator(".answer")).to_have_count(2)
     press(page, "New chat")
@@ -62,7 +62,7 @@ def test_both_models_answer_side_by_side_as_text_until_unloaded(page, dashboard,
     say(page, "More.")
     expect(page.locator(".answer").nth(3)).to_have_text("No.")
 
-    page.get_by_label("Most tokens").fill("99999")
+    page.get_by_label("Token limit").fill("99999")
     say(page, "Again.")
     expect(page.locator(".answer").nth(5)).to_contain_text("maximum context length")
 
@@ -83,7 +83,7 @@ def test_evaluation_and_export_show_their_results_and_their_failures(page, dashb
     expect(evaluation.locator(".notice.bad")).to_contain_text("<b>tasks.jsonl", timeout=LONG)
     rows = (f'{{"prompt": "{n} + 1?", "answer": "{n + 1}"}}\n' for n in range(3))
     (dashboard.presets / "<b>tasks.jsonl").write_text("".join(rows))
-    page.get_by_label("Samples a task").fill("2")
+    page.get_by_label("Samples per task").fill("2")
     press(page, "Evaluate")
     expect(evaluation.locator(".text-block")).to_contain_text("pass@2", timeout=LONG)
 
