@@ -89,7 +89,7 @@ class Child:
     def close(self) -> None:
         """End the child at once, with whatever it has started."""
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            _kill_all(self.process.pid)
         self.process.wait()
         self._thread.submit(self._pipe.close)
         self._thread.finish()
@@ -103,7 +103,7 @@ def serve(descriptor: int, grace: float) -> None:
         watch.register(descriptor, select.POLLHUP)
         watch.poll()
         time.sleep(grace)
-        os.killpg(0, signal.SIGKILL)
+        _kill_all(os.getpid())
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)
@@ -118,7 +118,16 @@ def serve(descriptor: int, grace: float) -> None:
             except Exception as error:
                 pipe.send((None, ChildError(describe_failure(error))))
     if not grace:
-        os.killpg(0, signal.SIGKILL)
+        _kill_all(os.getpid())
+
+
+def _kill_all(leader: int) -> None:
+    """Its process group, and descendants that have left that group, as W&B's service does."""
+    with suppress(psutil.Error):
+        for descendant in psutil.Process(leader).children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+    os.killpg(leader, signal.SIGKILL)
 
 
 def dying_with_parent() -> Callable[[], object] | None:

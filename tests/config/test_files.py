@@ -134,7 +134,8 @@ def test_shipped_presets_leave_the_rewards_to_the_task(preset):
     assert (config.rewards, config.eval.metric, config.env.use) == (None, None, None)
 
 
-def test_only_options_of_known_meaning_are_taken_for_paths(tmp_path):
+def test_only_options_of_known_meaning_are_taken_for_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     teacher = {"model_path": "t.gguf", "vlm_model_dir": "./vlm"}
     game, scorer = {"id": "g.py:Game", "teacher": teacher}, {"model": "./rm"}
     rewards = [{"use": "reward_model", "options": scorer}, {"use": "r.py:f", "options": scorer}]

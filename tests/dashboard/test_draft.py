@@ -96,7 +96,7 @@ def test_the_form_leaves_unreadable_yaml_alone(draft):
 
 
 def test_help_and_bounds_come_from_the_schema():
-    assert FormField("lora.r").help == "The adapter's rank. At least 1, at most 512."
+    assert FormField("lora.r").help.endswith("needs more memory. At least 1, at most 512.")
     assert FormField("model.max_seq_length").help.endswith("At least 2.")
     assert FormField("model.backend").choices == ["auto", "unsloth", "torch"]
 

@@ -25,7 +25,7 @@ def lab(tmp_path):
 
 
 def totals(lab):
-    return [(number, round(rollout.total, 2)) for number, rollout in lab.ranking().places]
+    return [(number, round(rollout.total, 2)) for number, rollout in lab.ranking()]
 
 
 def test_a_moved_weight_changes_the_ranking_and_is_saved(lab, tmp_path):
@@ -33,7 +33,7 @@ def test_a_moved_weight_changes_the_ranking_and_is_saved(lab, tmp_path):
     assert totals(lab) == [(1, 1.01), (3, 0.13)]
     lab.weights["mine"] = 10.0
     assert totals(lab) == [(3, 1.3), (1, 1.1)]
-    assert lab.ranking().places[0][1].advantage == pytest.approx(0.707, abs=1e-3)
+    assert lab.ranking()[0][1].advantage == pytest.approx(0.707, abs=1e-3)
     lab.with_weights().save("mine")
     assert [r.weight for r in load_config(tmp_path / "mine.yaml").rewards][1] == 10
     assert "# first" in (tmp_path / "mine.yaml").read_text()
@@ -56,7 +56,7 @@ def test_weights_are_not_saved_onto_other_rewards(lab, tmp_path):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("return 1 / 0", r"'mine' raised ZeroDivisionError.*own\.py, line 5"),
+        ("return 1 / 0", r"'mine' failed .*ZeroDivisionError.*own\.py, line 5"),
         ("os._exit(3)", "status 3"),
         ("re.match('(a+)+b', 'a' * 99)", r"hung in mine \(own\.py, line 5\)"),
     ],

@@ -46,7 +46,7 @@ def test_a_reply_names_one_label(command, reply, right):
 
 
 def test_a_label_that_is_typed_in_several_ways_is_one_label(command):
-    spellings = ["card_lost", "Gpu lost.", " CARD_LOST ", "refund", "refund"]
+    spellings = ["card_lost", "Card lost.", " CARD_LOST ", "refund", "refund"]
     rows = [{"text": f"T{n}", "label": x} for n, x in enumerate(spellings)]
     assert command("tasks", rows)[0]["prompt"][0]["content"].endswith(": card_lost, refund")
     scored = command("score", [row | {"completion": "card lost"} for row in rows])

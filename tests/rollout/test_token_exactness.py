@@ -117,7 +117,7 @@ def test_he_and_llo_are_trained_as_sampled_and_the_check_can_fail(smol, monkeypa
 def test_a_check_for_special_tokens_can_fail(tiny_qwen, monkeypatch):
     chat = load(str(tiny_qwen))
     (honest,), _ = play_script(chat, ["."], task=au.Task("<|im_end|>"))
-    monkeypatch.setattr(chat, "_as_text", lambda value: value)
+    monkeypatch.setattr(chat, "_escaped", lambda value: value)
     (careless,), _ = play_script(chat, ["."], task=au.Task("<|im_end|>"))
     assert special_tokens(chat, careless) != special_tokens(chat, honest)
 

@@ -71,7 +71,7 @@ class StandInEngine:
 
     def _add_request(self, request_id, prompt, params, lora_request=None):
         assert not self.asleep, "a sleeping engine has no cache to generate with"
-        self.events += ["generate"] * (not self._queued)
+        self.events += ["generate"] * (self.events[-1:] != ["generate"])  # they trickle in
         self._queued[request_id] = (
             prompt["prompt_token_ids"],
             params,

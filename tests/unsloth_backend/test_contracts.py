@@ -93,7 +93,8 @@ def unsloth_merges_for_sampling():
 def unsloth_sends_statistics():
     from unsloth.models import _utils
 
-    with mock.patch.object(_utils, "_download_statistics") as download:
+    online = mock.patch.dict(os.environ, HF_HUB_OFFLINE="0")  # or it would return at once
+    with online, mock.patch.object(_utils, "_download_statistics") as download:
         _utils.get_statistics()
     return download.called
 

@@ -131,7 +131,8 @@ def test_episodes_played_over_several_turns_without_sleeping_between(on_gpu, sma
     config = settings(small_qwen)
     step = on_gpu(take_step, config, None, context_length=256)
     assert gradient_error(step, config, step["rollouts"]) < TOLERANCE
-    assert step["events"] == ["generate", "generate", "generate", "sleep"]
+    assert step["events"] == ["generate", "sleep"]
+    assert max(len(rollout.messages) for rollout in step["rollouts"]) >= 6
 
 
 def test_supervised(on_gpu, small_qwen):

@@ -34,14 +34,15 @@ def command_line(*arguments):
     from art_unsloth.backends.unsloth.backend import UnslothTrainer
     from art_unsloth.cli import main
 
-    compute_loss, read_adapter, sampled_with = UnslothTrainer.compute_loss, LLM.read_adapter, []
+    compute_loss, read_adapter, sampled_with = UnslothTrainer.compute_loss, LLM.read_adapter, {}
 
     def noting_the_update(trainer, *arguments):
         trainer.model.vllm_engine.events.append("update")
         return compute_loss(trainer, *arguments)
 
     def noting_the_adapter(engine, request):
-        sampled_with.append({name: w.clone() for name, w in request.lora_tensors.items()})
+        weights = {name: w.clone() for name, w in request.lora_tensors.items()}
+        sampled_with.setdefault(request.lora_int_id, weights)  # one for each session
         return read_adapter(engine, request)
 
     UnslothTrainer.compute_loss, LLM.read_adapter = noting_the_update, noting_the_adapter
@@ -51,7 +52,7 @@ def command_line(*arguments):
     return SimpleNamespace(
         printed=printed.getvalue(),
         events=" ".join(engine.events),
-        sampled_with=sampled_with,
+        sampled_with=[*sampled_with.values()],
         model=engine.arguments.model,
         quantization=engine.arguments.quantization,
         dtype=engine.arguments.dtype,

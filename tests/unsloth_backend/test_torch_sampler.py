@@ -106,7 +106,7 @@ def test_a_run_starts_cleanly_and_trains_beside_a_broken_vllm(small_qwen, tmp_pa
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "Sampler guard passed" in done.stderr
+    assert "Checked that the sampler uses" in done.stderr
     assert read_json(tmp_path / "run" / "run.json")["backend"] == "unsloth"
     assert "xformers is" not in (done.stdout + done.stderr).lower()
 

@@ -104,7 +104,7 @@ def test_the_lab_scores_and_outlives_its_rewards(page, dashboard, requested):
 
     page.get_by_label("Completion 1").fill("raise")
     press(page, "Score")
-    expect(message).to_contain_text("'wordy' raised ValueError: [hidden]")
+    expect(message).to_contain_text("ValueError: [hidden] (own.py, line 8)")
     page.get_by_role("button", name="Other columns and time limit").click()
     page.get_by_label("Time limit").fill("2")
     page.get_by_label("Completion 1").fill("hang")

@@ -79,7 +79,7 @@ def test_a_real_run_is_started_watched_stopped_resumed_and_read(page, dashboard,
 
     press(page, "See metrics")
     seen = reward_points(page)
-    expect(page.locator("#metric-sources")).to_contain_text("W&B")
+    expect(page.locator("#metric-sources")).to_contain_text("metrics.jsonl")
     page.wait_for_function(
         "n => document.querySelector('.plot polyline.smoothed').points.length > n", arg=seen
     )

@@ -47,7 +47,7 @@ def servers(dashboard):
 
 def test_both_models_answer_side_by_side_as_text_until_unloaded(page, dashboard, run):
     open_run(page, dashboard, "mine")
-    page.get_by_label("Token limit").fill("30")
+    page.get_by_label("Token limit", exact=True).fill("30")
     say(page, "Dropped while the model loads.")
     expect(page.locator(".answer")).to_have_count(2)
     press(page, "New chat")
@@ -62,7 +62,7 @@ def test_both_models_answer_side_by_side_as_text_until_unloaded(page, dashboard,
     say(page, "More.")
     expect(page.locator(".answer").nth(3)).to_have_text("No.")
 
-    page.get_by_label("Token limit").fill("99999")
+    page.get_by_label("Token limit", exact=True).fill("99999")
     say(page, "Again.")
     expect(page.locator(".answer").nth(5)).to_contain_text("maximum context length")
 
