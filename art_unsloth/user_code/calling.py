@@ -51,7 +51,7 @@ class Caller:
         self._drawing: set[str] = set()  # the names of code that uses the global random numbers
         self._hidden_state: object = None  # their state outside the seeded call that is running
         self._bad_batches: dict[str, int] = {}
-        self._needs_main = False
+        self._needs_main = self._has_moved_to_main = False
         self._seconds = defaultdict[str, list[float]](list)  # of this batch's calls
 
     def run(
@@ -243,8 +243,9 @@ class Caller:
     async def _restart_if_unsafe(self, name: str, before: object) -> None:
         if self._must_restart:
             return
-        if self._needs_main and not self._on_main:
-            self._on_main = True
+        if self._needs_main and not self._has_moved_to_main:
+            # Also if it was there already, as async code may only now have imported math-verify.
+            self._on_main = self._has_moved_to_main = True
             logger.info("Some of your code only works on the main thread, so it all runs there.")
         elif before is not None and before != self._random_state():
             self._drawing.add(name)
