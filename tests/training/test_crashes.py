@@ -113,7 +113,8 @@ def test_twenty_kills_at_seeded_moments_all_resume_to_the_unbroken_result(trial,
     moments, kills, folder = random.Random(0), [], tmp_path / "0"
     while len(kills) < 20:
         saved = RunFolder(folder).last_checkpoint_step()
-        status = trial.go_on(folder, at="*", after=moments.randrange(120))
+        at, changes = ("*", 120) if len(kills) % 5 else ("*/.checkpoint-*", 12)
+        status = trial.go_on(folder, at=at, after=moments.randrange(changes))
         assert RunFolder(folder).last_checkpoint_step() >= saved, kills
         if status == -signal.SIGKILL:
             kills.append(trial.runs.said.splitlines()[-1])

@@ -184,6 +184,7 @@ def test_regression_files_are_measured_from_the_runs_start(tiny_qwen, tmp_path):
 def test_a_run_that_wrecks_the_model_says_so(smol, tmp_path, rate, is_worse):
     changes = {"grpo.learning_rate": rate, "grpo.max_steps": 5 if rate else 1, "eval.size": 0}
     changes |= {"grpo.max_completion_length": 8, "grpo.per_device_train_batch_size": 8}
+    changes["model.max_seq_length"] = 112  # a wrecked model never ends its reply
     config = au.load_config("smol-demo", changes | {"wandb.mode": "disabled"})
     run = au.train(config, rewards=[letters], output_dir=tmp_path)
     retention = read_json(tmp_path / "summary.json")["retention"]

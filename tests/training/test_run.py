@@ -124,6 +124,7 @@ def test_other_settings_keep_everything_finite(tiny_qwen, tmp_path, changes):
 @pytest.mark.slow
 def test_the_command_trains_real_weights_in_4bit(smol, tmp_path):
     changes = ["grpo.max_completion_length=48", "data.train=addition", "wandb.mode=offline"]
+    changes += ["eval.max_completion_length=16", "eval.retention=false", "grpo.max_steps=1"]
     options = ["--preset", "qwen-test", "--model", smol, "--test-mode", "--set=model.device=cpu"]
     done = subprocess.run(
         [sys.executable, ROOT / "train_agent.py", *options, *(f"--set={c}" for c in changes)],

@@ -93,7 +93,7 @@ def unsloth_merges_for_sampling():
 def unsloth_sends_statistics():
     from unsloth.models import _utils
 
-    online = mock.patch.dict(os.environ, HF_HUB_OFFLINE="0")  # or it would return at once
+    online = mock.patch.dict(os.environ, HF_HUB_OFFLINE="0", TRANSFORMERS_OFFLINE="0")
     with online, mock.patch.object(_utils, "_download_statistics") as download:
         _utils.get_statistics()
     return download.called

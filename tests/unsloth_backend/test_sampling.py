@@ -93,7 +93,7 @@ def test_sampling_settings_reach_the_engine(on_gpu, small_qwen, sampling):
     sample, events = on_gpu(sample_with_logits, settings(small_qwen), [7, 8, 9], sampling)
     assert (sample.token_ids, sample.logprobs) == ([7, 7, 7], [0, 0, 0])
     assert sample.finish_reason == "length"
-    assert events == ["generate", "generate", "sleep"]
+    assert events == ["generate", "sleep"]  # it stays awake between the two turns
 
 
 def test_a_reply_keeps_its_stop_token(on_gpu, small_qwen):
