@@ -1,23 +1,23 @@
 """The functions that programs call."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from art_unsloth.children import reaping_after_kill
 from art_unsloth.config import Config as Config
 from art_unsloth.config.loading import Source, load_config
-from art_unsloth.config.schema import FROM_PYTHON, DataSettings, RewardSettings
+from art_unsloth.config.schema import DataSettings
 from art_unsloth.deploy.comparison import compare_models
 from art_unsloth.deploy.exports import export as export
 from art_unsloth.errors import InputError, Problem, collecting
 from art_unsloth.preflight.checking import Report, check_job
 from art_unsloth.preflight.preview import preview
-from art_unsloth.preflight.reward_audit import Audit, grading_reward, quick_audit, unpaid_references
+from art_unsloth.preflight.probe import probe_job
+from art_unsloth.preflight.reward_audit import Audit, grading_reward, unpaid_references
 from art_unsloth.preflight.reward_audit.job import audit_job
+from art_unsloth.preflight.starting import prepare_run
 from art_unsloth.rewards.building import RewardSource
 from art_unsloth.rewards.functions import group_reward as group_reward
 from art_unsloth.rewards.functions import reward as reward
@@ -25,15 +25,11 @@ from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
 from art_unsloth.testtime.run import audit_adaptation, check_adaptation, run_adaptation
 from art_unsloth.training import distributed, grpo
-from art_unsloth.training.job import Job
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
-from art_unsloth.training.lifecycle import RunSetup
-from art_unsloth.training.resume import require_same_run, with_own_start
 from art_unsloth.training.run import RunResult
 from art_unsloth.training.sft import train as train_supervised
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.types import Kind
-from art_unsloth.user_code.calling import CallTimeoutError
 
 Tools = Sequence[Callable[..., Any] | str]
 logger = logging.getLogger(__name__)
@@ -106,6 +102,27 @@ def check(
     """Find what would stop `train`, without loading any weights."""
     objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
     return check_settings(load_config(config), objects, vram=vram, fit=True)
+
+
+def probe(
+    config: Source | None = None,
+    *,
+    tasks: Iterable[Any] | None = None,
+    eval_tasks: Iterable[Any] | None = None,
+    rewards: Sequence[RewardSource] | None = None,
+    env: Any = None,
+    tools: Tools | None = None,
+    transcripts: Iterable[Any] | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Try the model on a few tasks. Returns what `probe --json` prints."""
+    show_log_messages()
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    settings = with_tasks(load_config(config)) if tasks is None else load_config(config)
+    report = check_job(settings, objects, force=force)
+    for note in report.notes:
+        logger.warning(note)
+    return probe_job(report.require_job())
 
 
 def evaluate(
@@ -182,59 +199,21 @@ def run_job(
         raise InputError(f"{resume.path} is not a run of `adapt`.", "Resume it with `train`.")
     launch = distributed.join_launch(config, kind)
     force = force or bool(resume and resume.info().get("forced"))
-    folder = None if launch.rank else resume or RunFolder.fresh(output_dir, config.name)
+    # Only the first of several processes writes a folder.
+    folder = resume or (
+        RunFolder(Path()) if launch.rank else RunFolder.fresh(output_dir, config.name)
+    )
     with reaping_after_kill():
-        if kind == "adapt" and folder:
+        if kind == "adapt":
             return run_adaptation(config, folder, bool(resume), found, force)
-        objects = replace(objects, split_version=resume.split_version) if resume else objects
-        report = check_job(with_own_start(config, resume), objects, found, kind, force=force)
-        job = distributed.across(report.require_job(), launch)
-        if folder is None:
+        job, setup = prepare_run(
+            kind, config, folder, bool(resume), objects, found, force, is_quiet=bool(launch.rank)
+        )
+        if launch.rank:
             return distributed.follow(job, launch)
-        for note in report.notes:
-            logger.warning(note)
-        if config.health.audit and kind == "grpo" and not resume:
-            _warn_of_cheats(job)
-        stored = _as_stored(report.require_job(), objects)
-        stored.model.adapter, stored.model.revision = config.model.adapter, config.model.revision
-        check_resume = functools.partial(require_same_run, folder, stored, job) if resume else None
-        setup = RunSetup(folder, stored, check_resume, force)
         if launch.processes > 1:
             return distributed.lead(job, setup, launch)
         return train_supervised(job, setup) if kind == "sft" else grpo.train(job, setup)
-
-
-def _warn_of_cheats(job: Job) -> None:
-    try:
-        for finding in quick_audit(job.tasks, job.rewards, job.env, job.config).findings:
-            logger.warning("Audit: %s", finding)
-    except CallTimeoutError as error:
-        logger.warning("The audit was given up. %s", error)
-
-
-def _as_stored(job: Job, objects: PythonObjects) -> Config:
-    """The settings, marked where Python objects replaced them, so that no rerun differs unseen."""
-    config = job.config.model_copy(deep=True)
-    if objects.tasks is not None:
-        config.data.train = FROM_PYTHON
-    if objects.eval_tasks is not None:
-        config.data.eval = FROM_PYTHON
-    if objects.transcripts is not None:
-        config.sft.data = FROM_PYTHON
-    if objects.env is not None:
-        config.env.use = objects.env if isinstance(objects.env, str) else FROM_PYTHON
-    if objects.tools is not None:
-        config.env.tools = [
-            tool if isinstance(tool, str) else FROM_PYTHON for tool in objects.tools
-        ]
-    if objects.rewards:
-        config.rewards = [
-            RewardSettings(use=FROM_PYTHON, name=reward.name, weight=reward.weight)
-            if callable(source)
-            else RewardSettings.model_validate(source)
-            for source, reward in zip(objects.rewards, job.rewards, strict=False)
-        ]
-    return config
 
 
 def check_settings(

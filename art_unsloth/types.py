@@ -371,6 +371,7 @@ class Request:
     max_tokens: int
     seed: int
     episode: int  # the same in every turn of an episode; a group's numbers are adjacent
+    rollout: Rollout | None = field(default=None, repr=False, compare=False)  # the episode so far
 
 
 @dataclass

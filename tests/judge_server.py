@@ -23,6 +23,7 @@ class JudgeServer(ThreadingHTTPServer):
     def __init__(self, answer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.requests = answer, []
+        self.current = threading.local()  # its `body` is the request that `answer` is called for
         url = f"http://127.0.0.1:{self.server_port}/v1"
         self.settings = {"judge__model": "stand-in", "judge__base_url": url}
         self.options = ["--set=judge.model=stand-in", f"--set=judge.base_url={url}"]
@@ -43,6 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append({**body, "at": time.monotonic(), "headers": self.headers})
+        self.server.current.body = body
         asked = body["messages"][-1]["content"]  # plain text asks only whether the judge is there
         answer = self.server.answer(json.loads(asked) if asked.startswith("{") else {})
         if not isinstance(answer, Raw):

@@ -18,6 +18,7 @@ class Backend(ABC):
     model: Any  # a PEFT model whose only trainable parameters are its LoRA adapter
     tokenizer: Any
     sampler: Sampler
+    shares_prompts = False  # whether a backward pass reads its transcripts' common start only once
 
     @abstractmethod
     def make_trainer(self, config: Config) -> EpisodeTrainer: ...

@@ -9,7 +9,8 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from art_unsloth.backends import adapter
-from art_unsloth.backends.trainer import Stepping, exact_arguments
+from art_unsloth.backends.arguments import exact_arguments
+from art_unsloth.backends.trainer import Stepping
 from art_unsloth.config import Config
 from art_unsloth.types import Transcript
 
@@ -52,9 +53,9 @@ class SupervisedTrainer(Stepping, SFTTrainer):
         self._metrics["train"].clear()
         return metrics
 
-    def mean_logprob(self, transcript: Transcript) -> float:
-        """Of the assistant's tokens."""
-        inputs = self._prepare_inputs(self.data_collator([_labelled(transcript)]))
+    def mean_logprob(self, *transcripts: Transcript) -> float:
+        """Of the assistant's tokens. The transcripts are run as one batch."""
+        inputs = self._prepare_inputs(self.data_collator([*map(_labelled, transcripts)]))
         with (
             torch.no_grad(),
             adapter.without_dropout(self.model),

@@ -21,72 +21,11 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from art_unsloth.backends import adapter
-from art_unsloth.config.schema import GrpoSettings
+from art_unsloth.config.training_schema import GrpoSettings
 from art_unsloth.errors import NotFiniteError
 from art_unsloth.types import Rollout, Transcript, derive_seed
 
 Inputs = dict[str, Any]
-
-
-def trl_arguments(grpo: GrpoSettings, scratch: Path, **hardware: Any) -> GRPOConfig:
-    update = {
-        # TRL sees a step as one batch; `training_step` cuts it into backward passes.
-        "per_device_train_batch_size": grpo.rollouts_per_step,
-        "gradient_accumulation_steps": 1,
-        "num_generations": grpo.num_generations,
-        "max_completion_length": grpo.max_completion_length,
-        "temperature": grpo.temperature,
-        "loss_type": grpo.loss_type,
-        "epsilon": grpo.epsilon,
-        "epsilon_high": grpo.epsilon_high or grpo.epsilon,
-        "learning_rate": grpo.learning_rate,
-        "warmup_steps": grpo.warmup_steps,
-        "max_steps": grpo.max_steps,
-        "lr_scheduler_type": grpo.lr_scheduler_type,
-        # With a beta, TRL would add a second adapter as the reference. It is set afterwards.
-        "beta": 0.0,
-        "use_bias_correction_kl": False,
-        "importance_sampling_level": "token",
-        # The sampler's log-probs come after top-p, and would skew a ratio with the trainer's.
-        "vllm_importance_sampling_correction": False,
-        # TRL's masking would also drop episodes that end on an observation.
-        "mask_truncated_completions": False,
-        "ignore_data_skip": True,
-    }
-    return exact_arguments(GRPOConfig, grpo, scratch, update, hardware)
-
-
-def exact_arguments(
-    kind: Any, grpo: GrpoSettings, scratch: Path, update: dict[str, Any], hardware: dict[str, Any]
-) -> Any:
-    """Every field that shapes the update is named, because Unsloth has defaults of its own."""
-    update = update | {
-        "lr_scheduler_type": update["lr_scheduler_type"].replace(
-            "constant", "constant_with_warmup"
-        ),
-        "weight_decay": grpo.weight_decay,
-        "max_grad_norm": grpo.max_grad_norm,
-        "seed": grpo.seed,
-        "adam_beta1": 0.9,
-        "adam_beta2": 0.999,
-        "torch_empty_cache_steps": None,
-        "logging_nan_inf_filter": False,
-    }
-    arguments = kind(
-        output_dir=str(scratch),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        **update,
-        **hardware,
-    )
-    for name, value in update.items():
-        if getattr(arguments, name) != value:  # Unsloth drops or changes what it dislikes
-            setattr(arguments, name, value)
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # a second GPU is not this process's to use
-    return arguments
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from art_unsloth.cli.audit import audit
 from art_unsloth.cli.dashboard import dashboard
 from art_unsloth.cli.deploy import evaluate, export, serve
 from art_unsloth.cli.doctor import doctor
+from art_unsloth.cli.planning import probe, sweep
 from art_unsloth.cli.training import adapt, check, score, sft, tasks, train
 from art_unsloth.errors import ExplainedError
 from art_unsloth.training.terminal import say, show_log_messages
@@ -39,6 +40,8 @@ commands = _Commands(
         sft,
         adapt,
         check,
+        probe,
+        sweep,
         audit,
         tasks,
         score,

@@ -39,6 +39,7 @@ _OPTIONS = [
     click.option("--eval-file", type=Path, metavar="FILE", help="Your own evaluation tasks."),
     click.option("--output-dir", type=Path, metavar="DIR", help="The run folder itself."),
     click.option("--max-steps", metavar="N", help="Sets grpo.max_steps, or the command's."),
+    click.option("--max-time", metavar="TIME", help="End within this time, such as 8h or 90m."),
     click.option("--learning-rate", metavar="X", help="Sets grpo.learning_rate, likewise."),
     click.option("--max-samples", metavar="N", help="Sets data.max_samples, likewise."),
     click.option("--no-wandb", is_flag=True, help="Log nothing to W&B, not even offline."),
@@ -74,6 +75,7 @@ class SharedOptions:
     eval_file: Path | None
     output_dir: Path | None
     max_steps: str | None
+    max_time: str | None
     learning_rate: str | None
     max_samples: str | None
     no_wandb: bool
@@ -102,6 +104,7 @@ class SharedOptions:
             )
         )
         flags |= {"data.eval": self.eval_file, "wandb.mode": "disabled" if self.no_wandb else None}
+        flags["grpo.max_time"] = self.max_time
         overrides |= {key: value for key, value in flags.items() if value is not None}
         config, problems = assemble(sources, overrides, model=self.model, test_mode=self.test_mode)
         if kind_of(config, kind) != kind:  # the flags mean other settings then

@@ -10,11 +10,14 @@ from typing import Any
 from art_unsloth.errors import excerpt
 from art_unsloth.preflight.checking import Report
 from art_unsloth.testtime.report import conclusions, problem_table
+from art_unsloth.training.clock import OUT_OF_TIME
 from art_unsloth.training.evaluation.verdict import (
     describe_conditions,
     describe_gain,
     describe_retention,
+    direction,
 )
+from art_unsloth.training.rescue.teacher import describe_usage
 from art_unsloth.training.run import RunResult
 from art_unsloth.training.terminal import as_plain_text, program_name
 
@@ -99,9 +102,9 @@ def describe_result(result: RunResult) -> str:
         kept = f"Programs, triples and tasks: {result.folder / 'problems'}"
         return "\n".join([*table, "", *conclusions(summary), kept])
     lines = [f"Trained {summary['model']} for {summary['steps']} steps."]
-    if "warm_start" in summary:
-        lines.append(f"Warm start: {describe_gain(summary['warm_start'])}")
-    lines.append("GRPO: " * ("warm_start" in summary) + describe_gain(summary["eval"]))
+    if not summary["steps"] and summary.get("rescue", {}).get("has_imitated"):
+        lines = [f"Trained {summary['model']} by imitation alone."]
+    lines += _describe_stages(summary)
     lines += describe_conditions(summary["eval"])
     for source, comparison in summary.get("sources", {}).items():
         lines.append(describe_gain(comparison, f"held-out tasks of {source}"))
@@ -125,7 +128,54 @@ def describe_result(result: RunResult) -> str:
         setting = shlex.quote(f"model.adapter={result.adapter}")
         options = f"--model {shlex.quote(summary['model'])} --set {setting} --set sft.data=null"
         lines += ["Next, go on with GRPO, adding your --preset or --config:"]
-    else:
-        options = f"--resume {folder} --max-steps {2 * summary['steps']}"
-        lines += [f"Use it with `eval`, `export` or `serve` on {folder}, or train it for longer:"]
-    return as_plain_text("\n".join([*lines, f"  {program_name()} {options}"]))
+        return as_plain_text("\n".join([*lines, f"  {program_name()} {options}"]))
+    return as_plain_text("\n".join([*lines, *_describe_next(summary, folder)]))
+
+
+def _describe_stages(summary: dict[str, Any]) -> Iterator[str]:
+    rescue = summary.get("rescue") or {}
+    if reason := summary.get("ended_early"):
+        yield f"{'It ended early' if summary['steps'] else 'GRPO was left out'}, as {reason}."
+    if rescue.get("teacher"):
+        yield describe_usage(rescue["teacher"])
+    if rescue.get("plan") == "hints":
+        yield "Tasks that were too hard got hints in training. The evaluation saw none."
+    if cut := summary.get("warm_start_cut"):
+        yield f"The time limit ended the warm start at step {cut['step']} of {cut['steps']}."
+    if rescue.get("is_warm_start_undone"):
+        yield "The warm start lowered the validation score, so it was undone."
+    elif "warm_start" in summary:
+        yield f"Warm start: {describe_gain(summary['warm_start'])}"
+    if "warm_start" in summary and (grpo := summary.get("grpo") if rescue else summary["eval"]):
+        yield f"GRPO: {describe_gain(grpo)}"
+        if grpo["n"] and direction(grpo) <= 0 and not rescue.get("is_warm_start_undone"):
+            yield "GRPO added nothing that can be shown over supervised training alone."
+    if summary["steps"] and rescue.get("kept_step") == 0:
+        yield "GRPO lowered the validation score, so the adapter is the one from before it."
+    if "warm_start" not in summary:
+        yield describe_gain(summary["eval"])
+    elif rescue and summary["steps"]:
+        yield f"In all: {describe_gain(summary['eval'])}"
+
+
+def _describe_next(summary: dict[str, Any], folder: str) -> list[str]:
+    """More steps are only worth advising if these have helped."""
+    gain = (
+        summary.get("grpo") if "warm_start" in summary and "rescue" in summary else summary["eval"]
+    )
+    diagnosis = summary.get("diagnosis") or {"plan": "grpo"}
+    has_risen = (
+        gain["after"] > gain["before"] if gain and gain["n"] else diagnosis["plan"] == "grpo"
+    )
+    was_kept = summary.get("rescue", {}).get("kept_step", True)
+    use = f"Use it with `eval`, `export` or `serve` on {folder}"
+    if "warm_start_cut" in summary:
+        return [f"{use}. A new run with a longer --max-time would probably do better."]
+    if has_risen and was_kept and summary.get("ended_early", OUT_OF_TIME) == OUT_OF_TIME:
+        steps = "" if "ended_early" in summary else f" --max-steps {2 * summary['steps']}"
+        return [f"{use}, or train it for longer:", f"  {program_name()} --resume {folder}{steps}"]
+    if direction(summary["eval"]) > 0 if summary["eval"] else "rescue" in summary:
+        return [f"{use}."]
+    if diagnosis["plan"] != "grpo":
+        return [f"More steps are unlikely to help. {diagnosis['advice']}"]
+    return ["Its score has not risen. `sweep` tries other learning rates, and `audit` the rewards."]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import FORMAT_VERSION, SECTIONS, Config
+from art_unsloth.config.training_schema import TeacherSettings
 from art_unsloth.config.validation import validate
 from art_unsloth.config.yaml_text import parse_yaml
 from art_unsloth.errors import InputError, Problem, excerpt, suggest
@@ -36,6 +37,7 @@ _SMOKE_TEST_CAPS = {
     "adapt": {"max_adaptation_steps": 2, "max_cycles": 1},
     "benchmark": {"max_problems": 1},
 }
+_SMOKE_TEST_TEACHER_TASKS = 16
 _QUOTED = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""", re.DOTALL)
 _FILE_NAME = re.compile(r"^[.~/]|\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz)$", re.IGNORECASE)
 
@@ -46,6 +48,7 @@ _PATH_SETTINGS = {
     "model.adapter": "source",
     "grpo.vllm_adapter_dir": "file",
     "sft.data": "source",
+    "sft.teacher.cache": "file",
     "data.train": "source",
     "data.train.source": "source",
     "data.eval": "source",
@@ -136,6 +139,9 @@ def _as_smoke_test(settings: Settings) -> Settings:
                 value = getattr(getattr(config, section), name)
                 capped = cap if value is None else min(value, cap)
                 settings = _merge(settings, {section: {name: capped}})
+    if config.sft.teacher:  # its replies may cost money
+        capped = min(config.sft.teacher.max_tasks, _SMOKE_TEST_TEACHER_TASKS)
+        settings = _merge(settings, {"sft": _overridden(settings, "sft.teacher.max_tasks", capped)})
     return settings
 
 
@@ -147,6 +153,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         raise InputError(f"--set {text!r} is not KEY=VALUE.", "Write it as --set lora.r=32.")
     section, _, name = key.partition(".")
     holder, name = (SECTIONS[section], name) if section in SECTIONS else (Config, key)
+    if key.startswith("sft.teacher."):
+        holder, name = TeacherSettings, key.removeprefix("sft.teacher.")
     annotation = getattr(holder.model_fields.get(name), "annotation", None)
     is_text = annotation in (str, str | None)
     is_text |= key in ("data.train", "data.answer_column") and not value.startswith("[")

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from art_unsloth.config.schema import SECTIONS, UNUSABLE, Config, GrpoSettings, RewardSettings
 from art_unsloth.config.section import Section
+from art_unsloth.config.training_schema import TeacherSettings
 from art_unsloth.errors import Problem, excerpt, suggest
 
 # Keys from older tutorials. A match by spelling would not find the settings that replace them.
@@ -81,6 +82,9 @@ def _explain(detail: ErrorDetails) -> Problem:
             "This required setting is missing.", str(section.model_fields[name].description), key
         )
     if detail["type"] == "model_type":
+        if key == "sft.teacher":
+            fix = "Write it as {model: NAME, base_url: http://localhost:11434/v1}."
+            return Problem(f"{excerpt(detail['input'])} is not a teacher.", fix, key)
         if name not in SECTIONS:
             fix = "Give a built-in reward's name, file.py:function, or a mapping with `use`."
             return Problem(f"{excerpt(detail['input'])} is not a reward.", fix, key)
@@ -101,6 +105,8 @@ def _locate(location: tuple[Any, ...]) -> tuple[type[Section], list[str]]:
     path = [str(part) for part in location]
     if path[0] == "rewards" and len(path) > 1:
         return RewardSettings, path[:3]
+    if path[:2] == ["sft", "teacher"] and len(path) > 2:
+        return TeacherSettings, path[:3]
     if path[0] in SECTIONS and len(path) > 1:
         return SECTIONS[path[0]], path[:2]
     return Config, path[:1]
@@ -110,6 +116,8 @@ def _nearest(key: str, section: type[Section]) -> str:
     prefix, _, name = key.rpartition(".")
     if section is RewardSettings:
         return f"{suggest(name, section.model_fields)} A reward's own options go under `options`."
+    if section is TeacherSettings:
+        return suggest(name, section.model_fields)
     if key in _RENAMED:
         return f"Did you mean {_RENAMED[key]}?"
     if key == "extends":

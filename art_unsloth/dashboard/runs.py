@@ -171,6 +171,8 @@ def _add_progress(run: RunState, folder: RunFolder, info: Row) -> None:
     run.steps = run.summary.get("steps", info.get("steps"))
     if run.summary:
         by_stage = {"warm start": run.summary.get("warm_start"), run.stage: run.summary.get("eval")}
+        if "rescue" in run.summary and "warm_start" in run.summary:  # `eval` covers both stages
+            by_stage |= {run.stage: run.summary.get("grpo"), "in all": run.summary["eval"]}
         run.result = {name: each for name, each in by_stage.items() if each and each["n"]}
     elif folder.warm_start.path.is_dir() and not folder.start_adapter.exists():
         run.stage, run.steps, folder = "warm start", info.get("supervised_steps"), folder.warm_start

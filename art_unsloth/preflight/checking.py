@@ -15,13 +15,17 @@ from art_unsloth.preflight.memory.fit import is_planned_unseen, plan_run
 from art_unsloth.preflight.reward_audit import grading_reward, unpaid_references
 from art_unsloth.rewards.answers.words import label_key
 from art_unsloth.rewards.forms import reference_answer
+from art_unsloth.rewards.judge import Endpoint
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.context import context_limit, evaluation_length
 from art_unsloth.training.job.inputs import Inputs
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects, choose_rewards
+from art_unsloth.training.rescue.hints import HINT_TOKENS
+from art_unsloth.training.rescue.references import reference_kind
 from art_unsloth.types import Kind
 
 _LONG_ANSWER = 20  # words
+_LOWEST_RATE, _HIGHEST_RATE = 1e-7, 0.02
 
 
 @dataclass
@@ -68,10 +72,19 @@ def check_job(
     config = config.model_copy(deep=True)
     inputs = Inputs(kind, config, objects, list(found), [], is_for_another_machine=bool(vram))
     _read(inputs, vram, force)
-    inputs.leave_room(prompt_room)
+    may_hint = kind == "grpo" and config.grpo.rescue != "off" and not objects.only_evaluated
+    may_hint = may_hint and reference_kind(inputs.tasks) == "worked solutions"
+    inputs.leave_room(prompt_room + HINT_TOKENS * may_hint)
     report = Report(inputs.problems, inputs.notes, _facts(inputs), inputs)
 
-    for check in (_check_model, _check_rewards, _check_answers, _check_room_to_finish):
+    for check in (
+        _check_model,
+        _check_rewards,
+        _check_answers,
+        _check_room_to_finish,
+        _check_rates,
+        _check_teacher,
+    ):
         with inputs.reading():
             check(inputs)
     plan = plan_run(inputs, report.facts, vram, fit, force)
@@ -200,6 +213,26 @@ def _check_room_to_finish(inputs: Inputs) -> None:
         fix = "Lower it, or raise model.max_seq_length."
         raise InputError(cause, fix, "eval.max_completion_length")
     inputs.notes.append(f"{cause} The result will say how many replies were cut off.")
+
+
+def _check_rates(inputs: Inputs) -> None:
+    sections = {"grpo": ["grpo", "sft"], "sft": ["sft"], "adapt": ["adapt"]}[inputs.kind]
+    for section in sections:
+        rate = getattr(inputs.config, section).learning_rate
+        if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+            effect = "wreck the model" if rate > _HIGHEST_RATE else "change nothing"
+            inputs.notes.append(
+                f"{section}.learning_rate is {rate:g}, which will probably {effect}. "
+                "The usual values for LoRA are from 5e-06 to 0.0002."
+            )
+
+
+def _check_teacher(inputs: Inputs) -> None:
+    if teacher := inputs.config.sft.teacher:
+        try:
+            Endpoint(teacher)
+        except InputError as error:
+            inputs.problems.append(replace(error.problems[0], key="sft.teacher"))
 
 
 def _check_vllm(inputs: Inputs) -> None:

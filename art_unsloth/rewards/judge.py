@@ -9,14 +9,14 @@ import os
 import re
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 from art_unsloth.children import ChildError
-from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.config.training_schema import EndpointSettings, JudgeSettings
 from art_unsloth.errors import InputError, describe, excerpt
 from art_unsloth.rewards.local_model import LocalModel
 from art_unsloth.types import Message, after_thinking
@@ -49,6 +49,7 @@ class ModelReply:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     is_cut_off: bool = False
+    tool_calls: Sequence[dict[str, Any]] = ()
 
 
 class ChatModel(Protocol):
@@ -103,7 +104,9 @@ class LocalChat:
 class Endpoint:
     """Any OpenAI-compatible endpoint. The official client retries, and obeys Retry-After."""
 
-    def __init__(self, settings: JudgeSettings, top_p: float | None = None, key: str = "") -> None:
+    def __init__(
+        self, settings: EndpointSettings, top_p: float | None = None, key: str = ""
+    ) -> None:
         _require_no_secret(settings)
         self._settings, self._top_p = settings, top_p
         variable = settings.api_key_env or ("OPENAI_API_KEY" if _is_openai(settings) else "")
@@ -113,13 +116,16 @@ class Endpoint:
         # Servers accept different fields. A field that is refused once is not sent again.
         self._refused: set[str] = set()
 
-    async def complete(self, messages: list[Message], schema: dict[str, Any]) -> ModelReply:
+    async def complete(
+        self, messages: list[Message], schema: dict[str, Any] | None, tools: Sequence[Any] = ()
+    ) -> ModelReply:
+        """Without a schema, the reply is free text or calls of the tools."""
         import openai
 
         while True:
             optional = self._optional_fields(schema)
             try:
-                return await self._request(messages, optional)
+                return await self._request(messages, optional | ({"tools": tools} if tools else {}))
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 named = {field for field in optional if _names(error, field)}
                 if not named:
@@ -135,7 +141,7 @@ class Endpoint:
     def close(self) -> None:
         """There is nothing to close, as idle connections time out by themselves."""
 
-    def _optional_fields(self, schema: dict[str, Any]) -> dict[str, Any]:
+    def _optional_fields(self, schema: dict[str, Any] | None) -> dict[str, Any]:
         settings = self._settings
         shape = {"name": "verdict", "strict": True, "schema": schema}
         limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
@@ -143,7 +149,7 @@ class Endpoint:
             limit: settings.max_tokens,
             "temperature": settings.temperature,
             "top_p": self._top_p,
-            "response_format": {"type": "json_schema", "json_schema": shape},
+            "response_format": schema and {"type": "json_schema", "json_schema": shape},
         }
         return {k: v for k, v in fields.items() if v is not None and k not in self._refused}
 
@@ -180,8 +186,9 @@ class Endpoint:
             usage = body.get("usage") or {}
             read, written = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
             choice = body["choices"][0]
-            text = self._redacted((choice["message"]["content"] or "").strip())
-            return ModelReply(text, read, written, choice.get("finish_reason") == "length")
+            text = self._redacted((choice["message"].get("content") or "").strip())
+            calls = choice["message"].get("tool_calls") or ()
+            return ModelReply(text, read, written, choice.get("finish_reason") == "length", calls)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise NoReplyError("the endpoint's answer is not a chat completion") from None
 
@@ -195,7 +202,7 @@ class Endpoint:
         return text.replace(self._key, "[key]") if len(self._key) > 5 else text
 
 
-def _is_openai(settings: JudgeSettings) -> bool:
+def _is_openai(settings: EndpointSettings) -> bool:
     """Whether the endpoint is OpenAI's own. Regional hosts such as eu.api.openai.com count."""
     url = urlsplit(settings.base_url or "")
     return url.scheme == "https" and f".{url.hostname}".endswith(".api.openai.com")
@@ -213,7 +220,7 @@ def _names(error: Exception, field: str) -> bool:
     return field in text and any(word in text for word in ("support", "unknown", "unrecognized"))
 
 
-def _require_no_secret(settings: JudgeSettings) -> None:
+def _require_no_secret(settings: EndpointSettings) -> None:
     """Settings are stored and logged, so refuse a key in them, and do not repeat it."""
     fix = "Export the key, and put only the variable's name in api_key_env."
     if settings.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):

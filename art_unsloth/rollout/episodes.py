@@ -123,7 +123,8 @@ async def _take_turns(
 
     for turn in range(1, max_turns + 1):
         ids, turn_seed = rollout.prompt_ids + rollout.completion_ids, derive_seed(seed, index, turn)
-        sample = await batcher.sample(Request(ids, min(room, longest_reply), turn_seed, index))
+        request = Request(ids, min(room, longest_reply), turn_seed, index, rollout)
+        sample = await batcher.sample(request)
         rollout.add_sampled(sample)
         room -= len(sample.token_ids)
         rollout.has_cut_reply |= sample.finish_reason == "length"

@@ -89,4 +89,5 @@ class Trained:
         best = summary.get(BEST) or {}
         if self.is_best:
             return best.get("eval") if best.get("step") == self.step else None
-        return summary.get("eval") if summary.get("steps") == self.step else None
+        kept = summary.get("rescue", {}).get("kept_step", summary.get("steps"))
+        return summary.get("eval") if kept == self.step else None

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.config.training_schema import JudgeSettings
 from art_unsloth.errors import InputError, Problem, collecting, suggest
 from art_unsloth.extras import install_command
 from art_unsloth.model_files import read_model_json

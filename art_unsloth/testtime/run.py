@@ -169,9 +169,9 @@ def _conflicts(config: Config) -> list[Problem]:
         cause = "A cycle would end partway through the steps that reuse one batch of rollouts."
         fix = f"Make it a multiple of grpo.num_iterations, {config.grpo.num_iterations}."
         faults.append(Problem(cause, fix, "adapt.max_adaptation_steps"))
-    for name in ("refill_rounds", "curriculum"):
+    for name in ("refill_rounds", "curriculum", "max_time", "patience", "validate_every"):
         if getattr(config.grpo, name):
-            cause = "This setting does not apply to `adapt`, which picks its own tasks."
+            cause = "This setting does not apply to `adapt`, which picks its own tasks and steps."
             faults.append(Problem(cause, "Leave it out.", f"grpo.{name}"))
     return faults
 

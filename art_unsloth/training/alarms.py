@@ -51,7 +51,8 @@ class Health:
         if metrics.get("episodes/error_ratio") == 1:  # that says nothing about the tasks
             self._unscored_streak += 1
         else:
-            self._dead_streak = self._dead_streak + 1 if metrics["dead_groups"] == 1 else 0
+            is_idle = metrics["dead_groups"] == 1 and not metrics.get("hints/live_groups")
+            self._dead_streak = self._dead_streak + 1 if is_idle else 0
             self._unscored_streak = 0
         self._silent = [name for name in self._silent if not metrics.get(f"rewards/{name}/mean")]
 
@@ -112,7 +113,11 @@ class Health:
             cause = f"Every group has been dead for {self._dead_streak} steps ({shares})."
             fix += " To go on regardless, set health.max_dead_steps to 0."
             yield Alarm("nothing_learned", cause, fix, stops=True)
-        elif self._has_seen(_WINDOW) and hard + easy >= _MOSTLY:
+        elif (
+            self._has_seen(_WINDOW)
+            and hard + easy >= _MOSTLY
+            and not self._mean("hints/live_groups", _WINDOW)
+        ):
             cause = f"Most groups are dead ({shares}): their rollouts all score the same."
             yield Alarm(f"dead_groups/{kind}", cause, fix)
 

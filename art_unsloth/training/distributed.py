@@ -89,13 +89,14 @@ def _connect(launch: Launch, cleanup: ExitStack) -> "Link":
 class _Share:
     """The groups that one process plays."""
 
-    tasks: list[int]  # by their place in the job, as their columns may hold any object
+    tasks: list[int | Task]  # by their place in the job if they can, as columns may hold any object
     first_group: int
     seed: int
     step: int
 
     def play(self, job: Job, sampler: Sampler, seconds: defaultdict[str, float] | None) -> Groups:
-        tasks, size = [job.tasks[i] for i in self.tasks], job.config.grpo.num_generations
+        tasks = [job.tasks[each] if isinstance(each, int) else each for each in self.tasks]
+        size = job.config.grpo.num_generations
         sampling, first = job.sampling(), self.first_group * size
         return play(
             tasks, size, job.episode, sampler, sampling, self.seed, self.step, seconds, first
@@ -122,7 +123,7 @@ class DistributedPolicy(Policy):
         self, tasks: Sequence[Task], seed: int, step: int, seconds: defaultdict[str, float]
     ) -> Groups:
         """The same groups as one process would play."""
-        places, count = [self._places[id(task)] for task in tasks], self.job.processes
+        places, count = [self._places.get(id(task), task) for task in tasks], self.job.processes
         size = -(-len(tasks) // count)
         own, *rest = (_Share(places[n * size :][:size], n * size, seed, step) for n in range(count))
         self._send(rest, step)

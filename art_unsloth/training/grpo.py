@@ -7,15 +7,18 @@ from collections.abc import Callable
 
 from art_unsloth.rewards.scoring import Groups, assign_advantages, is_dead
 from art_unsloth.training.evaluation.results import evaluate_step, finish, renew_baseline
+from art_unsloth.training.evaluation.validation import validate_if_due
 from art_unsloth.training.job import Job
 from art_unsloth.training.lifecycle import RunSetup, open_run
 from art_unsloth.training.metrics import rollout_metrics
 from art_unsloth.training.monitor import Monitor
 from art_unsloth.training.policy import Policy
+from art_unsloth.training.rescue.hints import faded, hint_metrics, hinted_tasks
+from art_unsloth.training.rescue.stages import has_more_to_gain, plan_rescue
 from art_unsloth.training.run import Run, RunResult
 from art_unsloth.training.sft import warm_start
 from art_unsloth.training.task_queue import TaskQueue
-from art_unsloth.types import Rollout, derive_seed
+from art_unsloth.types import Rollout, Task, derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -24,75 +27,94 @@ _SHOW_A_ROLLOUT_EVERY = 10  # steps
 
 def train(job: Job, setup: RunSetup, make_policy: Callable[[Run], Policy] = Policy) -> RunResult:
     """Several GPUs run this same loop, with a policy that shares out its work."""
-    grpo, evaluate_every = job.config.grpo, job.config.eval.every
     with open_run(job, setup) as run:  # the lock, the logs, the model, Ctrl-C and the final status
-        policy = make_policy(run)
-        warm_start(run)  # from model.adapter and sft.data, if they are set
-        renew_baseline(run)  # on a resume, as the rewards may have been edited
-
-        queue = TaskQueue.of(job)
-        trainer = policy.make_trainer()
-        run.restore(trainer, grpo.max_steps, queue, grpo.num_iterations)
-        monitor = Monitor(run)
-        policy.check_sampler()
-        if run.step == 0 or run.is_due(evaluate_every):
-            _evaluate(run, monitor)
-
-        groups: Groups = []
-        with run.training():
-            for step in run.steps_left():
-                began, seconds = time.perf_counter(), defaultdict[str, float](float)
-                # With num_iterations above 1, several steps learn from the same rollouts.
-                is_new_batch = not groups or (step - 1) % grpo.num_iterations == 0
-                if is_new_batch:
-                    with run.interruptible(), policy.sampling():
-                        groups = _play_groups(policy, queue, monitor, job, step - 1, seconds)
-                    batch = _batch_of(groups, job)
-                played = time.perf_counter()
-
-                metrics = policy.update(batch)
-
-                metrics |= rollout_metrics(groups, job.metric) | monitor.judge_metrics()
-                metrics |= _times(groups if is_new_batch else [], began, played, seconds["rewards"])
-                if is_new_batch:
-                    run.folder.log_rollouts(step, groups)
-                    queue.commit([_is_settled(group, job.metric) for group in groups])
-                run.record(step, metrics | {"groups": len(groups)})
-                if step == 1 or run.is_due(_SHOW_A_ROLLOUT_EVERY):
-                    run.show_rollouts(groups)
-                monitor.after_step(metrics, groups)
-                if run.is_due(grpo.save_steps):
-                    run.save()
-                if run.is_due(evaluate_every):
-                    _evaluate(run, monitor)
-        finish(run)
+        take_steps(run, make_policy)
+        finish(run)  # the gain, what was forgotten, and the final adapter
     return run.result
 
 
+def take_steps(
+    run: Run, make_policy: Callable[[Run], Policy] = Policy, until: int | None = None
+) -> None:
+    """From the run's last checkpoint to its end, or only to the step `until`."""
+    policy = make_policy(run)
+    plan_rescue(run)  # if the tasks are too hard for GRPO alone
+    warm_start(run)  # from model.adapter, sft.data or that rescue
+    renew_baseline(run)  # on a resume, as the rewards may have been edited
+
+    job, grpo = run.job, run.job.config.grpo
+    queue = TaskQueue.of(job)
+    run.restore(policy.make_trainer(), grpo.max_steps, queue, grpo.num_iterations)
+    policy.check_sampler()
+    if not has_more_to_gain(run):
+        run.end_early("nearly all groups were dead after the warm start")
+    validate_if_due(run)
+    monitor = Monitor(run)
+    if run.step == 0 or run.is_due(job.config.eval.every):
+        _evaluate(run, monitor)
+    if job.is_rescued and run.step == 0:  # it already has something to show
+        run.end_if_out_of_time({})
+
+    groups: Groups = []
+    with run.training():
+        for step in run.steps_left(until):
+            began, seconds = time.perf_counter(), defaultdict[str, float](float)
+            # With num_iterations above 1, several steps learn from the same rollouts.
+            is_new_batch = not groups or (step - 1) % grpo.num_iterations == 0
+            if is_new_batch:
+                with run.interruptible(), policy.sampling():
+                    groups, hinted = _play_groups(run, policy, queue, monitor, seconds)
+                batch = _batch_of(groups + hinted, job)
+            played = time.perf_counter()
+
+            metrics = policy.update(batch)
+
+            metrics |= rollout_metrics(groups, job.metric) | monitor.judge_metrics()
+            metrics |= hint_metrics(hinted, queue.hint_share) if job.has_hints else {}
+            new = groups + hinted if is_new_batch else []
+            metrics |= _times(new, began, played, seconds["rewards"])
+            if is_new_batch:
+                run.folder.log_rollouts(step, new)
+                queue.commit([_is_settled(group, job.metric) for group in groups])
+                queue.hint_share = faded(queue.hint_share, hinted, job.metric)
+            run.record(step, metrics | {"groups": len(groups)})
+            if step == 1 or run.is_due(_SHOW_A_ROLLOUT_EVERY):
+                run.show_rollouts(groups)
+            monitor.after_step(metrics, groups)
+            validate_if_due(run)
+            if run.is_due(grpo.save_steps) or step == until:
+                run.save()
+            if run.is_due(job.config.eval.every):
+                _evaluate(run, monitor)
+
+
 def _play_groups(
-    policy: Policy,
-    queue: TaskQueue,
-    monitor: Monitor,
-    job: Job,
-    steps_taken: int,
-    seconds: defaultdict[str, float],
-) -> Groups:
-    """A group is dead if its rollouts all score the same. Refill rounds play others for those."""
-    grpo, groups = job.config.grpo, list[list[Rollout]]()
+    run: Run, policy: Policy, queue: TaskQueue, monitor: Monitor, seconds: defaultdict[str, float]
+) -> tuple[Groups, Groups]:
+    """A step's groups, and those that were played again with a hint.
+
+    A group is dead if its rollouts all score the same. Refill rounds play other tasks for those.
+    """
+
+    def play(tasks: list[Task], attempt: object) -> Groups:
+        seed = derive_seed(grpo.seed, "train", run.step, attempt)
+        played = policy.play(tasks, seed, run.step, seconds) if tasks else []
+        monitor.check_scores(played)
+        return played
+
+    grpo, groups = run.job.config.grpo, list[list[Rollout]]()
     for attempt in range(1 + grpo.refill_rounds):
-        if missing := grpo.groups_per_step - sum(not is_dead(group) for group in groups):
-            seed = derive_seed(grpo.seed, "train", steps_taken, attempt)
-            played = policy.play(queue.take(missing), seed, steps_taken, seconds)
-            monitor.check_scores(played)
-            groups += played
-    return groups
+        missing = grpo.groups_per_step - sum(not is_dead(group) for group in groups)
+        groups += play(queue.take(missing), attempt)
+    failed = hinted_tasks(run.job, groups, queue.hint_share) if run.job.has_hints else []
+    return groups, play(failed[: grpo.groups_per_step], "hints")
 
 
 def _batch_of(groups: Groups, job: Job) -> Groups:
     """The groups to learn from, with their advantages. Dead ones only fill the places left."""
-    grpo = job.config.grpo
-    batch = sorted(groups, key=is_dead)[: grpo.groups_per_step] if grpo.refill_rounds else groups
-    assign_advantages(batch, grpo.scale_rewards)
+    size = job.config.grpo.groups_per_step
+    batch = sorted(groups, key=is_dead)[:size] if len(groups) > size else groups
+    assign_advantages(batch, job.config.grpo.scale_rewards)
     return batch
 
 

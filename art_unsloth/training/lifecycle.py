@@ -5,13 +5,14 @@ import os
 import secrets
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from art_unsloth.backends.hardware import describe_hardware
 from art_unsloth.config import Config
@@ -22,12 +23,16 @@ from art_unsloth.runs import files
 from art_unsloth.runs.files import last_step, read_rows
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder, keep_tasks
 from art_unsloth.runs.wandb_log import WandbLog, settings_to_send
+from art_unsloth.training.clock import Clock
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.context import opening_of
 from art_unsloth.training.resume import allowed_changes, code_digests, file_digests, tasks_digest
-from art_unsloth.training.run import Clock, Run, load_model, record_seen
+from art_unsloth.training.run import Run, load_model, record_seen
 from art_unsloth.training.terminal import StopRequests, copying_to, program_name
+
+if TYPE_CHECKING:
+    from art_unsloth.backends.backend import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +49,8 @@ class RunSetup:
     settings: Config  # as the folder stores them
     check_resume: Callable[[], None] | None = None  # given if the folder's run is continued
     is_forced: bool = False
+    began: float = field(default_factory=time.monotonic)  # grpo.max_time counts from here
+    backend: "Backend | None" = None  # if the model is already loaded
 
 
 @contextmanager
@@ -55,24 +62,28 @@ def open_run(job: Job, setup: RunSetup) -> Iterator[Run]:
         changes = allowed_changes(folder, setup.settings) if setup.check_resume else None
         with explaining_failures(job.config):
             _record_start(folder, job, setup.settings, setup.is_forced)
-        with copying_to(folder.log), _recording_end(folder), explaining_failures(job.config):
+        with copying_to(folder.log), _recording_failure(folder), explaining_failures(job.config):
             clock = Clock(folder)
             _rewind(folder, job, changes)
             with _logging_to_wandb(folder, setup.settings, stop) as (wandb, summary):
                 with ExitStack() as cleanup:
                     cleanup.callback(clock.record)
                     with stop.safe_to_interrupt():
-                        backend = load_model(job, cleanup)
+                        backend = setup.backend or load_model(job, cleanup)
                     from art_unsloth.backends.memory import PeakMemory
 
                     device, dtype = backend.model.device, backend.model.dtype
                     logger.info("Loaded on %s, in %s.", device, dtype)
                     folder.record(device=str(device), dtype=str(dtype))
                     cleanup.enter_context((memory := PeakMemory(device)).watching())
-                    yield (run := Run(job, backend, folder, wandb, stop, memory, clock))
-                run.summary = _about(run) | run.summary
-                files.write_json(folder.summary, run.summary)
-                summary |= run.summary
+                    deadline = setup.began + job.config.grpo.max_seconds
+                    run = Run(job, backend, folder, wandb, stop, memory, clock, deadline=deadline)
+                    yield run
+                if run.summary:  # or else it has only paused
+                    run.summary = _about(run) | run.summary
+                    files.write_json(folder.summary, run.summary)
+                summary |= run.summary or {"steps": run.step}
+            folder.record(status="finished" if run.summary else "stopped", ended=_now())
 
 
 def _record_start(folder: RunFolder, job: Job, settings: Config, is_forced: bool) -> None:
@@ -88,6 +99,7 @@ def _record_start(folder: RunFolder, job: Job, settings: Config, is_forced: bool
         problems=len(job.tasks) if job.kind == "adapt" else None,
         supervised_steps=job.sft_data.steps if job.sft_data else None,
         error=None,
+        is_new=known.get("is_new", not known),  # until it has decided whether it needs a rescue
         pid=os.getpid(),
         processes=job.processes,
         id=known.get("id") or secrets.token_hex(4),
@@ -149,7 +161,7 @@ def _about(run: Run) -> dict[str, Any]:
         "alarms": [row["name"] for row in read_rows(run.folder.alarms)],
         "failed_episodes": sum(row.get("episodes/failed", 0) for row in rows),
         "model": job.config.model.name,
-        "steps": job.steps,
+        "steps": job.steps if job.kind == "adapt" else run.step,
         "seconds": run.clock.seconds,
     }
 
@@ -175,10 +187,9 @@ def _logging_to_wandb(
 
 
 @contextmanager
-def _recording_end(folder: RunFolder) -> Iterator[None]:
+def _recording_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-        folder.record(status="finished", ended=_now())
     except BaseException as error:
         is_stopped = isinstance(error, KeyboardInterrupt)
         cause = str(error) if isinstance(error, ExplainedError) else describe(error)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from art_unsloth.rewards.building import judge_of
 from art_unsloth.rewards.judge import COUNTS
@@ -12,11 +12,13 @@ from art_unsloth.rollout.episodes import ReplaySampler, play
 from art_unsloth.runs.files import read_rows
 from art_unsloth.training.alarms import Alarm, Health, judge_down
 from art_unsloth.training.evaluation.verdict import compare
+from art_unsloth.training.rescue.plan import FIRST_GROUPS, diagnose, logged_groups
 from art_unsloth.training.run import Run
 from art_unsloth.types import Rollout, Sampling
 
 logger = logging.getLogger(__name__)
 
+_DEAD = ("nothing_learned", "dead_groups/too_hard")
 _BROKEN_AFTER = 8  # calls of a tool in a row that raise or time out
 
 
@@ -29,6 +31,8 @@ class Monitor:
         self._evaluated: dict[int, float] = {}  # the score, by step
         self._tool_errors = defaultdict[str, list[str]](list)  # since the tool last worked
         self._example = run.folder.info().get("scored_example")
+        info = run.folder.info()
+        self._diagnosis = info.get("diagnosis_after_warm_start") or info.get("diagnosis")
         self._has_warned = False
         self._was_scored: list[bool] = []  # for each group so far, by the main reward
         # The reward that counts as success, or else the heaviest.
@@ -75,7 +79,27 @@ class Monitor:
                 fix = "Try it with the arguments in rollouts.jsonl, and fix it if those are right."
                 alarms.append(Alarm(f"tool_fails/{name}", cause, fix))
         alarms += self._health.judge_alarms(self._judge.last_failure) if self._judge else ()
+        if advice := self._advice():
+            alarms = [replace(x, fix=f"{advice} {x.fix}") if x.name in _DEAD else x for x in alarms]
+        if self._job.is_rescued and any(alarm.name == _DEAD[0] for alarm in alarms):
+            self._run.end_early("GRPO had nothing more to learn from")  # the warm start may be good
+            alarms = [alarm for alarm in alarms if alarm.name != _DEAD[0]]
         self._run.raise_alarms(alarms)
+
+    def _advice(self) -> str | None:
+        """What the run's first groups show, unless it has looked at others before its steps."""
+        run, grpo = self._run, self._job.config.grpo
+        played = run.step * grpo.groups_per_step / grpo.num_iterations
+        if self._diagnosis is None and (played >= FIRST_GROUPS or run.step == run.steps):
+            found = diagnose(self._job, logged_groups(self._folder), not self._job.warms_up)
+            self._diagnosis = asdict(found)
+            if found.plan in ("warm_start", "hints") and grpo.rescue == "off":
+                self._diagnosis["advice"] += " A new run with grpo.rescue: auto does that."
+            if found.plan != "grpo":
+                logger.warning("From its first groups: %s", self._diagnosis["advice"])
+            self._folder.record(diagnosis=self._diagnosis)
+        is_stuck = self._diagnosis and self._diagnosis["plan"] != "grpo" and not self._job.has_hints
+        return self._diagnosis["advice"] if self._diagnosis and is_stuck else None
 
     def after_evaluation(self) -> None:
         step, metric = self._run.step, self._job.metric
@@ -131,9 +155,10 @@ class Monitor:
         tokens = zip(rollout.completion_ids, rollout.loss_mask, strict=True)
         runs = itertools.groupby(tokens, key=lambda token: token[1])
         replies = [[token for token, _ in run] for is_sampled, run in runs if is_sampled]
-        place = next(i for i, task in enumerate(self._job.tasks) if task is rollout.task)
-        self._example = {"task": place, "replies": replies or [[]]}
-        self._folder.record(scored_example=self._example)
+        for place in (i for i, task in enumerate(self._job.tasks) if task is rollout.task):
+            self._example = {"task": place, "replies": replies or [[]]}
+            self._folder.record(scored_example=self._example)
+            break
 
     def _at_broken_tools(self, groups: Groups) -> list[tuple[list[Rollout], str]]:
         """A tool that raises whatever the model passes to it is broken."""

@@ -34,9 +34,10 @@ MAY_CHANGE = (
     # The start is evaluated again.
     "eval.temperature",
     "eval.max_completion_length",
-    "grpo.max_steps",
+    *("grpo.max_steps", "grpo.max_time", "grpo.patience"),
     "grpo.save_steps",
     "sft.save_steps",
+    "sft.teacher",  # a wrong address has to be fixed
     "env.tool_timeout",
     *("env.parallel_tools", "env.serial", "env.timeout"),
     "grpo.save_total_limit",
@@ -88,13 +89,14 @@ def require_same_run(folder: RunFolder, config: Config, job: Job) -> None:
             f"The run's checkpoints are the {backend} backend's, and this is {job.choice.backend}."
         )
         problems.append(Problem(cause, _start_from(folder.checkpoint(done)), "model.backend"))
-    is_warming = job.warms_up and not folder.start_adapter.exists()
+    has_warm_start = folder.warm_start.path.is_dir()
+    is_warming = has_warm_start and not folder.start_adapter.exists()
     if not done and (damage := _damage(folder.warm_start if is_warming else folder, job)):
         problems.append(damage)
     elif done < folder.adapter_step():
         cause = "The run's last checkpoint is gone, and going back would lose its adapter."
         problems.append(Problem(cause, _start_from(folder.adapter)))
-    stages = (folder, folder.warm_start) if job.warms_up else (folder,)
+    stages = (folder, folder.warm_start) if has_warm_start else (folder,)
     for first in (stage.evaluation(0) for stage in stages if done and job.is_evaluated):
         if not (problems or first.exists()):
             cause = f"{first} is gone, and the gain is measured from it."

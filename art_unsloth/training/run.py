@@ -1,10 +1,11 @@
 """A run in progress: what it logs, saves and reports between its steps."""
 
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.alarms import Alarm, not_finite
+from art_unsloth.training.clock import OUT_OF_TIME, Clock
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.split import Split
@@ -57,10 +59,13 @@ class Run:
     wandb: WandbLog
     stop: StopRequests
     memory: "PeakMemory"
-    clock: "Clock"
+    clock: Clock
     summary: dict[str, Any] = field(default_factory=dict)
     step: int = 0  # the steps taken so far
     saved_step: int = 0
+    deadline: float = math.inf  # by time.monotonic(), for the whole run with its last evaluation
+    stage_deadline: float = math.inf  # for the steps of a warm start
+    doubts_evaluations: bool = True  # whether those in its folder are made again
 
     @property
     def result(self) -> RunResult:
@@ -71,7 +76,18 @@ class Run:
         own, off = self.folder.warm_start, WandbSettings(mode="disabled")
         own.path.mkdir(exist_ok=True)
         silent = WandbLog(off, folder=own.path, config={}, run_id="", logged_through=None)
-        return replace(self, folder=own, wandb=silent, step=0, saved_step=0)
+        is_main_part = self.job.is_rescued and not self.job.has_hints  # GRPO will add little
+        now, share = time.monotonic(), 0.75 if is_main_part else 0.5  # of the time that is left
+        deadline = now + share * (self.deadline - now)
+        return replace(
+            self,
+            folder=own,
+            wandb=silent,
+            summary={},
+            step=0,
+            saved_step=0,
+            stage_deadline=deadline,
+        )
 
     def restore(
         self, trainer: "Stepping", steps: int, queue: TaskQueue | None = None, per_batch: int = 1
@@ -100,8 +116,17 @@ class Run:
             self._write_checkpoint()  # also inside a batch: it is for a new run, not a resume
             self.raise_alarms([not_finite(cause, saved if self.step else "")])
 
-    def steps_left(self) -> range:
-        return range(self.step + 1, self.steps + 1)
+    def steps_left(self, until: int | None = None) -> Iterator[int]:
+        while self.step < min(self.steps, until or self.steps):
+            yield self.step + 1
+
+    def end_early(self, reason: str) -> None:
+        """The step just taken becomes the last one."""
+        if self.step < self.steps:
+            logger.info("This stage ends at step %d of %d, as %s.", self.step, self.steps, reason)
+            self.steps, self.summary["ended_early"] = self.step, reason
+            if self.folder.info():  # a warm start's folder has no record of its own
+                self.folder.record(ended_early_at=self.step)
 
     def is_due(self, every: int) -> bool:
         return self.step == self.steps or bool(every and self.step % every == 0)
@@ -122,6 +147,12 @@ class Run:
         self.wandb.log_step(step, metrics)
         self._display.step(step, metrics)
         self.clock.record()
+        self.end_if_out_of_time(metrics)
+
+    def end_if_out_of_time(self, last_step: dict[str, float]) -> None:
+        latest = self.deadline - self.clock.seconds_needed(self.job, last_step)
+        if time.monotonic() > min(latest, self.stage_deadline):
+            self.end_early(OUT_OF_TIME)
 
     def show_rollouts(self, groups: Groups) -> None:
         self._display.sample(groups[0][0])
@@ -172,24 +203,6 @@ class Run:
         """Inside the block, the model has the adapter that this stage started from, or none."""
         start = self.folder.start_adapter
         return self.backend.using_adapter(start if start.exists() else None)
-
-
-class Clock:
-    """The seconds of the whole run, over all the processes that have worked on it."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        logs = (folder.metrics, folder.warm_start.metrics)
-        steps = (row.get("step_time", 0) for log in logs for row in read_rows(log))
-        earlier = folder.info().get("seconds") or sum(steps)  # older runs recorded only those
-        self._folder, self._began = folder, time.perf_counter() - earlier
-
-    @property
-    def seconds(self) -> float:
-        return round(time.perf_counter() - self._began, 1)
-
-    def record(self) -> None:
-        with suppress(OSError):  # a full disk must not hide its own message
-            self._folder.record(seconds=self.seconds)
 
 
 def record_seen(folder: Path, job: Job, tasks: Iterable[Task], transcripts: bool = True) -> None:

@@ -43,11 +43,12 @@ class TaskQueue:
         self._promising: dict[int, None] = {}  # by how long they have waited
         self._dead: set[int] = set()
         self._taken: list[int] = []
+        self.hint_share = 0.75  # of a solution, for a task that is played again with a hint
 
     @classmethod
     def of(cls, job: Job) -> "TaskQueue":
         weights = {x.name: x.weight for x in job.config.data.sources if x.weight}
-        return cls(job.tasks, job.config.grpo.seed, job.config.grpo.curriculum, weights)
+        return cls(job.queued_tasks, job.config.grpo.seed, job.config.grpo.curriculum, weights)
 
     def take(self, count: int) -> list[Task]:
         for _ in range(count):
@@ -71,13 +72,14 @@ class TaskQueue:
             "commits": self._commits,
             "promising": [*self._promising],
             "dead": [*self._dead],
+            "hint_share": self.hint_share,
         }
         (checkpoint / _STATE_FILE).write_text(json.dumps(state))
 
     def load(self, checkpoint: Path) -> None:
         state = json.loads((checkpoint / _STATE_FILE).read_text())
         self._position = self._committed = state["position"]
-        self._commits = state["commits"]
+        self._commits, self.hint_share = state["commits"], state.get("hint_share", self.hint_share)
         self._promising, self._dead = dict.fromkeys(state["promising"]), set(state["dead"])
 
     def _next(self) -> int:

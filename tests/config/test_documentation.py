@@ -7,6 +7,7 @@ from pathlib import Path
 from art_unsloth import load_config
 from art_unsloth.config.loading import preset_names
 from art_unsloth.config.schema import SECTIONS, Config, RewardSettings
+from art_unsloth.config.training_schema import TeacherSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "presets.md"
 
@@ -22,6 +23,8 @@ def rows(section, prefix=""):
         yield f"| `{prefix}{name}` | {default} | {field.description}{listed} |"
         if name == "rewards":
             yield from rows(RewardSettings, "rewards.N.")
+        if name == "teacher":
+            yield from rows(TeacherSettings, "sft.teacher.")
 
 
 def table():

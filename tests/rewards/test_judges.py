@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import art_unsloth as au
-from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.config.training_schema import JudgeSettings
 from art_unsloth.rewards.building import build_rewards
 from art_unsloth.rewards.judge import NoReplyError, as_data, json_object
 from art_unsloth.rewards.model_based import read_verdict

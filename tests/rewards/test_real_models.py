@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import art_unsloth as au
-from art_unsloth.config.schema import JudgeSettings
+from art_unsloth.config.training_schema import JudgeSettings
 from art_unsloth.rewards.building import build_rewards, closing_models
 from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.teacher.llama_server import llama_server
@@ -40,6 +40,26 @@ def test_a_judge_under_llama_server(smol, tmp_path, monkeypatch):
     with llama_server(write_gguf(smol, tmp_path / "smol.gguf"), ["-t", 1, "-c", 4096]) as server:
         monkeypatch.setenv("MY_KEY", server.key)
         assert_judges(model="smol", base_url=f"{server.url}/v1", api_key_env="MY_KEY")
+
+
+def test_a_teacher_under_llama_server(smol, tiny_qwen, tmp_path, monkeypatch):
+    if not shutil.which("llama-server"):
+        pytest.skip("needs llama.cpp's llama-server on PATH")
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Nowhere"}
+    tasks = [au.Task(f"What is the capital of {land}?", city) for land, city in capitals.items()]
+    named = au.reward(lambda rollout: rollout.task.answer in rollout.text, name="named")
+    with llama_server(write_gguf(smol, tmp_path / "smol.gguf"), ["-t", 1, "-c", 4096]) as server:
+        monkeypatch.setenv("MY_KEY", server.key)
+        teacher = {"model": "smol", "base_url": f"{server.url}/v1", "api_key_env": "MY_KEY"}
+        teacher |= {"cache": tmp_path / "cache", "max_tokens": 128}
+        changes = {"eval__size": 0, "sft__max_steps": 2, "grpo__max_completion_length": 600}
+        config = short_run(tiny_qwen, sft__teacher=teacher, grpo__num_generations=2, **changes)
+        result = au.train(config, tasks=tasks, rewards=[named], output_dir=tmp_path / "run")
+    usage = result.summary["rescue"]["teacher"]
+    assert usage["calls"] == usage["episodes"] == 4 > usage["accepted"] > 0
+    assert usage["prompt_tokens"] > 100 and usage["completion_tokens"] > 20
+    log = (result.folder / "run.log").read_text()
+    assert f"Supervised training on {usage['accepted']} transcripts" in log
 
 
 def test_a_judge_that_runs_here(smol):

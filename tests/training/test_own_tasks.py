@@ -44,6 +44,7 @@ def test_a_run_on_labels_reports_each_class_and_is_served_as_it_was_asked(
 
 def test_each_field_is_reported(tiny_qwen, tickets, tmp_path):
     fields = {"data__answer_column": ["category", "level"], "grpo__max_steps": 1}
+    fields["grpo__rescue"] = "off"
     run = au.train(short_run(tiny_qwen, data__train=tickets, **fields), output_dir=tmp_path / "a")
     assert [*run.summary["fields"]] == ["category", "level"]
     assert "rewards/field.level/mean" in read_rows(run.folder / "metrics.jsonl")[1]

@@ -14,6 +14,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from art_unsloth.backends.arguments import trl_arguments
 from art_unsloth.backends.backend import Backend
 from art_unsloth.backends.decoding import PlainPolicy
 from art_unsloth.backends.hardware import GIB, cpu_has_fast_bfloat16, nvidia_gpus, ram_gib
@@ -22,7 +23,7 @@ from art_unsloth.backends.portable.decoder import Decoder
 from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.backends.portable.tree import TreeLogprobs
 from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer, sft_arguments
-from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
+from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
@@ -66,7 +67,7 @@ class PortableBackend(Backend):
             decoder = Decoder(base, prepack=self._can_prepack(base))
             self.sampler = TreeSampler(decoder, chat.stop_ids)
             if not config.lora.lora_dropout:
-                self._logprobs = TreeLogprobs(decoder, budget.recompute)
+                self._logprobs, self.shares_prompts = TreeLogprobs(decoder, budget.recompute), True
         if budget.recompute and self._logprobs is plain:
             base.gradient_checkpointing_enable({"use_reentrant": False})
 

@@ -13,13 +13,14 @@ from unsloth import FastLanguageModel, is_bfloat16_supported
 from unsloth.models import loader
 from unsloth.models._decode_graphs import rl_generation
 
+from art_unsloth.backends.arguments import trl_arguments
 from art_unsloth.backends.backend import Backend
 from art_unsloth.backends.choice import USE_TORCH_SAMPLER
 from art_unsloth.backends.decoding import Draws
 from art_unsloth.backends.hardware import VLLM_MIN_CONTEXT
 from art_unsloth.backends.memory import Budget
 from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
-from art_unsloth.backends.trainer import EpisodeTrainer, Inputs, trl_arguments
+from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
 from art_unsloth.backends.unsloth import FIX, FIX_VLLM
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings

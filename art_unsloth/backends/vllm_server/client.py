@@ -20,7 +20,7 @@ import httpx
 from anyio.from_thread import start_blocking_portal
 
 from art_unsloth.backends.vllm_server.server_process import KEY_VARIABLE
-from art_unsloth.config.schema import GrpoSettings
+from art_unsloth.config.training_schema import GrpoSettings
 from art_unsloth.errors import InputError, describe
 
 Body = dict[str, Any]

@@ -221,7 +221,7 @@ def _result(trained: Trained, gain: verdict.Comparison | None) -> list[str]:
         *verdict.describe_conditions(gain),
     ]
     summary = trained.summary()
-    if summary["steps"] == trained.step and (summary.get("retention") or {}).get("worse"):
+    if gain == summary["eval"] and (summary.get("retention") or {}).get("worse"):
         lines.append(verdict.describe_retention(summary["retention"]))
     if trained.folder.start_adapter.exists():
         lines.append("The run began from an adapter or a warm start, which the export includes.")

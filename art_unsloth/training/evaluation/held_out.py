@@ -18,15 +18,19 @@ from art_unsloth.training.job import Job
 from art_unsloth.training.metrics import tool_metrics
 from art_unsloth.types import (
     TOTAL,
+    Request,
     Reward,
     Rollout,
+    Sample,
     Sampler,
+    Sampling,
     Task,
     derive_seed,
 )
 
 T = TypeVar("T")
 _LOOP_CHARACTERS = 40
+_FIRST_ROUND = 64  # tokens
 
 
 def evaluate(
@@ -49,6 +53,8 @@ def evaluate(
     # vLLM and Unsloth's own sampler queue what they have no room for.
     queues = job.choice.backend == "unsloth" or config.grpo.uses_server
     size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(job.context_length)
+    if len(job.eval_tasks) > size and job.env.max_turns == 1 and type(sampler) is not ReplaySampler:
+        sampler, size = _InTwoRounds(sampler), len(job.eval_tasks)
     seed = derive_seed(config.grpo.seed, "eval", attempt)
     for start in range(0, len(job.eval_tasks), size):
         tasks = job.eval_tasks[start : start + size]
@@ -75,6 +81,46 @@ def evaluate(
         }
         for rollout in rollouts
     ]
+
+
+class _InTwoRounds:
+    """Samples many replies in little memory. It keeps no cache for a later turn.
+
+    A batch takes as long as its longest reply. So every reply first gets a few tokens, and the
+    ones that go on then share batches, instead of each holding up its own.
+    """
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self.session = sampler, sampler.session
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        short = [replace(each, max_tokens=min(each.max_tokens, _FIRST_ROUND)) for each in requests]
+        samples = self._in_batches(short, sampling)
+        going_on = {
+            place: Request(request.token_ids + ids, room, derive_seed(request.seed), place)
+            for place, (request, sample) in enumerate(zip(requests, samples, strict=True))
+            if sample.finish_reason == "length"
+            and (room := request.max_tokens - len(ids := sample.token_ids))
+        }
+        for place, rest in zip(
+            going_on, self._in_batches([*going_on.values()], sampling), strict=True
+        ):
+            ids, logprobs = samples[place].token_ids, samples[place].logprobs
+            samples[place] = Sample(
+                ids + rest.token_ids, logprobs + rest.logprobs, rest.finish_reason
+            )
+        return samples
+
+    def _in_batches(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        size = evaluated_at_once(
+            max((len(x.token_ids) + x.max_tokens for x in requests), default=1)
+        )
+        samples: list[Sample] = []
+        for start in range(0, len(requests), size):
+            # Neighbouring numbers share one cache, and so the start that their prompts share.
+            batch = [replace(x, episode=n) for n, x in enumerate(requests[start : start + size])]
+            samples += self._sampler.sample(batch, sampling)
+        return samples
 
 
 def _is_cut_off(rollout: Rollout) -> bool:

@@ -1,6 +1,7 @@
 """A run's evaluations, its best adapter, and the gains that it reports at its end."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -21,6 +22,7 @@ from art_unsloth.training.evaluation.held_out import (
     measuring_half,
     unseen_places,
 )
+from art_unsloth.training.evaluation.validation import validate, validation_score
 from art_unsloth.training.evaluation.verdict import Comparison, compare, direction, parts
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.regression_sets import RegressionSet
@@ -49,7 +51,9 @@ def evaluate_step(run: Run, measure: Callable[[], list[Row]] | None = None) -> N
 
 
 def _play(run: Run, baseline: list[Row] | None) -> list[Row]:
+    began = time.perf_counter()
     rows = evaluate(run.job, run.backend.sampler, baseline)
+    run.clock.note_evaluation(rows, began)
     # A resume must not find the scores of a judge that was down, and take them for a result.
     run.raise_alarms(judge_down(judge_of(run.job.rewards)))
     return rows
@@ -81,7 +85,9 @@ def renew_baseline(run: Run) -> None:
     if not (first := evaluate_again(run)):
         return
     renewed = {0: first}
-    reported = {folder.best_step(): folder.best, job.steps: folder.checkpoint(job.steps)}
+    step = folder.last_checkpoint_step()
+    end = step if step == folder.info().get("ended_early_at") else job.steps
+    reported = {folder.best_step(): folder.best, end: folder.checkpoint(end)}
     for step, weights in reported.items():
         if step and folder.evaluation(step).exists() and not folder.is_outdated(step):
             with run.backend.using_adapter(weights):
@@ -90,11 +96,11 @@ def renew_baseline(run: Run) -> None:
     if not all(_is_scored_alike(stored[step], renewed[step], job.rewards) for step in renewed):
         logger.warning("The scores have changed, so earlier evaluations no longer count.")
         step = folder.last_checkpoint_step()
-        folder.record(rescored_after=min(step, job.steps - 1))
-        for stale in {0, job.steps}:
+        folder.record(rescored_after=min(step, end - 1))
+        for stale in {0, end}:
             if folder.evaluation(stale).exists():
                 folder.keep_evaluation(f"replaced-step-{stale}", folder.read_evaluation(stale))
-        if step in (0, job.steps):  # the loop evaluates there again, and logs that
+        if step in (0, end):  # the loop evaluates there again, and logs that
             folder.evaluation(step).unlink(missing_ok=True)
             folder.rewind(step)
     for step, rows in renewed.items():
@@ -104,7 +110,7 @@ def renew_baseline(run: Run) -> None:
 
 def evaluate_again(run: Run, step: int = 0, first: list[Row] | None = None) -> list[Row]:
     """Nothing, unless an earlier process evaluated this step of the stage."""
-    if not (run.job.eval_tasks and run.folder.evaluation(step).exists()):
+    if not (run.doubts_evaluations and run.job.eval_tasks and run.folder.evaluation(step).exists()):
         return []
     logger.info("Evaluating step %d again, so that the same code gives all the scores.", step)
     with run.interruptible():
@@ -131,14 +137,37 @@ def finish(run: Run) -> None:
     # What the user had is the model before the warm start too.
     first = run.warm_start_stage() if job.warms_up else run
     with run.interruptible():
-        run.summary |= _gains(run, job) if job.is_evaluated else {"eval": None}
+        kept = _step_to_keep(run)
+        run.summary |= _gains(run, job, kept) if job.is_evaluated else {"eval": None}
         run.summary["retention"] = _retention(run, first) if job.config.eval.retention else None
         for number, also in enumerate(job.also, 1):
             run.summary.setdefault("also", {})[also.source] = _regression(also, number, run, first)
-    run.keep_adapter(run.folder.adapter, job.trained_tasks, {ADAPTER_STEP: {"step": run.step}})
+    run.keep_adapter(run.folder.adapter, job.trained_tasks, {ADAPTER_STEP: {"step": kept}})
+    info = run.folder.info()
+    run.summary["diagnosis"] = info.get("diagnosis_after_warm_start") or info.get("diagnosis")
+    if cut := info.get("warm_start_cut"):
+        run.summary["warm_start_cut"] = cut
+    if job.is_rescued or job.has_hints:
+        run.summary["rescue"] = {
+            "plan": info["rescue"],
+            "kept_step": kept,
+            "is_warm_start_undone": "warm_start_undone" in info,
+            "has_imitated": bool(info.get("imitated")) and "warm_start_undone" not in info,
+            "teacher": info.get("teacher"),
+        }
 
 
-def _gains(run: Run, job: Job) -> dict[str, Any]:
+def _step_to_keep(run: Run) -> int:
+    """A rescued run goes back to its warm start, which is step 0, if GRPO validates worse."""
+    if run.job.is_rescued and run.step:
+        warm, last = validation_score(run.folder, 0), validate(run)
+        if warm is not None and last is not None and last < warm:
+            run.backend.load_adapter(run.folder.start_adapter)
+            return 0
+    return run.step
+
+
+def _gains(run: Run, job: Job, kept: int) -> dict[str, Any]:
     before, after = (run.folder.read_evaluation(step) for step in (0, run.step))
     if constant := evaluate_constant(job, before, after):
         _keep(run, "constant", constant)
@@ -149,6 +178,11 @@ def _gains(run: Run, job: Job) -> dict[str, Any]:
     elif job.warms_up:  # kept apart, so that its gain is never taken for GRPO's
         cold = run.folder.warm_start.read_evaluation(0)
         gains["warm_start"] = compare(cold, before, job.metric, job.rewards, constant)
+        if job.is_rescued:  # the user asked for one run, so its result covers both stages
+            gains |= {"grpo": gains["eval"]} if run.step else {}
+            final = after if kept else before
+            gains["eval"] = compare(cold, final, job.metric, job.rewards, constant)
+            gains |= parts(cold, final, job.metric, job.rewards)
     if (best := run.folder.selection()) and not run.folder.is_outdated(best["step"]):
         # A copy of a task that chose the best adapter cannot measure it either.
         unseen = set(unseen_places(job, job.eval_tasks, seen_tasks(run.folder.best)))

@@ -1,7 +1,7 @@
 """A job: all that a run needs, read from its settings once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from art_unsloth.backends.choice import Choice
@@ -38,6 +38,16 @@ class Job:
     budget: Budget | None = None  # this and the next two come from the memory plan, if there is one
     memory_plan: dict[str, Any] | None = None
     planned_gib: float | None = None
+    # These are settled once the run has tried its model.
+    is_rescued: bool = False  # it has chosen a warm start by itself
+    has_hints: bool = False
+    validation_tasks: list[Task] = field(default_factory=list)  # some of `tasks`
+    unvalidated_tasks: list[Task] = field(default_factory=list)  # the others
+
+    @property
+    def queued_tasks(self) -> list[Task]:
+        """Those that its steps play."""
+        return self.unvalidated_tasks or self.tasks
 
     @property
     def chat(self) -> ChatFormat:
@@ -59,7 +69,8 @@ class Job:
 
     @property
     def is_evaluated(self) -> bool:
-        return bool(self.eval_tasks or (self.sft_data and self.sft_data.held_out))
+        has_transcripts = self.sft_data and self.sft_data.held_out and not self.is_rescued
+        return bool(self.eval_tasks or has_transcripts)
 
     @property
     def has_win_rate(self) -> bool:
@@ -68,7 +79,7 @@ class Job:
 
     @property
     def warms_up(self) -> bool:
-        return self.kind == "grpo" and self.sft_data is not None
+        return self.kind == "grpo" and (self.is_rescued or self.sft_data is not None)
 
     @property
     def trained_tasks(self) -> list[Task]:

@@ -37,11 +37,17 @@ class SftData:
     steps: int
     held_out: list[Transcript]
     written: tuple[list[Conversation], list[Conversation]]  # what those two were made from
+    validate_every: int = 0  # steps between looks at `held_out`, which then ends the training
 
     @property
     def tasks(self) -> list[Task]:
         """Those that the training transcripts answer."""
         return [each.task for each in self.written[0]]
+
+    def share_of_time(self, tokens: float) -> float:
+        """How long its replies take to sample, beside replies of that many tokens."""
+        own = sum(sum(each.loss_mask) for each in self.training) / max(1, len(self.training))
+        return max(0.1, own / max(1, tokens))  # the prompts take their time too
 
     @property
     def context_length(self) -> int:

@@ -1,0 +1,162 @@
+"""`probe`: a few minutes with the real model, which show what a whole run would do."""
+
+import itertools
+import logging
+import math
+import statistics
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from art_unsloth.rewards.building import closing_models
+from art_unsloth.rewards.scoring import Groups, assign_advantages
+from art_unsloth.runs.files import Row
+from art_unsloth.training.clock import RETENTION_TOKENS
+from art_unsloth.training.evaluation.held_out import evaluate
+from art_unsloth.training.evaluation.validation import with_validation_tasks
+from art_unsloth.training.evaluation.verdict import compare
+from art_unsloth.training.failures import explaining_failures
+from art_unsloth.training.job import Job
+from art_unsloth.training.job.transcripts import SftData
+from art_unsloth.training.rescue.plan import FIRST_GROUPS, diagnose, success_scores
+from art_unsloth.training.rescue.stages import data_from_references, first_tasks, play_in_steps
+from art_unsloth.training.run import load_model
+from art_unsloth.training.sft import within_memory
+from art_unsloth.training.task_queue import TaskQueue
+from art_unsloth.types import Sampler
+
+if TYPE_CHECKING:
+    from art_unsloth.backends.backend import Backend
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_TASKS, _TIMED_STEPS, _EXAMPLES = 32, 8, 3
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What the model does as it is now, and how long that takes."""
+
+    rows: list[Row]  # its greedy replies
+    groups: Groups
+    greedy_seconds: float
+    sampling_seconds: float
+
+    @classmethod
+    def of(cls, job: Job, sampler: Sampler, groups: int) -> "_Trial":
+        grpo, began = job.config.grpo, time.perf_counter()
+        tasks = TaskQueue(job.tasks, grpo.seed).take(min(_GREEDY_TASKS, len(job.tasks)))
+        logger.info("Answering %d tasks %s.", len(tasks), job.decoding)
+        rows = evaluate(replace(job, eval_tasks=tasks), sampler)
+        answered = time.perf_counter()
+        logger.info("Sampling %d attempts at each of a few tasks.", grpo.num_generations)
+        whole_steps = math.ceil(groups / grpo.groups_per_step) * grpo.groups_per_step
+        played = play_in_steps(job, sampler, first_tasks(job, whole_steps))
+        return cls(rows, played, answered - began, time.perf_counter() - answered)
+
+    @property
+    def seconds_a_token(self) -> float:
+        tokens = sum(sum(rollout.loss_mask) for group in self.groups for rollout in group)
+        return self.sampling_seconds / max(1, tokens)
+
+    def evaluation_seconds(self, tasks: int) -> float:
+        """The longest reply sets the time of a few tasks. More tasks then fill its batch."""
+        tokens = statistics.fmean(row["tokens"] for row in self.rows)
+        more = max(0, tasks - len(self.rows)) * tokens * self.seconds_a_token
+        return self.greedy_seconds + more if tasks else 0
+
+
+def probe_job(job: Job) -> dict[str, Any]:
+    """It uses only training tasks, and saves nothing."""
+    grpo, began = job.config.grpo, time.perf_counter()
+    with ExitStack() as cleanup, closing_models(job.rewards), explaining_failures(job.config):
+        backend = load_model(job, cleanup)
+        if job.start:
+            backend.start_from(job.start)
+        total = time.perf_counter() - began
+        first = last = _Trial.of(job, backend.sampler, FIRST_GROUPS)
+        found, data = diagnose(job, first.groups), job.sft_data
+        if not data and found.plan == "warm_start" and grpo.rescue == "auto":
+            data = data_from_references(with_validation_tasks(job))
+        if data and data.training:
+            logger.info("Taking the warm start's first steps, as they change the replies' length.")
+            total += _warm_start_seconds(job, backend, data)
+            total += first.evaluation_seconds(len(job.eval_tasks))
+            last = _Trial.of(job, backend.sampler, FIRST_GROUPS)
+        logger.info("Timing a few updates.")
+        update = _update_seconds(job, backend, last.groups)
+
+    sampling = last.sampling_seconds * grpo.groups_per_step / len(last.groups)
+    per_step = sampling / grpo.num_iterations + update
+    evaluations = 2 + (grpo.max_steps - 1) // (job.config.eval.every or 10**9)
+    total += grpo.max_steps * per_step + evaluations * last.evaluation_seconds(len(job.eval_tasks))
+    total += sum(x.evaluation_seconds(len(each.tasks)) for each in job.also for x in (first, last))
+    total += job.config.eval.retention * RETENTION_TOKENS * first.seconds_a_token
+    rows = first.rows
+    result = asdict(found)
+    if job.sft_data:
+        advice = "The run starts by imitating sft.data. These figures are from before that."
+        result |= {"plan": "warm_start", "advice": advice}
+    return result | {
+        "model": job.config.model.name,
+        "metric": job.metric,
+        "greedy_score": compare(rows, rows, job.metric, job.rewards)["after"],
+        "needed_length": _needed_length(rows),
+        "max_completion_length": grpo.max_completion_length,
+        "steps": grpo.max_steps,
+        "seconds_per_step": per_step,
+        "seconds_per_run": total,
+        "is_automatic": found.plan in ("warm_start", "hints") and grpo.rescue != "off",
+        "examples": _examples(first.groups, job.metric),
+    }
+
+
+def _update_seconds(job: Job, backend: "Backend", groups: Groups) -> float:
+    grpo, times = job.config.grpo, list[float]()
+    size, trainer = grpo.groups_per_step, backend.make_trainer(job.config)
+    batches = [groups[start : start + size] for start in range(0, len(groups), size)]
+    with trainer.running():
+        # The first update also sets the optimizer up and compiles, so it is taken twice.
+        for batch in itertools.islice([[*batches[0]], *batches], grpo.max_steps):
+            began = time.perf_counter()
+            assign_advantages(batch, grpo.scale_rewards)
+            trainer.update(batch)
+            times.append(time.perf_counter() - began)
+    return statistics.fmean(times[1:] or times)
+
+
+def _warm_start_seconds(job: Job, backend: "Backend", data: SftData) -> float:
+    config, times = within_memory(job, data, backend.shares_prompts), []
+    trainer = backend.make_supervised_trainer(config, data.training, data.steps)
+    with trainer.running():
+        for _ in range(min(_TIMED_STEPS, data.steps)):
+            began = time.perf_counter()
+            trainer.update()
+            times.append(time.perf_counter() - began)
+    return data.steps * statistics.fmean(times[1:] or times)
+
+
+def _needed_length(rows: list[Row]) -> int | None:
+    """Enough for nine in ten of the replies that ended by themselves."""
+    lengths = sorted(row["tokens"] for row in rows if not row["cut_off"])
+    return lengths[math.ceil(0.9 * len(lengths)) - 1] if lengths else None
+
+
+def _examples(groups: Groups, metric: str) -> list[Row]:
+    """The best attempt, a middling one and the worst, on different tasks if there are enough."""
+
+    def score(rollout: Any) -> float:
+        return max(success_scores([rollout], metric), default=-math.inf)
+
+    ranked = sorted((rollout for group in groups for rollout in group), key=score, reverse=True)
+    places = dict.fromkeys(n * (len(ranked) - 1) // (_EXAMPLES - 1) for n in range(_EXAMPLES))
+    return [
+        {
+            "prompt": "".join(m["content"] for m in each.messages[: each.opening_length][-1:]),
+            "reply": each.text,
+            "scores": each.scores,
+            "reasons": each.reasons,
+        }
+        for each in (ranked[place] for place in places)
+    ]

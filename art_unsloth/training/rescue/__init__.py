@@ -1,0 +1,1 @@
+"""Rescuing a run that would learn nothing, with whatever its data allows."""
