@@ -22,13 +22,13 @@ from benchmarks.sides import ROOT
 BATCH = 16
 
 
-def train(preset, seed, folder):
-    """Seconds and peak GiB."""
-    options = ["--preset", preset, "--set", f"grpo.seed={seed}", "--output-dir", folder]
+def train(preset, seed, folder, more=()):
+    """Seconds and peak GiB. A run that an alarm has stopped counts too."""
+    options = ["--preset", preset, "--set", f"grpo.seed={seed}", "--output-dir", folder, *more]
     began = time.perf_counter()
     process = subprocess.Popen([sys.executable, ROOT / "train_agent.py", *options], stdout=2)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if status and not (folder / "alarms.jsonl").exists():
         sys.exit(f"The run with seed {seed} failed.")
     return time.perf_counter() - began, usage.ru_maxrss / 2**20
 
