@@ -1,7 +1,7 @@
 """Whether hints teach what GRPO cannot find: `python -m benchmarks.hints DIR hints`, and `off`.
 
 The task hides a rule, a delivery fee, that only its worked solutions state. Nothing of it is
-imitated. The model, kept in DIR, has learned from other stories to add two numbers.
+imitated. The model, kept in DIR, has learned from other stories to write a sum such as 2 + 3 = 5.
 """
 
 import argparse
@@ -38,7 +38,7 @@ if __name__ == "__main__":
     parser.add_argument("rescue", choices=["hints", "off"])
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
-    changes = starting_point("sums", arguments.folder, 32) | {
+    changes = starting_point("sums", arguments.folder) | {
         "health.max_dead_steps": 0,
         "eval.size": 64,
     }

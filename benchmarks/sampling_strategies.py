@@ -3,12 +3,13 @@
 `python -m benchmarks.sampling_strategies DIR banking8 plain refill curriculum growing` trains with
 each, evaluates every ten steps, and ends a run at the score or after its time. Evaluation is not
 counted. All start from one model, kept in DIR, which a few supervised steps have taught to reply
-with the answer alone. The strategy `trl` is stock TRL.
+briefly. The strategy `trl` is stock TRL.
 """
 
 import argparse
 import json
 import random
+import re
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -81,16 +82,22 @@ def curve(folder):
     return points
 
 
-def starting_point(task, folder, steps=8):
+def written(task):
+    """A label alone, or a sum such as 24 + 13 = 37."""
+    numbers = re.findall(r"\d+", task.question)
+    return task.answer if task.labels else f"{' + '.join(numbers)} = {task.answer}"
+
+
+def starting_point(task, folder):
     """The settings of every run on the task."""
     folder.mkdir(parents=True, exist_ok=True)
     source = task if task == "sums" else str(task_options(task, folder)[1])
     changes = {"data.train": source, "eval.retention": False, "wandb.mode": "disabled"}
-    if not (model := folder / f"{task}-{steps}").exists():
+    if not (model := folder / task).exists():
         tasks = au.check(au.load_config("smol-demo", changes)).require_job().tasks
         talks = [
-            [*each.prompt, {"role": "assistant", "content": each.answer}]
-            for each in random.Random(0).sample(tasks, 8 * steps)
+            [*each.prompt, {"role": "assistant", "content": written(each)}]
+            for each in random.Random(0).sample(tasks, 64)
         ]
         config = au.load_config("smol-demo", changes | {"eval.size": 0, "sft.learning_rate": 4e-4})
         with tempfile.TemporaryDirectory() as scratch:
