@@ -152,12 +152,15 @@ def test_the_sampler_follows_three_tiny_steps(portable, smol, dtype, monkeypatch
 @pytest.mark.parametrize(
     "changes", [{"lora__r": 20, "lora__lora_alpha": 40}, {"lora__target_modules": ["k_proj"]}]
 )
-def test_bfloat16_follows_the_adapter_with_or_without_the_native_step(
-    portable, family, changes, request
+@pytest.mark.parametrize(("dtype", "gap"), [("bfloat16", 0.03), ("float32", 1e-4)])
+def test_it_follows_the_adapter_with_or_without_the_native_step(
+    portable, family, changes, dtype, gap, request
 ):
     folder = request.getfixturevalue(family)
-    _, backend = portable(folder, model__dtype="bfloat16", **changes)
-    assert backend.sampler.decodes_natively == bool(cpu_has_fast_bfloat16() and shutil.which("gcc"))
+    _, backend = portable(folder, model__dtype=dtype, **changes)
+    has_avx2 = "AVX" in torch.backends.cpu.get_cpu_capability()
+    is_suitable = cpu_has_fast_bfloat16() if dtype == "bfloat16" else has_avx2
+    assert backend.sampler.decodes_natively == bool(is_suitable and shutil.which("gcc"))
     adapter.assign(backend.model, weights := random_adapter(backend.model, 0))
     requests = [Request(PROMPTS[i // 8], 5 + 4 * i, seed=i, episode=i) for i in range(21)]
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -176,15 +179,15 @@ def test_bfloat16_follows_the_adapter_with_or_without_the_native_step(
             gaps.append(
                 plain_logprobs(stock, weights, 2, transcript) - torch.tensor(sample.logprobs)
             )
-        assert torch.cat(gaps).abs().mean() < 0.03
-        assert torch.cat(gaps).abs().max() < 0.25
+        assert torch.cat(gaps).abs().mean() < gap
+        assert torch.cat(gaps).abs().max() < gap / 0.12
 
 
 def test_without_a_compiler_sampling_stays_with_torch(portable, tiny_qwen, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(tuned, "_library", tuned._library.__wrapped__)
-    assert not portable(tiny_qwen, model__dtype="bfloat16")[1].sampler.decodes_natively
+    assert not portable(tiny_qwen)[1].sampler.decodes_natively
 
 
 def test_the_cache_is_kept_between_turns_and_dropped_between_episodes(portable, tiny_qwen):

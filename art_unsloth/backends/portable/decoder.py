@@ -63,7 +63,11 @@ class Projection:
     def input_gradient(self, gradient: Tensor) -> Tensor:
         """The input's gradient through the frozen weights alone."""
         weights = self._dense or [_dense_weight(base) for base in self.bases]
-        return gradient @ (weights[0] if len(weights) == 1 else torch.cat(weights))
+        parts = gradient.split([len(weight) for weight in weights], -1)
+        total = parts[0] @ weights[0]
+        for part, weight in zip(parts[1:], weights[1:], strict=True):
+            total.addmm_(part, weight)
+        return total
 
     def packed_product(self, x: Tensor, term: Tensor | None) -> Tensor:
         if term is None:

@@ -30,7 +30,8 @@ _TOKENS_PER_PASS = 1024  # bounds the activations and the mask while prompts are
 logger = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("decode_step.c")
-_FLAGS = ["-O3", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-mavx512bf16", "-mfma"]
+_FLAGS = ["-O3", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-mfma", "-lm"]
+_INSTRUCTIONS = {torch.bfloat16: "-mavx512bf16", torch.float32: "-mavx2"}
 _ROWS = _BLOCK = 16
 _MAX_HEAD, _MAX_RANK = 256, 512
 
@@ -187,17 +188,17 @@ class TreeSampler(StepwiseSampler):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
-    digest = hashlib.sha256(_SOURCE.read_bytes() + repr(_FLAGS).encode()).hexdigest()[:16]
+def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    flags = [*_FLAGS, _INSTRUCTIONS[dtype]]
+    sources = [file.read_bytes() for file in sorted(_SOURCE.parent.glob("*.[ch]"))]
+    digest = hashlib.sha256(repr([sources, flags]).encode()).hexdigest()[:16]
     built = cache_folder() / f"decode_step-{digest}.so"
     try:
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             partial = built.with_suffix(f".{os.getpid()}")
             # gcc, because its OpenMP shares torch's threads, and another's would fight them.
-            subprocess.run(
-                ["gcc", *_FLAGS, _SOURCE, "-o", partial], check=True, capture_output=True
-            )
+            subprocess.run(["gcc", _SOURCE, *flags, "-o", partial], check=True, capture_output=True)
             partial.replace(built)
         return ctypes.CDLL(str(built))
     except (OSError, subprocess.CalledProcessError):
@@ -207,14 +208,16 @@ def _library() -> ctypes.CDLL | None:
 
 def can_decode_natively(decoder: Decoder) -> bool:
     linears = [base for layer in decoder.projections for each in layer for base in each.bases]
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return (
         decoder.is_prepacked
-        and decoder.dtype == torch.bfloat16
-        and cpu_has_fast_bfloat16()
+        and {torch.bfloat16: cpu_has_fast_bfloat16(), torch.float32: has_avx2}.get(
+            decoder.dtype, False
+        )
         and decoder.head_size % 32 == 0
         and decoder.head_size <= _MAX_HEAD
         and all(linear.out_features % _BLOCK == 0 for linear in linears)
-        and _library() is not None
+        and _library(decoder.dtype) is not None
     )
 
 
@@ -241,7 +244,7 @@ class NativeDecoder:
 
         A row is its tree's cache, a mask of the nodes on its path, and its own node.
         """
-        decoder, library = self._decoder, _library()
+        decoder, library = self._decoder, _library(self._decoder.dtype)
         assert library
         hidden, cos, sin = decoder.embed(tokens, positions, torch.float32)
         angles = torch.cat([cos[:, 0], sin[:, 0]], 1)
@@ -273,8 +276,8 @@ class NativeDecoder:
             spare = -len(lora[0]) % _BLOCK
             if (rank := len(lora[0]) + spare) > _MAX_RANK:
                 raise ValueError(f"a rank of {rank} would overrun the buffer in C")
-            down = self._address(pad(lora[0], (0, 0, 0, spare)).bfloat16())
-            up = self._address(pad(lora[1], (0, spare)).bfloat16())
+            down = self._address(pad(lora[0], (0, 0, 0, spare)).to(self._decoder.dtype))
+            up = self._address(pad(lora[1], (0, spare)).to(self._decoder.dtype))
         biases = 0 if bias is None else self._address(bias.float())
         return [self._address(weight), down, up, biases, *weight.shape, rank]
 
