@@ -18,6 +18,9 @@ grpo:
   max_steps: 60
   save_steps: 10
 
+sft:
+  learning_rate: 6.0e-4  # for a warm start; so small a model bears a high one
+
 data:
   train: sums  # built in: addition stories, most of them worded to mislead
 
