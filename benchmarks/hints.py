@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("rescue", choices=["hints", "off"])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=40)
     arguments = parser.parse_args()
     changes = starting_point("sums", arguments.folder) | {
         "health.max_dead_steps": 0,
