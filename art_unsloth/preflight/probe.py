@@ -44,14 +44,14 @@ class _Trial:
     sampling_seconds: float
 
     @classmethod
-    def of(cls, job: Job, sampler: Sampler, groups: int) -> "_Trial":
+    def of(cls, job: Job, sampler: Sampler) -> "_Trial":
         grpo, began = job.config.grpo, time.perf_counter()
         tasks = TaskQueue(job.tasks, grpo.seed).take(min(_GREEDY_TASKS, len(job.tasks)))
         logger.info("Answering %d tasks %s.", len(tasks), job.decoding)
         rows = evaluate(replace(job, eval_tasks=tasks), sampler)
         answered = time.perf_counter()
         logger.info("Sampling %d attempts at each of a few tasks.", grpo.num_generations)
-        whole_steps = math.ceil(groups / grpo.groups_per_step) * grpo.groups_per_step
+        whole_steps = math.ceil(FIRST_GROUPS / grpo.groups_per_step) * grpo.groups_per_step
         played = play_in_steps(job, sampler, first_tasks(job, whole_steps))
         return cls(rows, played, answered - began, time.perf_counter() - answered)
 
@@ -75,7 +75,7 @@ def probe_job(job: Job) -> dict[str, Any]:
         if job.start:
             backend.start_from(job.start)
         total = time.perf_counter() - began
-        first = last = _Trial.of(job, backend.sampler, FIRST_GROUPS)
+        first = last = _Trial.of(job, backend.sampler)
         found, data = diagnose(job, first.groups), job.sft_data
         if not data and found.plan == "warm_start" and grpo.rescue == "auto":
             data = data_from_references(with_validation_tasks(job))
@@ -83,7 +83,7 @@ def probe_job(job: Job) -> dict[str, Any]:
             logger.info("Taking the warm start's first steps, as they change the replies' length.")
             total += _warm_start_seconds(job, backend, data)
             total += first.evaluation_seconds(len(job.eval_tasks))
-            last = _Trial.of(job, backend.sampler, FIRST_GROUPS)
+            last = _Trial.of(job, backend.sampler)
         logger.info("Timing a few updates.")
         update = _update_seconds(job, backend, last.groups)
 
@@ -144,7 +144,7 @@ def _needed_length(rows: list[Row]) -> int | None:
 
 
 def _examples(groups: Groups, metric: str) -> list[Row]:
-    """The best attempt, a middling one and the worst, on different tasks if there are enough."""
+    """The best attempt, a middling one and the worst."""
 
     def score(rollout: Any) -> float:
         return max(success_scores([rollout], metric), default=-math.inf)
