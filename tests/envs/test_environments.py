@@ -97,7 +97,8 @@ def test_an_episode_that_failed_is_neither_helped_nor_hurt(tiny_qwen):
     rewards = [au.reward(lambda rollout: rollout.env_return, name="env")]
     group, _ = play_script(tiny_qwen, ["a"], env=Flaky, size=3, rewards=rewards)
     assign_advantages([group], "none")
-    assert [(r.scores["env"], r.advantage) for r in group] == [(1, 0.5), (None, 0), (0, -0.5)]
+    # The episodes step side by side, so any of them may get any outcome.
+    assert {r.scores["env"]: r.advantage for r in group} == {1: 0.5, None: 0, 0: -0.5}
 
 
 @pytest.mark.parametrize("env", [Stock, lambda: Stock(), {"stock": Stock}])
