@@ -31,7 +31,7 @@ from art_unsloth.training.sft import train as train_supervised
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.types import Kind
 
-Tools = Sequence[Callable[..., Any] | str]
+Tools = Sequence[Callable[..., Any] | tuple[Callable[..., Any], Mapping[str, Any]] | str]
 logger = logging.getLogger(__name__)
 
 
@@ -42,6 +42,7 @@ def train(
     eval_tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
+    agent: Any = None,
     tools: Tools | None = None,
     transcripts: Iterable[Any] | None = None,
     output_dir: str | Path | None = None,
@@ -52,7 +53,7 @@ def train(
 
     Raises InputError if the input is at fault, and RunError if the run fails for a known reason.
     """
-    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts, agent)
     return _run("grpo", config, objects, output_dir, resume, force)
 
 
@@ -95,12 +96,13 @@ def check(
     eval_tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
+    agent: Any = None,
     tools: Tools | None = None,
     transcripts: Iterable[Any] | None = None,
     vram: float | None = None,
 ) -> Report:
     """Find what would stop `train`, without loading any weights."""
-    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts, agent)
     return check_settings(load_config(config), objects, vram=vram, fit=True)
 
 
@@ -111,18 +113,20 @@ def probe(
     eval_tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
+    agent: Any = None,
     tools: Tools | None = None,
     transcripts: Iterable[Any] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
     """Try the model on a few tasks. Returns what `probe --json` prints."""
     show_log_messages()
-    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts)
+    objects = PythonObjects(tasks, eval_tasks, rewards, env, tools, transcripts, agent)
     settings = with_tasks(load_config(config)) if tasks is None else load_config(config)
     report = check_job(settings, objects, force=force)
     for note in report.notes:
         logger.warning(note)
-    return probe_job(report.require_job())
+    with reaping_after_kill():
+        return probe_job(report.require_job())
 
 
 def evaluate(
@@ -133,6 +137,7 @@ def evaluate(
     tasks: Iterable[Any] | None = None,
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
+    agent: Any = None,
     tools: Tools | None = None,
     samples: int | None = None,
     pass_score: float = 1.0,
@@ -141,7 +146,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """What `eval --json` prints. `tasks` take the place of the held-out ones."""
     other = None if against is None else Trained.find(against)
-    objects = PythonObjects(None, tasks, rewards, env, tools)
+    objects = PythonObjects(None, tasks, rewards, env, tools, agent=agent)
     return compare_models(
         Trained.find(run, checkpoint), other, objects, overrides, samples, pass_score, by
     )

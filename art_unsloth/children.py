@@ -6,6 +6,7 @@ import http.client
 import os
 import secrets
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from typing import IO, Any, TypeVar
 import psutil
 
 from art_unsloth import reaper
-from art_unsloth.errors import ExplainedError
+from art_unsloth.errors import ExplainedError, InputError
 from art_unsloth.threads import Worker
 from art_unsloth.user_code import describe_failure
 
@@ -88,8 +89,7 @@ class Child:
 
     def close(self) -> None:
         """End the child at once, with whatever it has started."""
-        with suppress(ProcessLookupError, PermissionError):
-            _kill_all(self.process.pid)
+        kill_all(self.process.pid)
         self.process.wait()
         self._thread.submit(self._pipe.close)
         self._thread.finish()
@@ -103,7 +103,7 @@ def serve(descriptor: int, grace: float) -> None:
         watch.register(descriptor, select.POLLHUP)
         watch.poll()
         time.sleep(grace)
-        _kill_all(os.getpid())
+        kill_all(os.getpid())
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)
@@ -118,16 +118,27 @@ def serve(descriptor: int, grace: float) -> None:
             except Exception as error:
                 pipe.send((None, ChildError(describe_failure(error))))
     if not grace:
-        _kill_all(os.getpid())
+        kill_all(os.getpid())
 
 
-def _kill_all(leader: int) -> None:
+def kill_all(leader: int) -> None:
     """Its process group, and descendants that have left that group, as W&B's service does."""
     with suppress(psutil.Error):
         for descendant in psutil.Process(leader).children(recursive=True):
             with suppress(psutil.Error):
                 descendant.kill()
-    os.killpg(leader, signal.SIGKILL)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def find_program(name: str) -> str:
+    """`python` is the one that runs the trainer, whose environment's programs are found too."""
+    if name in ("python", "python3"):
+        return sys.executable
+    if found := shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent):
+        return str(Path(found).absolute())
+    fix = "Install it or give its path, and write each of its arguments as an entry of its own."
+    raise InputError(f"There is no program {name!r} that can be run.", fix)
 
 
 def dying_with_parent() -> Callable[[], object] | None:

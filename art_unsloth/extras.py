@@ -14,13 +14,13 @@ def install_command(extra: str) -> str:
     wanted = (
         ["-r", str(_CHECKOUT / "requirements.txt")] if is_checkout else [f"art-unsloth[{extra}]"]
     )
-    return pip_install(wanted, has_pip=any(metadata.distributions(name="pip")))
+    return pip_install(wanted)
 
 
-def pip_install(arguments: list[str], has_pip: bool) -> str:
+def pip_install(arguments: list[str], has_pip: bool | None = None) -> str:
     """The command that installs into this very environment."""
     python, wanted = shlex.quote(sys.executable), shlex.join(arguments)
-    if has_pip:
+    if any(metadata.distributions(name="pip")) if has_pip is None else has_pip:
         return f"{python} -m pip install {wanted}"
     if is_made_by_uv():
         return f"uv pip install --python {python} {wanted}"

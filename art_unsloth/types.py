@@ -4,11 +4,13 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from art_unsloth.columns import Columns
 from art_unsloth.errors import InputError, excerpt
 
 TOTAL = "total"  # the name of the weighted sum of all rewards
@@ -109,49 +111,14 @@ class ToolCall:
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
+    def as_sent(self) -> dict[str, Any]:
+        """As OpenAI's API has it, with the arguments as JSON text."""
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return self.as_dict() | {"function": function}
+
     def answered(self, text: str, error: ToolError | None = None) -> Message:
         answer = {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": text}
         return {**answer, "error": error} if error else answer
-
-
-def name_key(column: object) -> str:
-    """Column names match whatever their case and surrounding spaces."""
-    return str(column).strip().casefold()
-
-
-def spelling_of(name: str, columns: Collection[Any]) -> str | None:
-    """How `columns` write `name`, if they have it. An exact match comes first."""
-    if name in columns:
-        return name
-    key = name_key(name)
-    found = [each for each in columns if isinstance(each, str) and name_key(each) == key]
-    if len(found) > 1:
-        cause = f"the columns {found[0]!r} and {found[1]!r} could both be {name!r}."
-        raise InputError(cause, "Rename one of them.")
-    return found[0] if found else None
-
-
-class Columns(dict[str, Any]):
-    """A row's cells. It lists them under their own names, and finds them in any case."""
-
-    __slots__ = ()  # no index of spellings: there may be a million of these
-
-    def _own(self, name: object) -> str | None:
-        return spelling_of(name, self.keys()) if isinstance(name, str) else None
-
-    def __missing__(self, name: str) -> Any:
-        if (own := self._own(name)) is None:
-            raise KeyError(name)
-        return self[own]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or self._own(name) is not None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def copy(self) -> "Columns":
-        return Columns(self)
 
 
 @dataclass(frozen=True, init=False, slots=True)
@@ -256,18 +223,23 @@ class Transcript:
 
 @dataclass(kw_only=True)
 class Rollout(Transcript):
-    """One played episode and, once it is scored, its scores."""
+    """One played episode and, once it is scored, its scores. Its ids are its first segment's."""
 
     task: Task
     messages: list[Message]  # the whole conversation
     opening_length: int  # how many of the messages came before the first reply
     tools: list[ToolSchema] = field(default_factory=list)
+    # A new segment begins wherever the model's context is no longer a continuation of the last.
+    later_segments: list[Transcript] = field(default_factory=list)
+    breaks: list[str] = field(default_factory=list)  # why each of those began
+    is_constrained: bool = False  # a grammar limited its tokens, which raises their log-probs
     stop_reason: StopReason = "done"
     has_cut_reply: bool = False  # a reply ran into a limit, whether or not the episode went on
     error: str | None = None  # what stopped it, if the reason is "error"
     failure: str | None = None  # how the user's code failed in it, if it did
     step: int = 0  # optimizer steps taken before it was played
     env: Any = None  # alive until scoring ends
+    scratch: Path | None = None  # its MCP servers' folder, which also lasts until then
     env_return: float = 0.0  # the sum of its steps' rewards
     scores: dict[str, float | None] = field(default_factory=dict)  # None means unscored
     reasons: dict[str, str] = field(default_factory=dict)
@@ -283,6 +255,18 @@ class Rollout(Transcript):
 
     def fail(self, cause: str) -> None:
         self.stop_reason, self.error, self.failure = "error", cause, cause
+
+    @property
+    def segments(self) -> list[Transcript]:
+        return [self, *self.later_segments]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(segment.completion_ids) for segment in self.segments)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(sum(segment.loss_mask) for segment in self.segments)
 
     @property
     def completion(self) -> list[Message]:
@@ -372,6 +356,8 @@ class Request:
     seed: int
     episode: int  # the same in every turn of an episode; a group's numbers are adjacent
     rollout: Rollout | None = field(default=None, repr=False, compare=False)  # the episode so far
+    grammar: Any = None  # a JsonGrammar, which the reply has to follow
+    stop: tuple[str, ...] = ()  # what follows one of these is dropped, so a sampler may end there
 
 
 @dataclass

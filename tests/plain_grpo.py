@@ -5,7 +5,7 @@ import random
 import torch
 
 from art_unsloth.backends import adapter
-from art_unsloth.types import Rollout, Task
+from art_unsloth.types import Rollout, Task, Transcript
 
 
 def take_steps(trainer, rollouts=None):
@@ -15,7 +15,7 @@ def take_steps(trainer, rollouts=None):
             trainer.update(*([] if rollouts is None else [[rollouts]]))
 
 
-def made_up_rollouts(groups=3, size=4, seed=0):
+def made_up_rollouts(groups=3, size=4, seed=0, is_split=False):
     """Ragged prompts and replies, shared openings, masked observations and one dead group."""
     rng = random.Random(seed)
 
@@ -33,6 +33,9 @@ def made_up_rollouts(groups=3, size=4, seed=0):
                 observed, reply = tokens(1, 3), tokens(0, 3)
                 rollout.completion_ids += observed + reply
                 rollout.loss_mask += [0] * len(observed) + [1] * len(reply)
+            if index == 2 and is_split:  # as if an agent had rewritten its history
+                reply = tokens(1, 4)
+                rollout.later_segments = [Transcript(tokens(3, 9), reply, [1] * len(reply))]
             rollout.advantage = 0.0 if group == 1 else rng.gauss(0, 1)
             rollouts.append(rollout)
     return rollouts
@@ -70,16 +73,23 @@ def plain_gradient(model, weights, reference, config, rollouts):
     """On-policy, so the ratio is 1 and nothing is clipped. One rollout at a time."""
     grpo, scale = config.grpo, config.lora.lora_alpha / config.lora.r
     weights = {name: w.detach().float().clone().requires_grad_() for name, w in weights.items()}
+
+    def of_all_segments(weights, rollout):
+        each = (
+            plain_logprobs(model, weights, scale, x, grpo.temperature) for x in rollout.segments
+        )
+        return torch.cat([*each])
+
     for rollout in rollouts:
-        logprobs = plain_logprobs(model, weights, scale, rollout, grpo.temperature)
+        logprobs = of_all_segments(weights, rollout)
         with torch.no_grad():
             start = logprobs.detach()
             if grpo.beta:
-                start = plain_logprobs(model, reference, scale, rollout, grpo.temperature)
+                start = of_all_segments(reference, rollout)
         divergence = (start - logprobs).exp() - (start - logprobs) - 1
         divisor = {
-            "dapo": sum(sum(each.loss_mask) for each in rollouts),
-            "grpo": len(rollouts) * sum(rollout.loss_mask),
+            "dapo": sum(sum(x.loss_mask) for each in rollouts for x in each.segments),
+            "grpo": len(rollouts) * len(logprobs),
             "dr_grpo": len(rollouts) * grpo.max_completion_length,
         }[grpo.loss_type]
         ((grpo.beta * divergence - rollout.advantage * logprobs).sum() / divisor).backward()

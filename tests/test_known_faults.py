@@ -12,7 +12,7 @@ import art_unsloth as au
 from art_unsloth.backends.hardware import Gpu
 from art_unsloth.backends.portable.backend import PortableBackend
 from art_unsloth.cli import main
-from art_unsloth.deploy.serve.protocol import ChatRequest, generations_for
+from art_unsloth.rollout.api.protocol import ChatRequest, generations_for
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training import failures
 from tests.deploy.serving import served_from

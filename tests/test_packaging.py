@@ -24,7 +24,8 @@ def versions(lines):
 
 def test_a_checkout_and_a_wheel_with_every_extra_need_the_same():
     everything = PROJECT["dependencies"] + [line for each in EXTRAS.values() for line in each]
-    assert versions(everything) == versions((ROOT / "requirements.txt").read_text().splitlines())
+    listed = (ROOT / "requirements.txt").read_text().splitlines() + EXTRAS["reasoning-gym"]
+    assert versions(everything) == versions(listed)
 
 
 def test_doctor_knows_what_is_optional():

@@ -44,6 +44,16 @@ def swapped(model: Any, weights: Weights) -> Iterator[None]:
         assign(model, own)
 
 
+def random_weights(model: Any, strength: float) -> Weights:
+    """Always the same ones, but for their strength."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(weight.shape, generator=generator, device="cpu")
+        * (strength if "lora_B" in name else weight.shape[1] ** -0.5)
+        for name, weight in parameters(model).items()
+    }
+
+
 @contextmanager
 def kept_in_float32(model: Any) -> Iterator[None]:
     """TRL's trainers cast a 4-bit model's adapter to bfloat16, where small updates round away."""

@@ -30,9 +30,14 @@ class Draws:
         self.live = list(range(len(requests)))
         self._requests, self._sampling, self._stop_ids = requests, sampling, stop_ids
         self._streams = [random.Random(request.seed) for request in requests]
+        self._followers = [each.grammar and each.grammar.follower() for each in requests]
 
     def advance(self, logits: torch.Tensor) -> list[int]:
         """Add a token to each live sample. Returns the rows of `logits` that stay live."""
+        for row, index in enumerate(self.live):
+            if follower := self._followers[index]:
+                banned = follower.banned(self.samples[index].token_ids, logits.shape[1])
+                logits[row, torch.from_numpy(banned)] = -torch.inf
         uniforms = [self._streams[index].random() for index in self.live]
         tokens, logprobs = draw(logits, self._sampling, uniforms)
         staying = []

@@ -7,6 +7,7 @@ it looks healthy. The guard compares sampler and trainer under a strong, random 
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -102,17 +103,23 @@ def _try_probe(
     sampler: Sampler, trainer: "EpisodeTrainer", prompt: list[int], strength: float
 ) -> GuardResult | None:
     """Compare sampler and trainer at this strength. Returns None if the model overflows."""
-    with trainer.with_random_adapter(strength):
+    with _with_test_adapter(trainer, strength):
         try:
             with sampler.session():
                 probes = sample_for_check(sampler, prompt, trainer.temperature)
         except OverflowedError:
             return None
         full = _trained(trainer, probes)
-    with trainer.with_random_adapter(strength / 2):
+    with _with_test_adapter(trainer, strength / 2):
         half = _trained(trainer, probes)
     gap, tolerance = _distance(_sampled(probes), full), _distance(half, full) / 2
     return GuardResult(gap, tolerance) if math.isfinite(gap + tolerance) else None
+
+
+def _with_test_adapter(trainer: "EpisodeTrainer", strength: float) -> AbstractContextManager[None]:
+    from art_unsloth.backends import adapter  # imports torch
+
+    return adapter.swapped(trainer.model, adapter.random_weights(trainer.model, strength))
 
 
 def _overflow(when: str) -> RunError:
@@ -154,7 +161,7 @@ def _calibrate(trainer: "EpisodeTrainer", prompt: list[int]) -> float:
     example = [Transcript(text[:1], text[1:], [1] * (len(text) - 1))]
 
     def logprobs(strength: float) -> list[float]:
-        with trainer.with_random_adapter(strength):
+        with _with_test_adapter(trainer, strength):
             return _trained(trainer, example)
 
     base, strength = logprobs(0.0), 0.03

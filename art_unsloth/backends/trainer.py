@@ -6,9 +6,10 @@ Unsloth rewrites GRPOTrainer as it is imported, so it must be imported before th
 
 import contextvars
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ class Batch:
     groups: list[list[Rollout]] | None  # what can teach; None goes over the last ones again
     tokens: int  # of the whole step, for the loss's divisor
     loss_scaler: dict[str, Any] | None  # float16's
+
+
+@dataclass
+class _Segment(Transcript):
+    advantage: float = 0.0
+    weight: float = 1.0
 
 
 class FiniteGradients(TrainerCallback):
@@ -144,7 +151,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         teaching, tokens, scaler = None, 0, self.accelerator.scaler
         if groups is not self._groups:
             self._groups, teaching = groups, [self._teaching(group) for group in groups]
-            tokens = sum(sum(r.loss_mask) for group in groups for r in self._unmasked(group))
+            tokens = sum(r.sampled_tokens for group in groups for r in self._unmasked(group))
         batch = Batch(self.state.global_step, teaching, tokens, scaler and scaler.state_dict())
         self._next_backward = functools.partial(backward or self.backward, batch)
         metrics, measured = self.take_step(), self.measured
@@ -175,16 +182,6 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             yield
         finally:
             self.temperature = own
-
-    def with_random_adapter(self, strength: float) -> AbstractContextManager[None]:
-        """Inside the block the model has a test adapter, which differs only by its strength."""
-        generator = torch.Generator().manual_seed(0)
-        weights = {
-            name: torch.randn(weight.shape, generator=generator, device="cpu")
-            * (strength if "lora_B" in name else weight.shape[1] ** -0.5)
-            for name, weight in adapter.parameters(self.model).items()
-        }
-        return adapter.swapped(self.model, weights)
 
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
         """The transcripts of each backward pass, in their order."""
@@ -228,7 +225,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         for inputs in self._passes:
             # grpo and dr_grpo average over the pass and then divide by this. Scaling the loss
             # instead would not do: Unsloth's backward ignores its incoming gradient.
-            shares = self.grpo.rollouts_per_step / len(inputs["advantages"])
+            shares = self.grpo.rollouts_per_step / len(inputs["advantages"]) / inputs["weight"]
             self.current_gradient_accumulation_steps = 1 if self.loss_type == "dapo" else shares
             with self.compute_loss_context_manager():
                 loss = self.compute_loss(model, inputs)
@@ -238,9 +235,21 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         return total.detach()
 
     def _prepare_passes(self, rollouts: list[Rollout], tokens: int) -> None:
-        self._passes = [self._tensors(part) for part in self.split(rollouts)]
+        segments = [
+            # grpo averages over each segment, so those of an episode have to share its one weight.
+            _Segment(x.prompt_ids, x.completion_ids, x.loss_mask, x.logprobs, r.advantage, weight)
+            for r in rollouts
+            for x in r.segments
+            if any(x.loss_mask)
+            for weight in [sum(x.loss_mask) / r.sampled_tokens if self.loss_type == "grpo" else 1]
+        ]
+        self._passes = [
+            self._tensors(part) | {"weight": weight}
+            for weight, alike in itertools.groupby(segments, lambda segment: segment.weight)
+            for part in self.split([*alike])
+        ]
         for inputs in self._passes:
-            advantages = [rollout.advantage for rollout in inputs["transcripts"]]
+            advantages = [segment.advantage for segment in inputs["transcripts"]]
             inputs["advantages"] = torch.tensor(advantages, device=self.args.device)
             inputs["num_items_in_batch"] = torch.tensor(tokens, device=self.args.device)
             if self.grpo.num_iterations > 1:
@@ -257,7 +266,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
     def _teaching(self, rollouts: list[Rollout]) -> list[Rollout]:
         """Without KL, no advantage means no gradient. The others still count in the divisor."""
         return [
-            r for r in self._unmasked(rollouts) if any(r.loss_mask) and (r.advantage or self.beta)
+            r for r in self._unmasked(rollouts) if r.sampled_tokens and (r.advantage or self.beta)
         ]
 
     def _tensors(self, transcripts: Sequence[Transcript]) -> Inputs:

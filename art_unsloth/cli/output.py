@@ -54,6 +54,9 @@ def describe_report(report: Report) -> str:
             f"Tasks: {facts['training_tasks']} to train on, {facts['evaluation_tasks']} held out"
         )
     lines += describe_first_task(facts)
+    if tools := facts.get("tools"):
+        lines.append(f"Tools, which take {facts['tool_tokens']} tokens of every prompt:")
+        lines += aligned([[f"  {name}", f"{count} tokens"] for name, count in tools.items()])
     if facts.get("coding_problems"):
         lines.append(f"Problems to adapt to: {facts['coding_problems']}")
     if "transcripts" in facts:

@@ -44,6 +44,13 @@ def describe_probe(found: dict[str, Any]) -> str:
         f"A step takes {_duration(found['seconds_per_step'])} here. The whole run of "
         f"{found['steps']} steps should take {roughly} {_duration(found['seconds_per_run'])}.",
     ]
+    if found["breaks"]:
+        lines.append(
+            f"An episode has {found['segments']:.1f} segments on average. One is the cheapest to "
+            "train. A new one began where the agent's history did not continue its last request:"
+        )
+        lines += [f"  {each['count']} times like this: {each['cause']}" for each in found["breaks"]]
+    lines += [f"{x['count']} episodes failed like this: {x['cause']}" for x in found["failures"]]
     for example in found["examples"]:
         scores = (
             f"{name} {'unscored' if x is None else f'{x:g}'}"

@@ -26,10 +26,11 @@ from art_unsloth.coding.statements import (
     function_named_in,
     statement_of,
 )
+from art_unsloth.columns import name_key
 from art_unsloth.data.layout import find_columns
 from art_unsloth.data.rows import Row, is_blank
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Task, name_key
+from art_unsloth.types import Task
 
 T = TypeVar("T")
 

@@ -42,7 +42,8 @@ _QUOTED = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""", re.DOTALL)
 _FILE_NAME = re.compile(r"^[.~/]|\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz)$", re.IGNORECASE)
 
 # The settings that can name a file. A "source" may also be a Hub id or a built-in name, a "file"
-# is always a path, and "code" is either file.py:name or a built-in name.
+# is always a path, "code" is either file.py:name or a built-in name, and an "argument" is a path
+# only if that file exists.
 _PATH_SETTINGS = {
     "model.name": "source",
     "model.adapter": "source",
@@ -55,6 +56,9 @@ _PATH_SETTINGS = {
     "data.database": "file",
     "env.use": "code",
     "env.tools": "code",
+    "env.agent": "code",
+    "env.command": "argument",
+    "env.mcp": "file",
     "env.options.id": "code",
     "env.options.describe": "code",
     "env.options.teacher.model_path": "file",
@@ -293,6 +297,9 @@ def _with_absolute_paths(value: Any, key: str, folder: Path) -> Any:
     if kind == "code":
         reference = split_reference(value) if isinstance(value, str) else None
         return f"{absolute_path(reference[0], folder)}:{reference[1]}" if reference else value
+    if kind == "argument":
+        is_file = os.path.isfile(folder / value)  # noqa: PTH113 (as below)
+        return str(absolute_path(value, folder)) if is_file else str(value)
     is_path = kind == "file" or isinstance(value, Path) or _FILE_NAME.search(value)
     exists = os.path.exists(folder / value)  # noqa: PTH110 (Path's own raises on an odd name)
     return str(absolute_path(value, folder)) if is_path or exists else value

@@ -134,6 +134,12 @@ class DataSettings(Section):
 class EnvSettings(Section):
     use: str | None = None
     """A built-in environment or file.py:Name. If unset, it is the task's own, or single_turn."""
+    agent: str | None = None
+    """Your own agent, as file.py:function. It takes a task and an OpenAI client."""
+    command: list[str] | None = Field(default=None, min_length=1)
+    """Your own agent, as a program and its arguments. One of those may be "{prompt}"."""
+    mcp: str | None = None
+    """A JSON file of `mcpServers`, whose read-only tools are offered to the model."""
     max_turns: Int | None = Field(default=None, ge=1)
     """The most replies that an episode may have. If unset, the environment's own limit applies."""
     max_reply_length: Int | None = Field(default=None, ge=1)
@@ -141,7 +147,7 @@ class EnvSettings(Section):
     options: dict[str, JsonValue] = {}
     """The options of `gym`, or keyword arguments for your environment's class."""
     tools: list[str] = []
-    """Tools to offer in addition to the environment's own: built-in names or file.py:function."""
+    """More tools: built-in names, file.py:function, or MCP tools that are not read-only."""
     tool_timeout: Float = Field(default=30.0, gt=0, le=86400)
     """How many seconds a tool call may take before the model gets an error as its result."""
     max_result_length: Int = Field(default=2000, ge=20)
@@ -152,6 +158,14 @@ class EnvSettings(Section):
     """Runs your environment, tools and rewards one call at a time, on the main thread."""
     timeout: Float = Field(default=300.0, gt=0, le=86400)
     """How many seconds a call of your environment or reward may take before it goes unscored."""
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _as_arguments(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError('should be a list, as in [python, my_agent.py, "{prompt}"]')
+        is_list = isinstance(value, list | tuple)  # YAML reads a bare {prompt} as a mapping
+        return ["{prompt}" if x == {"prompt": None} else x for x in value] if is_list else value
 
     @property
     def is_serial(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from art_unsloth.config import Config, loading
 from art_unsloth.config.loading import MAX_PRESET_BYTES, PRESETS, Settings, preset_names
+from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.config.validation import validate
 from art_unsloth.config.yaml_text import parse_yaml
 from art_unsloth.dashboard import html, jobs
@@ -189,7 +190,7 @@ def _own_rewards(source: str) -> list[Any]:
     if not (task := BUILT_IN_TASKS.get(source)):
         return ["correctness"]
     has_no_answers = task.env == "gym" or source == "seeds"
-    return [ENV] if has_no_answers else list(task.rewards)
+    return [ENV] if has_no_answers else list(task.rewards(SandboxSettings()))
 
 
 def _set_in_entry(listed: list[Any], index: int, key: str, value: Any) -> None:

@@ -18,7 +18,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from art_unsloth.dashboard.tabs import PageState, lab, metrics, presets, rollouts, runs, use
-from art_unsloth.deploy.serve import is_loopback, listen, names_loopback, url_of
+from art_unsloth.rollout.api import is_loopback, listen, names_loopback, url_of
 from art_unsloth.training.terminal import say
 
 USER = "art"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.columns import name_key
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.files import PARQUET
 from art_unsloth.data.layout import (
@@ -20,15 +21,7 @@ from art_unsloth.data.layout import (
 from art_unsloth.data.rows import Row, is_blank, located
 from art_unsloth.data.sources import is_rejected, source_rows, with_layouts
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import (
-    Message,
-    Task,
-    ToolCall,
-    ToolSchema,
-    as_messages,
-    name_key,
-    opening_length,
-)
+from art_unsloth.types import Message, Task, ToolCall, ToolSchema, as_messages, opening_length
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.columns import name_key
 from art_unsloth.data.rows import (
     Row,
     check_length,
@@ -21,7 +22,6 @@ from art_unsloth.data.tables import delimited_rows
 from art_unsloth.data.workbook import SheetChoice, workbook_rows
 from art_unsloth.errors import InputError, describe, excerpt
 from art_unsloth.text_files import check_file, check_size, read_text
-from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 

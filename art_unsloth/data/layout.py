@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from art_unsloth.columns import name_key, spelling_of
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.answers import OPTION_COLUMN, Choices, options_in
 from art_unsloth.data.rows import Row, check_nesting, is_blank, located, written_list
 from art_unsloth.errors import InputError, excerpt, suggest
-from art_unsloth.types import Message, as_messages, name_key, spelling_of
+from art_unsloth.types import Message, as_messages
 
 _PLAIN_PROMPTS = ("prompt", "messages", "question", "problem")
 _PLAIN_ANSWERS = ("answer", "solution")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.columns import name_key
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.answers import letters, with_decimal_points
 from art_unsloth.data.files import SUFFIXES, iter_rows
@@ -23,7 +24,7 @@ from art_unsloth.data.layout import (
 from art_unsloth.data.rows import Row, is_blank, without_empty
 from art_unsloth.data.workbook import SheetChoice
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Rollout, Task, name_key
+from art_unsloth.types import Rollout, Task
 
 logger = logging.getLogger(__name__)
 

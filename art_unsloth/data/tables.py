@@ -10,9 +10,9 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from art_unsloth.columns import name_key
 from art_unsloth.data.rows import MAX_ROW_CHARACTERS, Row, check_length, too_long
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from art_unsloth.columns import name_key
 from art_unsloth.data.rows import Row, shown
 from art_unsloth.data.tables import Record, find_header, grid_rows, top_of
 from art_unsloth.errors import InputError, describe, suggest
 from art_unsloth.text_files import check_file, check_size
-from art_unsloth.types import name_key
 
 logger = logging.getLogger(__name__)
 

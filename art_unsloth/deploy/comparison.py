@@ -11,6 +11,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from art_unsloth.backends.model_info import StartAdapter, seen_tasks
+from art_unsloth.children import reaping_after_kill
+from art_unsloth.columns import Columns, name_key
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON
 from art_unsloth.data.layout import shared_system_prompt
@@ -49,7 +51,7 @@ from art_unsloth.training.job.transcripts import brings_no_tasks
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
 from art_unsloth.training.run import load_model
 from art_unsloth.training.terminal import show_log_messages
-from art_unsloth.types import Columns, Decoding, Task, name_key
+from art_unsloth.types import Decoding, Task
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +95,8 @@ def compare_models(
         logger.warning(note)
     names = [side.name if side else config.model.name for side in sides]
     rounds = _rounds(job, samples)
-    played, constant = _play_both(job, rounds, adapters, names)
+    with reaping_after_kill():
+        played, constant = _play_both(job, rounds, adapters, names)
 
     def kept(rows: list[Row]) -> list[Row]:
         starts = range(0, len(rows), len(job.eval_tasks))

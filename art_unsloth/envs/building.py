@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import FROM_PYTHON, Config, DataSettings
+from art_unsloth.envs.agents import NO_TRACES, CommandAgent, FunctionAgent
 from art_unsloth.envs.builtin_tools import calculator, python_tool
 from art_unsloth.envs.live import EnvSpec
+from art_unsloth.envs.mcp_servers import McpServers
 from art_unsloth.envs.sql import open_database
 from art_unsloth.envs.tools import Tool, TrlEnv, by_name
 from art_unsloth.errors import InputError, Problem, collecting, excerpt, suggest
@@ -18,6 +22,7 @@ from art_unsloth.user_code import describe_failure, load_object, split_reference
 
 Function = Callable[..., Any]
 DEFAULT_TURNS = 8
+_AGENT_TURNS = 32  # an agent has a limit of its own, and may call the model for more than its turns
 GYM = "gym"
 
 
@@ -38,10 +43,23 @@ BUILT_IN_TOOLS: dict[str, Callable[[Config], Function]] = {
 }
 
 
+def build_agent(config: Config, function: Any) -> EnvSpec:
+    """`function` is None for env.command."""
+    os.environ.update(NO_TRACES)
+    settings, problems = config.env, list[Problem]()
+    with collecting(problems, "env.agent" if function else "env.command"):
+        found = function and _users_own(function, "agent", ())
+        agent = FunctionAgent(config, found) if function else CommandAgent(config)
+    if problems:
+        raise InputError.of(problems)
+    turns = settings.max_turns or _AGENT_TURNS
+    return EnvSpec("agent", Env, turns, (), settings, is_users=True, has_return=True, agent=agent)
+
+
 def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
     """`use`, and each of `tools`, is either a name or the object itself."""
     settings, problems = config.env, list[Problem]()
-    spec, functions = EnvSpec(), []
+    spec, functions, mcp, of_servers = EnvSpec(), list[Any](), None, []
     with collecting(problems, "env.use"):
         if isinstance(use, str) and use in BUILT_IN_ENVS:
             spec, functions = EnvSpec(use), BUILT_IN_ENVS[use](config.data)
@@ -58,15 +76,24 @@ def build_env(config: Config, use: Any, tools: Sequence[Any]) -> EnvSpec:
         with collecting(problems, "env.tools"):
             if isinstance(tool, str) and tool in BUILT_IN_TOOLS:
                 functions.append(BUILT_IN_TOOLS[tool](config))
+            elif settings.mcp and isinstance(tool, str) and not _names_code(tool):
+                of_servers.append(tool)
             else:
-                functions.append(Tool.of(_users_own(tool, "tool", BUILT_IN_TOOLS)).function)
+                functions.append(Tool.of(_users_own(tool, "tool", BUILT_IN_TOOLS)))
+    if settings.mcp:
+        with collecting(problems, "env.mcp"):
+            functions += (mcp := McpServers(Path(settings.mcp), of_servers, settings.timeout)).tools
     with collecting(problems, "env.tools"):
-        by_name(functions)
+        offered = [*by_name(functions).values()]
     if problems:
         raise InputError.of(problems)
     own_limit = spec.max_turns if spec.is_users else DEFAULT_TURNS if functions else 1
     max_turns = settings.max_turns or own_limit
-    return dataclasses.replace(spec, max_turns=max_turns, tools=functions, settings=settings)
+    return dataclasses.replace(spec, max_turns=max_turns, tools=offered, settings=settings, mcp=mcp)
+
+
+def _names_code(name: str) -> bool:
+    return name == FROM_PYTHON or bool(split_reference(name))
 
 
 def _users_own(source: Any, kind: str, built_in: Iterable[str]) -> Any:
@@ -77,6 +104,8 @@ def _users_own(source: Any, kind: str, built_in: Iterable[str]) -> Any:
     if source == FROM_PYTHON:
         cause = f"The {kind} was handed over as a Python object."
         raise InputError(cause, "Pass it to au.train again, or name it as file.py:name.")
+    if not built_in:
+        raise InputError(f"{source!r} does not name a function.", "Write it as file.py:name.")
     fix = f"{suggest(source, built_in)} Name your own as file.py:name."
     raise InputError(f"There is no built-in {kind} called {source!r}.", fix)
 

@@ -1,5 +1,6 @@
 """An environment while it plays its episode."""
 
+import asyncio
 import copy
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 
 from art_unsloth.config.schema import EnvSettings
 from art_unsloth.data.layout import with_known_role
+from art_unsloth.envs.agents import Agent
+from art_unsloth.envs.mcp_servers import McpEpisode, McpServers
 from art_unsloth.envs.tools import Tool, TrlEnv, WrongArgumentsError, as_result, by_name
 from art_unsloth.errors import describe, excerpt
 from art_unsloth.threads import Worker
@@ -35,11 +38,13 @@ class EnvSpec:
     name: str = "single_turn"
     make: Callable[[], Env] = Env
     max_turns: int = 1
-    tools: Sequence[Callable[..., Any]] = ()  # beside the environment's own
+    tools: Sequence[Tool] = ()  # beside the environment's own
     settings: EnvSettings = field(default_factory=EnvSettings)
     is_users: bool = False  # so its opening is only known once it is reset
     has_return: bool = False
     rewards: Sequence[Reward] = ()  # its own, beside its return
+    agent: Agent | None = None  # it plays the episodes, in place of the environment
+    mcp: McpServers | None = None
 
     @cached_property
     def caller(self) -> Caller:
@@ -55,6 +60,7 @@ class LiveEnv:
         self.tools: dict[str, Tool] = {}
         self._spec, self._seed, self._steps, self._tool_calls = spec, seed, 0, 0
         self._env: Any = None
+        self.mcp = McpEpisode(spec.mcp) if spec.mcp else None
 
     @property
     def instance(self) -> Any:
@@ -75,6 +81,8 @@ class LiveEnv:
             return self._env.tools() if callable(self._env.tools) else self._env.tools
 
         with self._blaming(RESET):
+            if self.mcp:
+                await asyncio.to_thread(self.mcp.fill_scratch)
             # The task's seed, so that the episodes of a group all get the same problem.
             if not (opening := _shown(await self._call(RESET, make_and_reset, self.task.seed))):
                 raise ValueError("reset() returned no messages")
@@ -105,6 +113,8 @@ class LiveEnv:
                     await self._call("close()", self._env.close, seed=None)
         finally:
             self.thread.finish()
+            if self.mcp:
+                await self.mcp.close()
 
     async def call_tool(self, call: ToolCall) -> Message:
         """The tool's answer. If the call fails, the model is told why, and the episode goes on."""
@@ -119,8 +129,12 @@ class LiveEnv:
             return failed(
                 "unknown", f"there is no tool {call.name!r}. Use: {', '.join(self.tools)}"
             )
+        tool = self.tools[call.name]
+        if self.mcp:  # a server that does not start is no fault of the model's
+            with self._blaming("an MCP server's start"):
+                tool = await asyncio.wait_for(self.mcp.connected(tool), settings.timeout)
         try:
-            bound = self.tools[call.name].bind(copy.deepcopy(call.arguments))
+            bound = tool.bind(copy.deepcopy(call.arguments))
         except WrongArgumentsError as error:
             return failed("arguments", f"wrong arguments for {call.name}. {error}")
         self._tool_calls += 1

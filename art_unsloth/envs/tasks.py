@@ -3,6 +3,7 @@
 A run draws its tasks again when it is resumed, so no text and no order of draws may change here.
 """
 
+import functools
 import itertools
 import random
 import re
@@ -11,8 +12,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from art_unsloth.config.schema import DataSettings, EnvSettings
-from art_unsloth.envs import sql
+from art_unsloth.config.schema import DataSettings, EnvSettings, SandboxSettings
+from art_unsloth.envs import reasoning_tasks, sql
 from art_unsloth.envs.builtin_tools import evaluate
 from art_unsloth.rewards.answers.extraction import final_answer
 from art_unsloth.rewards.building import RewardSource
@@ -154,7 +155,7 @@ def _draw_letters(rng: random.Random) -> Task:
 @dataclass(frozen=True)
 class BuiltInTask:
     make_draw: Callable[[DataSettings], Draw]
-    rewards: tuple[RewardSource, ...] = ("correctness",)
+    rewards: Callable[[SandboxSettings], list[RewardSource]] = lambda _: ["correctness"]
     columns: frozenset[str] = frozenset()  # the columns that its rewards read
     env: str = "single_turn"
     solve: Callable[[Task], list[ToolCall]] | None = None  # the calls of a demonstration
@@ -206,20 +207,46 @@ def _game(turns: int, reply_tokens: int, **options: Any) -> BuiltInTask:
     return BuiltInTask(lambda _: _only_a_seed, env="gym", env_settings=settings)
 
 
-BUILT_IN_TASKS = {
-    "addition": BuiltInTask(lambda _: _draw_addition),
-    "calculator": BuiltInTask(
-        lambda _: _draw_calculation, env="calculator", solve=_solve_with_calculator
-    ),
-    "countdown": BuiltInTask(
-        lambda _: _draw_countdown, (_score_countdown,), frozenset({"numbers", "target"})
-    ),
-    "frozenlake": _game(6, 4, id=RANDOM_LAKE, kwargs={"size": 3}, invalid_penalty=0.1),
-    "letters": BuiltInTask(lambda _: _draw_letters),
-    "seeds": BuiltInTask(lambda _: _only_a_seed),
-    "sql": BuiltInTask(sql.Questions, env="sql", solve=sql.solve),
-    "sums": BuiltInTask(lambda _: lambda rng: _draw_addition(rng, _MISLEADING_STORIES)),
-    "tetris": _game(
-        14, 8, id="ArtUnsloth/Tetris-v0", kwargs={"actions": "experts"}, invalid_penalty=0.1
-    ),
-}
+class _Catalogue(dict[str, BuiltInTask]):
+    """It lists our own tasks, and also has reasoning-gym:NAME for any NAME."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or str(name).startswith(reasoning_tasks.PREFIX)
+
+    def __missing__(self, name: str) -> BuiltInTask:
+        return _from_reasoning_gym(name.removeprefix(reasoning_tasks.PREFIX).strip())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+@functools.cache
+def _from_reasoning_gym(name: str) -> BuiltInTask:
+    return BuiltInTask(
+        lambda _: reasoning_tasks.drawing(name),
+        lambda sandbox: [reasoning_tasks.scorer(name, sandbox)],
+        frozenset({"metadata"}),
+    )
+
+
+BUILT_IN_TASKS = _Catalogue(
+    {
+        "addition": BuiltInTask(lambda _: _draw_addition),
+        "calculator": BuiltInTask(
+            lambda _: _draw_calculation, env="calculator", solve=_solve_with_calculator
+        ),
+        "countdown": BuiltInTask(
+            lambda _: _draw_countdown,
+            lambda _: [_score_countdown],
+            frozenset({"numbers", "target"}),
+        ),
+        "frozenlake": _game(6, 4, id=RANDOM_LAKE, kwargs={"size": 3}, invalid_penalty=0.1),
+        "letters": BuiltInTask(lambda _: _draw_letters),
+        "seeds": BuiltInTask(lambda _: _only_a_seed),
+        "sql": BuiltInTask(sql.Questions, env="sql", solve=sql.solve),
+        "sums": BuiltInTask(lambda _: lambda rng: _draw_addition(rng, _MISLEADING_STORIES)),
+        "tetris": _game(
+            14, 8, id="ArtUnsloth/Tetris-v0", kwargs={"actions": "experts"}, invalid_penalty=0.1
+        ),
+    }
+)

@@ -5,6 +5,7 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,10 @@ import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from art_unsloth.columns import spelling_of
 from art_unsloth.errors import InputError, describe, excerpt, suggest
 from art_unsloth.threads import settle
-from art_unsloth.types import Env, Message, Task, ToolSchema, as_messages, spelling_of
+from art_unsloth.types import Env, Message, Task, ToolSchema, as_messages
 
 _ARGUMENTS = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 Factory = Callable[[], Any]
@@ -29,10 +31,17 @@ class WrongArgumentsError(Exception):
 class Tool:
     function: Callable[..., Any]
     schema: ToolSchema
-    _model: type[pydantic.BaseModel]
+    _model: type[pydantic.BaseModel] | None = None  # unless it came with its schema
 
     @classmethod
     def of(cls, function: Any) -> "Tool":
+        """From a function, or from a pair of a function and its OpenAI-style schema."""
+        if isinstance(function, Tool):
+            return function
+        if isinstance(function, tuple | list) and len(function) == 2 and callable(function[0]):
+            return cls(function[0], _checked(function[1]))
+        if callable(function) and isinstance(getattr(function, "schema", None), Mapping):
+            return cls(function, _checked(function.schema))
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"{excerpt(function)} is not a function.", "Give a function.")
         # Every episode has its own bound methods, and all share one description.
@@ -45,6 +54,10 @@ class Tool:
 
     def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, ready to run, with the arguments converted to the hinted types."""
+        if self._model is None:
+            if fault := faults_in(arguments, self.schema):
+                raise WrongArgumentsError(fault)
+            return functools.partial(self.function, **arguments)
         try:
             checked = self._model.model_validate(arguments)
         except pydantic.ValidationError as error:
@@ -62,6 +75,37 @@ class Tool:
             if key in checked.model_fields_set or isinstance(defaults[name].default, FieldInfo)
         }
         return functools.partial(self.function, **values)
+
+
+def _checked(schema: Any) -> ToolSchema:
+    """It takes the forms of Chat Completions and of the Responses API."""
+    import jsonschema
+
+    try:
+        given = schema.get("function", schema)
+        parameters = given.get("parameters") or {"type": "object", "properties": {}}
+        jsonschema.validators.validator_for(parameters).check_schema(parameters)
+        described = {"name": given["name"].strip(), "description": given.get("description") or ""}
+    except (AttributeError, KeyError, TypeError, jsonschema.SchemaError) as error:
+        raise InputError(
+            f"{excerpt(schema)} is not a tool's schema: {describe(error).splitlines()[0]}",
+            'Write it as {"name": ..., "description": ..., "parameters": a JSON schema}.',
+        ) from error
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def faults_in(arguments: dict[str, Any], schema: ToolSchema) -> str:
+    """How a call's arguments differ from its tool's schema. It is empty if they fit."""
+    import jsonschema
+    import referencing
+
+    parameters = schema["function"].get("parameters") or {}
+    # With an empty registry, a $ref is never fetched. A broken schema is not the model's fault.
+    with suppress(Exception):
+        kind = jsonschema.validators.validator_for(parameters)
+        errors = kind(parameters, registry=referencing.Registry()).iter_errors(arguments)
+        return "; ".join(": ".join([*map(str, error.path), error.message]) for error in errors)
+    return ""
 
 
 def by_name(functions: Iterable[Any]) -> dict[str, Tool]:
@@ -102,6 +146,11 @@ def _describe(function: Any, is_bound: bool) -> tuple[ToolSchema, type[pydantic.
                 raise TypeError(f"{each.name} cannot be passed by name")
             if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) and each.name not in fixed:
                 fields[f"field_{index}"] = _field(each, notes.get(each.name))
+        if not fields and any(each.kind is each.VAR_KEYWORD for each in parameters):
+            raise InputError(
+                f"The tool {name!r} names no arguments, so the model would not know what to pass.",
+                "Name them, or give the pair (function, schema) with an OpenAI-style schema.",
+            )
         model = pydantic.create_model(name, __config__=_ARGUMENTS, **fields)
         schema = _without_titles(model.model_json_schema())
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:

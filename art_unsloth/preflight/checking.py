@@ -82,6 +82,7 @@ def check_job(
         _check_rewards,
         _check_answers,
         _check_room_to_finish,
+        _check_agent,
         _check_rates,
         _check_teacher,
     ):
@@ -213,6 +214,23 @@ def _check_room_to_finish(inputs: Inputs) -> None:
         fix = "Lower it, or raise model.max_seq_length."
         raise InputError(cause, fix, "eval.max_completion_length")
     inputs.notes.append(f"{cause} The result will say how many replies were cut off.")
+
+
+def _check_agent(inputs: Inputs) -> None:
+    grpo, env = inputs.config.grpo, inputs.env
+    if env and env.agent:
+        inputs.notes.append(
+            "Whatever the agent asks for, training samples with the run's own temperature "
+            f"({grpo.temperature:g}), top-p ({grpo.top_p:g}) and top-k ({grpo.top_k})."
+        )
+    if inputs.withheld:
+        columns = ", ".join(inputs.withheld)
+        inputs.notes.append(f"The agent is not shown these columns, which hold answers: {columns}.")
+    if env and env.mcp and env.mcp.withheld:
+        inputs.notes.append(
+            "These MCP tools do not declare themselves read-only, and are not offered unless "
+            f"env.tools names them: {', '.join(env.mcp.withheld)}."
+        )
 
 
 def _check_rates(inputs: Inputs) -> None:

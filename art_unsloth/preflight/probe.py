@@ -3,8 +3,11 @@
 import itertools
 import logging
 import math
+import re
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _GREEDY_TASKS, _TIMED_STEPS, _EXAMPLES = 32, 8, 3
+_QUOTED = re.compile(r""" ['"[].*?(?=, and is now|, the agent|$)""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class _Trial:
 
     @property
     def seconds_a_token(self) -> float:
-        tokens = sum(sum(rollout.loss_mask) for group in self.groups for rollout in group)
+        tokens = sum(rollout.sampled_tokens for group in self.groups for rollout in group)
         return self.sampling_seconds / max(1, tokens)
 
     def evaluation_seconds(self, tasks: int) -> float:
@@ -93,7 +97,7 @@ def probe_job(job: Job) -> dict[str, Any]:
     total += grpo.max_steps * per_step + evaluations * last.evaluation_seconds(len(job.eval_tasks))
     total += sum(x.evaluation_seconds(len(each.tasks)) for each in job.also for x in (first, last))
     total += job.config.eval.retention * RETENTION_TOKENS * first.seconds_a_token
-    rows = first.rows
+    rows, played = first.rows, [rollout for group in first.groups for rollout in group]
     result = asdict(found)
     if job.sft_data:
         advice = "The run starts by imitating sft.data. These figures are from before that."
@@ -108,6 +112,9 @@ def probe_job(job: Job) -> dict[str, Any]:
         "seconds_per_step": per_step,
         "seconds_per_run": total,
         "is_automatic": found.plan in ("warm_start", "hints") and grpo.rescue != "off",
+        "segments": statistics.fmean(len(rollout.segments) for rollout in played),
+        "breaks": _commonest(cause for rollout in played for cause in rollout.breaks),
+        "failures": _commonest(rollout.failure for rollout in played if rollout.failure),
         "examples": _examples(first.groups, job.metric),
     }
 
@@ -135,6 +142,15 @@ def _warm_start_seconds(job: Job, backend: "Backend", data: SftData) -> float:
             trainer.update()
             times.append(time.perf_counter() - began)
     return data.steps * statistics.fmean(times[1:] or times)
+
+
+def _commonest(causes: Iterable[str]) -> list[Row]:
+    """One example of each kind, as a cause may quote its episode's own text."""
+    kinds = defaultdict[str, list[str]](list)
+    for cause in causes:
+        kinds[_QUOTED.sub("", cause)].append(cause)
+    ranked = sorted(kinds.values(), key=len, reverse=True)[:_EXAMPLES]
+    return [{"cause": alike[0], "count": len(alike)} for alike in ranked]
 
 
 def _needed_length(rows: list[Row]) -> int | None:

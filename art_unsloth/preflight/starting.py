@@ -68,6 +68,9 @@ def _as_stored(job: Job, objects: PythonObjects) -> Config:
         config.sft.data = FROM_PYTHON
     if objects.env is not None:
         config.env.use = objects.env if isinstance(objects.env, str) else FROM_PYTHON
+    if objects.agent is not None:
+        config.env.agent = objects.agent if isinstance(objects.agent, str) else FROM_PYTHON
+        config.env.command = None
     if objects.tools is not None:
         config.env.tools = [
             tool if isinstance(tool, str) else FROM_PYTHON for tool in objects.tools

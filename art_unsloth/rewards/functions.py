@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
+from art_unsloth.columns import name_key
 from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.threads import gathered
-from art_unsloth.types import Reward, Rollout, name_key
+from art_unsloth.types import Reward, Rollout
 
 # What TRL hands to a reward function beside the data set's columns.
 _TRL_ARGUMENTS = (
@@ -116,7 +117,7 @@ def _trl_arguments(group: list[Rollout], max_steps: int) -> dict[str, Any]:
     return {
         "prompts": [copy.deepcopy(r.messages[: r.opening_length]) for r in group],
         "completions": [copy.deepcopy(rollout.completion) for rollout in group],
-        "completion_ids": [list(rollout.completion_ids) for rollout in group],
+        "completion_ids": [[i for x in r.segments for i in x.completion_ids] for r in group],
         "environments": [rollout.env for rollout in group],
         "trainer_state": SimpleNamespace(global_step=group[0].step, max_steps=max_steps),
         "log_metric": log_metric,

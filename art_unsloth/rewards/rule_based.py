@@ -16,6 +16,7 @@ from art_unsloth.coding.grading import Grader
 from art_unsloth.coding.problems import CodingProblem
 from art_unsloth.coding.programs import program_in
 from art_unsloth.coding.sandbox import Sandbox
+from art_unsloth.columns import name_key
 from art_unsloth.config.schema import SandboxSettings
 from art_unsloth.data.answers import with_decimal_point
 from art_unsloth.data.layout import as_text
@@ -26,7 +27,7 @@ from art_unsloth.rewards.answers.extraction import MAX_CHARACTERS, FinalAnswer, 
 from art_unsloth.rewards.answers.numbers import lone_number
 from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError, only_object
 from art_unsloth.rewards.answers.words import TRUTH, label_key, normalised, stated_label
-from art_unsloth.types import Reward, Rollout, Score, Task, ToolCall, after_thinking, name_key
+from art_unsloth.types import Reward, Rollout, Score, Task, ToolCall, after_thinking
 
 FIELD = "field."  # starts the name of each field's own score
 GIVEN_LABEL = "label"  # the key in a rollout's reasons that holds the label it gave
@@ -216,7 +217,7 @@ def length(
         about, count = "", len(text.split()) if unit == "words" else len(text)
         if unit == "tokens":  # text that no model sampled has no tokens, so estimate them
             about = "" if rollout.loss_mask else "about "
-            count = sum(rollout.loss_mask) or math.ceil(count / CHARACTERS_A_TOKEN)
+            count = rollout.sampled_tokens or math.ceil(count / CHARACTERS_A_TOKEN)
         miss = abs(count - mark) if target else max(0, count - mark)
         goal = "target" if target else "limit"
         return Score(max(0, 1 - miss / mark), f"{about}{count} {unit}, for a {goal} of {mark}")

@@ -60,8 +60,10 @@ class Batcher:
         requests = []
         with suppress(IndexError):
             while True:
-                request, self._replies[id(request)] = self._waiting.popleft()
-                requests.append(request)
+                request, reply = self._waiting.popleft()
+                if not reply.cancelled():  # its retry may be here too, under the same number
+                    self._replies[id(request)] = reply
+                    requests.append(request)
         return sorted(requests, key=lambda request: request.episode)
 
     def _answer(self, request: Request, sample: Sample) -> None:

@@ -38,7 +38,7 @@ class ChatFormat:
         self.template = template
         self._named_tokens = named_tokens  # bos_token, eos_token and so on
         self._render_template = _compile_template(template)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
@@ -97,6 +97,9 @@ class ChatFormat:
         """The tokens of the conversation so far, up to where the model starts to write."""
         return self._encode(self._render(messages, True, tools))
 
+    def prompt_text(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        return self._render(messages, True, tools).replace(_SPLIT, "")
+
     def observation_ids(self, observation: Sequence[Message], last_id: int | None) -> list[int]:
         """The tokens between a reply that ended with `last_id` and the start of the next reply."""
         ids = self._encode(self._text_after_reply(observation, add_generation_prompt=True))
@@ -116,7 +119,7 @@ class ChatFormat:
         return self.text_of(shown)
 
     def text_of(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
 
     def transcript(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
@@ -180,7 +183,7 @@ class ChatFormat:
     def _find_end_of_turn(self) -> int:
         closing = self._special.search(self._after_reply)
         token = closing.group() if closing else self._named_tokens.get("eos_token", "")
-        token_id = self._tokenizer.token_to_id(token)
+        token_id = self.tokenizer.token_to_id(token)
         if token_id is None:
             raise InputError(
                 "Neither the chat template nor the tokenizer has a token that ends a reply.",
@@ -237,16 +240,16 @@ class ChatFormat:
 
     def _encode(self, text: str) -> list[int]:
         # The template writes the BOS token, so the tokenizer must not add a second one.
-        self._tokenizer.encode_special_tokens = _SPLIT in text
+        self.tokenizer.encode_special_tokens = _SPLIT in text
         if _SPLIT not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False).ids
+            return self.tokenizer.encode(text, add_special_tokens=False).ids
         ids: list[int] = []
         for part in self._special.split(text):
             if part in self.special_ids:
                 ids.append(self.special_ids[part])
             else:
                 plain = part.replace(_SPLIT, "")
-                ids += self._tokenizer.encode(plain, add_special_tokens=False).ids
+                ids += self.tokenizer.encode(plain, add_special_tokens=False).ids
         return ids
 
 

@@ -3,11 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from art_unsloth.envs.live import EnvSpec, LiveEnv
 from art_unsloth.rewards.scoring import score_group
+from art_unsloth.rollout.agent_episodes import play_agent, score_spoilt_episodes
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.threads import together
@@ -71,6 +71,8 @@ def play(
                 play_episode(rollout, env, config, batcher, seed, index)
                 for rollout, env, index in zip(group, envs, indexes, strict=True)
             )
+            if config.env.agent:
+                score_spoilt_episodes(group)
             played.append(time.perf_counter())
             threads = [env.thread for env in envs]
             await score_group(group, config.rewards, caller, threads, derive_seed(seed, indexes))
@@ -96,6 +98,9 @@ async def play_episode(
     """Fill in the rollout. If the user's code fails, the episode ends and goes unscored."""
     try:
         try:
+            if config.env.agent:
+                rollout.stop_reason = await play_agent(rollout, config, batcher, seed, index)
+                return
             rollout.stop_reason = await _take_turns(rollout, env, config, batcher, seed, index)
         finally:
             batcher.end_episode()
@@ -112,6 +117,7 @@ async def _take_turns(
     rollout.messages = await env.reset()
     rollout.opening_length = len(rollout.messages)
     rollout.tools, rollout.env = env.schemas, env.instance
+    rollout.scratch = env.mcp.scratch if env.mcp else None
     rollout.prompt_ids = chat.prompt_ids(rollout.messages, rollout.tools)
     if (room := config.context_length - len(rollout.prompt_ids)) < config.max_completion_length:
         length = len(rollout.prompt_ids)
@@ -166,30 +172,8 @@ def _read_reply(
 
 
 async def _close(rollout: Rollout, env: LiveEnv) -> None:
-    rollout.env = None
+    rollout.env = rollout.scratch = None
     try:
         await env.close()
     except CallError as error:  # its scores were given before, and still hold
         rollout.failure = rollout.failure or error.problems[0].cause
-
-
-class ReplaySampler:
-    """Gives the same replies in every episode, one for each turn, in place of a model."""
-
-    def __init__(self, replies: list[list[int]]) -> None:
-        self.replies, self._asked = replies, defaultdict[int, list[int]](list)
-
-    def session(self) -> AbstractContextManager[None]:
-        self._asked.clear()
-        return nullcontext()
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        samples = []
-        for request in requests:
-            # Each turn has its own seed, and a batch that starts again asks for the same ones.
-            turns = self._asked[request.episode]
-            turns += [request.seed] * (request.seed not in turns)
-            reply = self.replies[min(turns.index(request.seed), len(self.replies) - 1)]
-            ids = reply[: request.max_tokens]
-            samples.append(Sample(ids, [0.0] * len(ids), "stop" if ids == reply else "length"))
-        return samples

@@ -323,10 +323,12 @@ def rollout_row(rollout: Rollout) -> Row:
         "total": rollout.total,
         "advantage": rollout.advantage,
         "stop_reason": rollout.stop_reason,
-        "tokens": len(rollout.completion_ids),
+        "tokens": rollout.completion_tokens,
         "info": rollout.task.info,
         **({"tools": rollout.tools} if rollout.tools else {}),
         **({"error": rollout.error} if rollout.error else {}),
+        **({"failure": rollout.failure} if rollout.failure and not rollout.error else {}),
+        **({"breaks": rollout.breaks} if rollout.breaks else {}),
     }
 
 

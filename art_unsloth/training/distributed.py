@@ -235,7 +235,7 @@ def _deal(groups: Groups, count: int) -> list[Groups]:
     """The longest first, each to whoever has the fewest tokens so far."""
 
     def tokens(some: Groups) -> int:
-        return sum(len(r.prompt_ids) + len(r.completion_ids) for group in some for r in group)
+        return sum(len(r.prompt_ids) + r.completion_tokens for group in some for r in group)
 
     hands: list[Groups] = [[] for _ in range(count)]
     for group in sorted(_without_tasks(groups), key=lambda group: -tokens([group])):

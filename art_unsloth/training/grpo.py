@@ -120,7 +120,7 @@ def _batch_of(groups: Groups, job: Job) -> Groups:
 
 def _times(new: Groups, began: float, played: float, rewards: float) -> dict[str, float]:
     now, sampling = time.perf_counter(), played - began - rewards if new else 0.0
-    tokens = sum(sum(rollout.loss_mask) for group in new for rollout in group)
+    tokens = sum(rollout.sampled_tokens for group in new for rollout in group)
     return {
         "time/sampling": sampling,
         "time/rewards": rewards,

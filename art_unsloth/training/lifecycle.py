@@ -28,7 +28,8 @@ from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.context import opening_of
 from art_unsloth.training.resume import allowed_changes, code_digests, file_digests, tasks_digest
-from art_unsloth.training.run import Run, load_model, record_seen
+from art_unsloth.training.run import Run, load_model
+from art_unsloth.training.seen import record_seen
 from art_unsloth.training.terminal import StopRequests, copying_to, program_name
 
 if TYPE_CHECKING:
@@ -122,6 +123,8 @@ def _record_start(folder: RunFolder, job: Job, settings: Config, is_forced: bool
 
 def _own_system_prompt(job: Job) -> str | None:
     """One that the tasks, the transcripts or the environment bring, in place of the setting."""
+    if job.env.agent:  # it will send its own to `serve` too
+        return None
     tasks = job.trained_tasks
     prompts = [task.prompt for task in tasks or (job.sft_data.tasks if job.sft_data else ())]
     if job.env.is_users and tasks:  # it may be slow to reset

@@ -19,12 +19,13 @@ def rollout_metrics(groups: Sequence[Group], metric: str = "total") -> dict[str,
         # Within groups: the spread across a whole batch would hide the dead ones.
         "reward_std": mean(statistics.stdev(r.total for r in group) for group in groups),
         **dead_group_metrics(groups, metric),
-        "completions/mean_length": mean(len(r.completion_ids) for r in rollouts),
-        "completions/max_length": max(len(r.completion_ids) for r in rollouts),
+        "completions/mean_length": mean(r.completion_tokens for r in rollouts),
+        "completions/max_length": max(r.completion_tokens for r in rollouts),
         "completions/clipped_ratio": mean(r.stop_reason == "token_limit" for r in rollouts),
     }
     metrics |= {
         "episodes/turns": mean(_count(r.completion, "assistant") for r in rollouts),
+        "episodes/segments": mean(len(r.segments) for r in rollouts),
         "episodes/turn_limit_ratio": mean(r.stop_reason == "turn_limit" for r in rollouts),
         "episodes/failed": sum(r.failure is not None for r in rollouts),
         "episodes/error_ratio": mean(r.stop_reason == "error" for r in rollouts),
@@ -41,9 +42,9 @@ def rollout_metrics(groups: Sequence[Group], metric: str = "total") -> dict[str,
         if (average := mean_of_scored(scores)) is not None:
             metrics[f"rewards/{name}/mean"] = average
         metrics[f"rewards/{name}/unscored"] = scores.count(None)
-    if sampled := sum(sum(rollout.loss_mask) for rollout in rollouts):
+    if sampled := sum(rollout.sampled_tokens for rollout in rollouts):
         # The mean surprise of the sampled tokens estimates it without any logits.
-        metrics["entropy"] = -sum(sum(rollout.logprobs) for rollout in rollouts) / sampled
+        metrics["entropy"] = -sum(sum(x.logprobs) for r in rollouts for x in r.segments) / sampled
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout.metrics):
         metrics.setdefault(name, mean(r.metrics[name] for r in rollouts if name in r.metrics))
     return metrics

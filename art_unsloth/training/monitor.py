@@ -5,10 +5,11 @@ import logging
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace
 
-from art_unsloth.rewards.building import judge_of
+from art_unsloth.rewards.building import ENV, judge_of
 from art_unsloth.rewards.judge import COUNTS
 from art_unsloth.rewards.scoring import Groups
-from art_unsloth.rollout.episodes import ReplaySampler, play
+from art_unsloth.rollout.episodes import play
+from art_unsloth.rollout.replay import ReplaySampler
 from art_unsloth.runs.files import read_rows
 from art_unsloth.training.alarms import Alarm, Health, judge_down
 from art_unsloth.training.evaluation.verdict import compare
@@ -25,18 +26,20 @@ _BROKEN_AFTER = 8  # calls of a tool in a row that raise or time out
 class Monitor:
     def __init__(self, run: Run) -> None:
         self._run, self._job, self._folder = run, run.job, run.folder
-        self._health = Health(run.job.config, run.job.rewards)
+        # An agent need not report a reward of its own.
+        optional = ENV if run.job.env.agent and run.job.metric != ENV else None
+        rewards = [reward for reward in run.job.rewards if reward.name != optional]
+        self._health = Health(run.job.config, rewards)
         self._judge = judge_of(run.job.rewards)
         self._judge_counts = Counter[str]()
         self._evaluated: dict[int, float] = {}  # the score, by step
         self._tool_errors = defaultdict[str, list[str]](list)  # since the tool last worked
-        self._example = run.folder.info().get("scored_example")
-        info = run.folder.info()
+        self._example = (info := run.folder.info()).get("scored_example")
         self._diagnosis = info.get("diagnosis_after_warm_start") or info.get("diagnosis")
         self._has_warned = False
         self._was_scored: list[bool] = []  # for each group so far, by the main reward
         # The reward that counts as success, or else the heaviest.
-        self._main = max(run.job.rewards, key=lambda x: (x.name == run.job.metric, abs(x.weight)))
+        self._main = max(rewards, key=lambda x: (x.name == run.job.metric, abs(x.weight)))
         for row in read_rows(run.folder.metrics):
             if "dead_groups" in row:  # a step of GRPO
                 self._health.observe(row)

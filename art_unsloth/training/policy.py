@@ -27,6 +27,7 @@ class Policy:
         self._check_samples: list[Transcript] = []
         self._batch: Groups = []
         self._gap: float | None = None
+        self._was_constrained = False
 
     def make_trainer(self) -> "EpisodeTrainer":
         """The trainer takes the adapter as it is now for its KL reference."""
@@ -43,7 +44,7 @@ class Policy:
         """The sampler takes up the current weights, and holds its memory until the block ends."""
         with self.sampler.session():
             yield
-            if guard.needs_check_samples(config := self.job.config):
+            if guard.needs_check_samples(config := self.job.config) or self._was_constrained:
                 temperature = guard.check_temperature(config)
                 self._check_samples = guard.sample_for_check(
                     self.sampler, self._check_prompt, temperature
@@ -54,7 +55,9 @@ class Policy:
     ) -> Groups:
         """A scored group for each task. Call it inside `sampling`."""
         job, size = self.job, self.job.config.grpo.num_generations
-        return play(tasks, size, job.episode, self.sampler, job.sampling(), seed, step, seconds)
+        groups = play(tasks, size, job.episode, self.sampler, job.sampling(), seed, step, seconds)
+        self._was_constrained |= any(r.is_constrained for group in groups for r in group)
+        return groups
 
     def update(self, batch: Groups) -> dict[str, float]:
         """One optimizer step. The metrics include how far the sampler is from the trainer."""

@@ -50,6 +50,7 @@ MAY_CHANGE = (
     "data.train",
     "data.eval",
     "sft.data",
+    "env.mcp",
 )
 
 
@@ -206,8 +207,8 @@ def file_digests(config: Config) -> dict[str, str]:
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """Of the Python files that the settings name, but not of what those import."""
-    found: list[Path] = []
+    """Of the Python and MCP files that the settings name, but not of what those import."""
+    found = [Path(config.env.mcp)] if config.env.mcp else []
     without_folders(config.model_dump(mode="json"), found)
     sources: dict[str, bytes] = {}
     for file in filter(Path.is_file, dict.fromkeys(found)):
@@ -222,6 +223,8 @@ def without_folders(value: Any, found: list[Path]) -> Any:
     if isinstance(value, list):
         return [without_folders(item, found) for item in value]
     reference = split_reference(value) if isinstance(value, str) else None
+    if isinstance(value, str) and value.endswith(".py"):  # an argument of env.command
+        reference = value, ""
     if not (reference and (file := Path(reference[0])).is_absolute()):
         return value
     found.append(file)

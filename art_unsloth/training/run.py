@@ -16,13 +16,13 @@ from art_unsloth.errors import NotFiniteError, RunError
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.runs import files
 from art_unsloth.runs.files import Row, read_rows
-from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
+from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.wandb_log import WandbLog
 from art_unsloth.training.alarms import Alarm, not_finite
 from art_unsloth.training.clock import OUT_OF_TIME, Clock
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job
-from art_unsloth.training.job.split import Split
+from art_unsloth.training.seen import record_seen
 from art_unsloth.training.task_queue import TaskQueue
 from art_unsloth.training.terminal import StepDisplay, StopRequests
 from art_unsloth.types import Task
@@ -203,18 +203,3 @@ class Run:
         """Inside the block, the model has the adapter that this stage started from, or none."""
         start = self.folder.start_adapter
         return self.backend.using_adapter(start if start.exists() else None)
-
-
-def record_seen(folder: Path, job: Job, tasks: Iterable[Task], transcripts: bool = True) -> None:
-    """List what has shaped an adapter, so that no later evaluation calls it held out.
-
-    The list holds digests, as task files may move or change, or may have been Python objects.
-    """
-    seen = set(map(Split(identity=job.split.identity).digest, tasks))
-    seen.update(map(Split().digest, job.sft_data.tasks if job.sft_data and transcripts else ()))
-    seen.update(job.start.seen() if job.start else ())
-    write_seen(folder, seen)
-
-
-def write_seen(folder: Path, seen: set[str]) -> None:
-    files.write_text(folder / SEEN_TASKS, "".join(f"{digest}\n" for digest in sorted(seen)))

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.portable import tree
+from tests.agents.playing import play_agent, say
 from tests.plain_grpo import (
     made_up_rollouts,
     plain_gradient,
@@ -160,3 +161,22 @@ def test_no_pass_is_taken_that_cannot_teach(portable, tiny_qwen, changes, passes
     monkeypatch.setattr(decoder, "forward", lambda *a, **k: seen.append(a) or forward(*a, **k))
     take_steps(backend.make_trainer(config), made_up_rollouts())
     assert len(seen) == passes
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_an_agent_that_summarises_weighs_no_more_for_its_segments(portable, tiny_qwen, loss_type):
+    def summarising(task, client):
+        notes = task.question
+        for _ in range(3):
+            notes = say(client, notes, max_tokens=2 + len(notes) % 4)
+            if len(notes.encode()) % 3 == 0:
+                break
+
+    sizes = {"grpo__gradient_accumulation_steps": 2, "grpo__per_device_train_batch_size": 2}
+    config, backend = portable(tiny_qwen, grpo__loss_type=loss_type, grpo__beta=0.3, **sizes)
+    with backend.sampler.session():
+        group = play_agent(tiny_qwen, summarising, backend.sampler, size=4)
+    assert len({len(rollout.segments) for rollout in group}) > 1
+    for index, rollout in enumerate(group):
+        rollout.advantage = index - 0.7
+    assert gradient_error(config, backend, group) < 1e-4

@@ -44,7 +44,7 @@ def main():
     def complete(request: protocol.CompletionRequest):
         assert not request.model_extra and request.stream and request.return_token_ids
         assert request.model in (*args.served_model_name, *seen["lora_modules"])
-        if request.response_format:
+        if request.structured_outputs:
             return JSONResponse({"error": {"message": "no grammar"}}, 400)
         request.to_sampling_params(request.max_tokens)
         with record.open("a") as file:
@@ -53,9 +53,14 @@ def main():
 
         def events():
             for start in range(0, len(ids), 2):
-                choice = protocol.CompletionResponseStreamChoice(
-                    index=0, text="", token_ids=ids[start : start + 2]
-                )
+                some = ids[start : start + 2]
+                choice = protocol.CompletionResponseStreamChoice(index=0, text="", token_ids=some)
+                if request.logprobs is not None:
+                    assert request.return_tokens_as_token_ids
+                    choice.logprobs = protocol.CompletionLogProbs(
+                        token_logprobs=[-2.0] * len(some),
+                        top_logprobs=[{f"token_id:{x}": -2.0, "token_id:0": -1.0} for x in some],
+                    )
                 chunk = protocol.CompletionStreamResponse(model=request.model, choices=[choice])
                 yield f"data: {chunk.model_dump_json()}\n\n"
             yield "data: [DONE]\n\n"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import openai
 
-from art_unsloth.deploy.serve import listen, url_of
 from art_unsloth.deploy.serve.server import ApiServer, Served
+from art_unsloth.rollout.api import listen, url_of
 from art_unsloth.runs import files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,9 +11,12 @@ import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types.responses import Response
 
 import art_unsloth as au
-from art_unsloth.deploy.serve.app import ReplyReader
+from art_unsloth.deploy.serve.portable_engine import MOST_ROWS
+from art_unsloth.rollout.api.protocol import Token
+from art_unsloth.rollout.api.replies import ReplyReader
 from art_unsloth.rollout.chat import ChatFormat
 from tests.deploy.serving import ADD, ask, both_ways, eventually, front, save_run, served_from
 from tests.scripted import call, play_script
@@ -38,7 +42,7 @@ class Script:
             for token in [*self.chat._encode(text), self.chat.end_of_turn][: order.max_tokens]:
                 if fails and token == self.chat.end_of_turn:
                     raise MemoryError("no room")
-                yield [token]
+                yield [Token(token)]
         finally:
             self.running -= 1
 
@@ -88,8 +92,7 @@ def test_the_trained_model_is_listed_first_and_the_base_second(client, tiny_qwen
     assert [ask(client, model=name).model for name in ("", "mine")] == ["mine", "mine"]
     ask(client, model=str(tiny_qwen))
     assert [order.is_trained for order in client.script.orders[-3:]] == [True, True, False]
-    with pytest.raises(openai.NotFoundError, match="Ask for 'mine'"):
-        ask(client, model="gpt-4o")
+    assert ask(client, model="gpt-4o").model == "mine" and client.script.orders[-1].is_trained
 
 
 def test_a_llama_prompt_has_one_bos_and_the_ids_of_training(served, tiny_llama):
@@ -142,6 +145,7 @@ def test_limits_stops_and_usage(client):
     for limit in ({"max_tokens": 3}, {"max_completion_tokens": 3, "max_tokens": 5}):
         choice = reply_to(client, "abcdef", **limit)
         assert (choice.message.content, choice.finish_reason) == ("abc", "length")
+    assert reply_to(client, "abcdef", max_tokens=10**6).message.content == "abcdef"
     choice = reply_to(client, "one EN two END three", stop="END")
     assert (choice.message.content, choice.finish_reason) == ("one EN two ", "stop")
     assert reply_to(client, "one EN", stop=["END", ""]).message.content == "one EN"
@@ -192,7 +196,7 @@ def test_calls_are_read_and_never_shown_as_text(client):
 
 def test_an_edited_template_still_has_its_calls_read(served, tiny_qwen):
     chat = served.chat
-    edited = ChatFormat(chat._tokenizer, "{# mine #}" + real_template("qwen2_5.jinja"), {})
+    edited = ChatFormat(chat.tokenizer, "{# mine #}" + real_template("qwen2_5.jinja"), {})
     with scripted(replace(served, chat=edited)) as client:
         assert calls_in(reply_to(client, call("add"), tools=[ADD])) == [("add", {})]
 
@@ -226,13 +230,17 @@ def test_a_call_that_is_demanded_is_begun_for_the_model(client, served, choice, 
         ({"messages": [{"role": "user", "content": "x" * 2000}]}, "messages"),
         ({"messages": [*HELLO, RESULT, CALLING]}, "messages[1].tool_call_id"),
         ({"messages": [CALLING, RESULT | {"tool_call_id": "two"}]}, "messages[1].tool_call_id"),
-        ({"max_tokens": 2000}, "messages"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"n": 1000}, "n"),
         ({"stop": 5}, "stop"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
+            "response_format",
+        ),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"tools": [ADD], "tool_choice": SUB}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -249,7 +257,7 @@ def test_what_is_no_request_gets_an_error_of_the_same_shape(client):
         status, answer = send(client, body)
         assert status == 400 and answer["error"]["message"].startswith("The body")
     assert send(client)[0] == 405
-    assert "/v1/chat/completions" in send(client, "{}", "/v1/responses")[1]["error"]["message"]
+    assert "/v1/chat/completions" in send(client, "{}", "/v1/embeddings")[1]["error"]["message"]
     with pytest.raises(openai.APIStatusError) as refusal:
         ask(client, "x" * 20_000_000)
     assert (refusal.value.status_code, refusal.value.code) == (413, "request_too_large")
@@ -291,3 +299,80 @@ def test_a_key_guards_every_route(served):
             assert (
                 send(client, path=path)[0] == send(client, None, path, Authorization="é")[0] == 401
             )
+
+
+FLAT_ADD = {"type": "function", **ADD["function"]}
+
+
+def respond(client, says, **options):
+    """The whole response, having checked that a stream gives the same, in OpenAI's own types."""
+    client.script.says, options = says, {"model": "gpt-5", "input": "Hi.", "store": True, **options}
+    whole = Response.model_validate(
+        client.responses.with_raw_response.create(**options).http_response.json()
+    )
+    with client.responses.stream(**options) as stream:
+        events = [*stream]
+    for event in client.responses.create(stream=True, **options):
+        type(event).model_validate(event.to_dict())
+    deltas = "".join(x.delta for x in events if x.type == "response.output_text.delta")
+    streamed = events[-1].response
+    assert (deltas, streamed.usage, streamed.status) == (
+        whole.output_text,
+        whole.usage,
+        whole.status,
+    )
+    assert [x.type for x in streamed.output] == [x.type for x in whole.output]
+    return whole
+
+
+def test_a_response_has_the_prompt_of_the_same_chat_request(client):
+    says = f"Let me see.\n{call('add', json.dumps({'a': 1}))}\n{call('add')}"
+    first = respond(client, says, tools=[FLAT_ADD], instructions="Be kind.")
+    assert [x.type for x in first.output] == ["message", "function_call", "function_call"]
+    assert (first.output_text, first.output[1].arguments) == ("Let me see.", '{"a": 1}')
+    results = [
+        {"type": "function_call_output", "call_id": x.call_id, "output": "3"}
+        for x in first.output[1:]
+    ]
+    asked = {"tools": [FLAT_ADD], "instructions": "Be kind."}
+    respond(client, "3", input=[*HELLO, *first.output, *results], **asked)
+    resent = client.script.orders[-1].token_ids
+    respond(client, "3", input=results, previous_response_id=first.id, **asked)
+    remembered = client.script.orders[-1].token_ids
+
+    talk = [{"role": "system", "content": "Be kind."}, *HELLO]
+    talk.append(message := reply_to(client, says, prompt=talk, tools=[ADD]).message)
+    talk += [{"role": "tool", "tool_call_id": x.id, "content": "3"} for x in message.tool_calls]
+    ask(client, talk, tools=[ADD])
+    assert resent == remembered == client.script.orders[-1].token_ids
+
+
+def test_a_response_that_is_cut_off_is_incomplete(client):
+    cut = respond(client, "abcdef", max_output_tokens=3)
+    assert (cut.output_text, cut.incomplete_details.reason) == ("abc", "max_output_tokens")
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"previous_response_id": "resp_none"}, "previous_response_id"),
+        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
+        ({"input": 5}, "input.str"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"conversation": "one"}, "conversation"),
+    ],
+)
+def test_a_bad_request_for_a_response_names_its_field(client, change, param):
+    status, body = send(client, json.dumps({"input": "Hi.", **change}), "/v1/responses")
+    assert (status, body["error"]["param"]) == (400, param)
+
+
+def test_a_request_for_128_choices_leaves_rows_for_others(served):
+    with scripted(served) as client, ThreadPoolExecutor() as pool:
+        client.script.says = None  # these replies never come
+        many = pool.submit(ask, client.with_options(timeout=3), n=128)
+        eventually(lambda: len(client.script.orders) >= 16)
+        assert reply_to(client, "Hello.").message.content == "Hello."
+        with pytest.raises(openai.APITimeoutError):
+            many.result()
+        assert len(client.script.orders) == 16 + 2 < MOST_ROWS

@@ -6,8 +6,10 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from art_unsloth.cli import main
@@ -127,8 +129,44 @@ def test_biases_and_penalties_apply(client):
     options = {"logit_bias": favoured, "temperature": 1e-30, "max_tokens": 12}
     assert text_of(ask(client, **options)) == "x" * 12
     assert text_of(ask(client, frequency_penalty=2, **options)).count("x") < 12
-    with pytest.raises(openai.BadRequestError, match="needs the vllm backend"):
-        ask(client, response_format={"type": "json_object"}, stream=True)
+
+
+def test_even_a_random_model_keeps_to_a_schema(client):
+    class Verdict(pydantic.BaseModel, extra="forbid"):
+        mood: Literal["glad", "sad"]
+        is_sure: bool
+
+    asked = {"model": "", "temperature": 1}
+    hello = [{"role": "user", "content": "Hi."}]
+    for tools in ([], [ADD]):
+        chat = client.chat.completions.create(
+            messages=hello,
+            tools=tools,
+            max_tokens=60,
+            response_format={
+                "type": "json_schema",
+                "json_schema": {"schema": Verdict.model_json_schema()},
+            },
+            **asked,
+        )
+        assert Verdict.model_validate_json(text_of(chat)).mood
+    assert client.responses.parse(input="Hi.", text_format=Verdict, **asked).output_parsed.mood
+
+
+def test_logprobs_are_those_of_transformers(client, tiny_llama):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    asked = {"model": str(tiny_llama), "logprobs": True, "top_logprobs": 3, "max_tokens": 5}
+    (choice,) = ask(client, **asked).choices
+    listed = choice.logprobs.content
+    ids = torch.tensor([client.served.chat.prompt_ids([{"role": "user", "content": "Hi."}])])
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
+    wanted = model(ids).logits[0, -1].log_softmax(-1).topk(3).values.tolist()
+    assert [x.logprob for x in listed[0].top_logprobs] == pytest.approx(wanted, abs=1e-4)
+    assert listed[0].logprob == listed[0].top_logprobs[0].logprob and len(listed) == 5
+    chunks = [x.choices[0].logprobs for x in ask(client, stream=True, **asked)]
+    assert [x.bytes for each in chunks if each for x in each.content] == [x.bytes for x in listed]
 
 
 def test_the_server_outlives_a_failed_batch(client, monkeypatch):

@@ -12,11 +12,11 @@ import openai
 import pytest
 
 from art_unsloth.backends.vllm_server import server_process
-from art_unsloth.deploy.serve import listen
 from art_unsloth.deploy.serve import server as served_module
 from art_unsloth.deploy.serve.server import ApiServer, Served
 from art_unsloth.deploy.serve.vllm_engine import vllm_engine, vllm_options
 from art_unsloth.errors import RunError
+from art_unsloth.rollout.api import listen
 from art_unsloth.runs.trained import Trained
 from tests.deploy.serving import ask, both_ways, front, save_run
 

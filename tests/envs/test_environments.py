@@ -158,7 +158,7 @@ def test_a_preset_names_tools_and_options_from_its_own_folder(tiny_qwen, tmp_pat
         "env: {use: 'mine.py:E', options: {turns: 3}, tools: ['mine.py:now', calculator]}\n"
     )
     env = au.check(au.load_config(tmp_path / "job.yaml", model=str(tiny_qwen))).job.env
-    assert (env.max_turns, [tool.__name__ for tool in env.tools]) == (3, ["now", "calculator"])
+    assert (env.max_turns, [tool.name for tool in env.tools]) == (3, ["now", "calculator"])
 
 
 @pytest.mark.parametrize(("hang", "earned"), [("while True: pass", 1), ("time.sleep(2)", None)])

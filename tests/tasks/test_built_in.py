@@ -40,7 +40,7 @@ def test_tasks_are_seeded_distinct_and_never_on_both_sides(name):
 def test_the_answer_scores_1_and_the_question_0(name):
     built_in = BUILT_IN_TASKS[name]
     tasks = built_in.generate(100, DataSettings(), held_out=False)
-    (reward,) = build_rewards(built_in.rewards, tasks, max_steps=1)
+    (reward,) = build_rewards(built_in.rewards(None), tasks, max_steps=1)
     for task in tasks:
         assert reward(au.Rollout.of(task, f"<answer>{task.answer}</answer>")) == 1
         assert reward(au.Rollout.of(task, task.question)) == 0
@@ -88,7 +88,7 @@ def test_a_countdown_puzzle_has_one_spelling():
 @pytest.mark.parametrize("numbers", [[2, 3, 4, 5], "[2, 3, 4, 5]"])
 def test_countdown_takes_any_right_expression_and_no_shortcut(answer, score, numbers):
     task = au.Task("Make 25.", info={"numbers": numbers, "target": "25"})
-    (reward,) = BUILT_IN_TASKS["countdown"].rewards
+    (reward,) = BUILT_IN_TASKS["countdown"].rewards(None)
     assert reward(au.Rollout.of(task, f"<answer>{answer}</answer>")) == score
 
 

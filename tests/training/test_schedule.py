@@ -5,6 +5,8 @@ import pytest
 
 import art_unsloth as au
 from art_unsloth.backends.portable.backend import PortableTrainer
+from art_unsloth.data.sources import tasks_from_python
+from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.training.task_queue import TaskQueue
 from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 from tests.training.test_resume import assert_same_run, ctrl_c
@@ -46,13 +48,15 @@ def test_refilling_trains_on_live_groups_and_dead_ones_take_no_pass(
     trained, compute_loss = [], PortableTrainer.compute_loss
 
     def noting(trainer, model, inputs):
-        trained.append(inputs["transcripts"][0].task.seed)
+        trained.append(inputs["transcripts"][0].prompt_ids)
         return compute_loss(trainer, model, inputs)
 
     monkeypatch.setattr(PortableTrainer, "compute_loss", noting)
     config = short_run(tiny_qwen, grpo__refill_rounds=20)
     au.train(config, tasks=TASKS, rewards=[every_other_task], output_dir=tmp_path)
-    assert [seed % 2 for seed in trained] == [1] * 8
+    chat, tasks = ChatFormat.load(str(tiny_qwen)), tasks_from_python(TASKS, config.data)
+    seeds = {tuple(chat.prompt_ids(task.prompt)): task.seed for task in tasks}
+    assert [seeds[tuple(ids)] % 2 for ids in trained] == [1] * 8
     rows = step_rows(tmp_path)
     assert all(row["groups"] * (1 - row["dead_groups"]) == pytest.approx(2) for row in rows)
     assert len(read_rows(tmp_path / "rollouts.jsonl")) == 4 * sum(r["groups"] for r in rows) > 32

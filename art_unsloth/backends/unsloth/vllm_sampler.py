@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from art_unsloth.errors import InputError
 from art_unsloth.types import Request, Sample, Sampling, StreamingSampler
@@ -55,10 +55,8 @@ class VllmSampler(StreamingSampler):
                 self._require_room(new)
                 for request in new:
                     running[name := f"episode-{next(self._numbers)}"] = request
-                    prompt, wanted = (
-                        tokens_input(request.token_ids),
-                        self._parameters(request, sampling),
-                    )
+                    prompt = tokens_input(request.token_ids)
+                    wanted = self._parameters(request, sampling)
                     # Without the LoRA request, vLLM samples the base model.
                     engine.add_request(name, prompt, wanted, lora_request=self._lora_request)
                 for output in engine.step():
@@ -88,7 +86,9 @@ class VllmSampler(StreamingSampler):
             top_k=sampling.top_k,
             stop_token_ids=[*self._stop_ids, self._pad_id],
             logprobs=0,
-            detokenize=False,
+            stop=[*request.stop],
+            detokenize=bool(request.stop),
+            structured_outputs=request.grammar and StructuredOutputsParams(request.grammar.schema),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 

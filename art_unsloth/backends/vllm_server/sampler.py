@@ -120,6 +120,8 @@ class ServerSampler(StreamingSampler):
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
             "stop_token_ids": self._stop_ids,
+            "stop": [*request.stop],
+            "structured_outputs": request.grammar and {"json": request.grammar.schema},
             "logprobs": 0,
             "return_token_ids": True,
             **_PLAIN_SAMPLING,

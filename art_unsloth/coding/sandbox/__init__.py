@@ -47,7 +47,15 @@ class _AbortedError(Exception):
 class Sandbox:
     """Safe to share between threads. Raises InputError where programs cannot be confined."""
 
-    def __init__(self, settings: SandboxSettings | None = None, hash_seed: int = 0) -> None:
+    def __init__(
+        self,
+        settings: SandboxSettings | None = None,
+        hash_seed: int = 0,
+        set_up: str = "",
+        libraries: Sequence[Path] = (),
+    ) -> None:
+        """`set_up` is our own code, and runs once, unconfined. Programs may read `libraries`."""
+        self._extras = [set_up, *map(str, libraries)]
         self._settings, self._hash_seed = settings or SandboxSettings(), hash_seed
         self._filter = b"" if self._settings.unconfined else _seccomp_filter()
         self._idle: queue.SimpleQueue[_ForkServer] = queue.SimpleQueue()
@@ -90,7 +98,7 @@ class Sandbox:
         try:
             server = self._idle.get_nowait()
         except queue.Empty:
-            server = _ForkServer(self._filter, self._hash_seed)
+            server = _ForkServer(self._filter, self._hash_seed, self._extras)
         memory, output = self._settings.memory_mib * _MIB, self._settings.output_mib * _MIB
         with tempfile.TemporaryDirectory(prefix="art-sandbox-", ignore_cleanup_errors=True) as path:
             job = {**job, "memory_bytes": memory, "output_bytes": output, "scratch": path}
@@ -109,13 +117,13 @@ class Sandbox:
 
 
 class _ForkServer:
-    def __init__(self, seccomp_filter: bytes, hash_seed: int) -> None:
+    def __init__(self, seccomp_filter: bytes, hash_seed: int, extras: list[str]) -> None:
         self.control, theirs = socket.socketpair()
         # -PsS isolates the interpreter as -I -S would, but does not ignore the hash seed.
         command = [sys.executable, "-PsS", "-X", "utf8", str(_SERVER)]
         with theirs:
             process = subprocess.Popen(
-                [*command, str(theirs.fileno()), seccomp_filter.hex()],
+                [*command, str(theirs.fileno()), seccomp_filter.hex(), *extras],
                 env={"PYTHONHASHSEED": str(hash_seed)},  # or sets differ in order between runs
                 cwd="/",
                 stdin=subprocess.DEVNULL,

@@ -27,7 +27,7 @@ _FILTER_MODE = 2
 _MOST_OPEN_FILES = 32
 
 # Python's own library, and the shared libraries that its modules load.
-_READABLE = {
+READABLE = {
     *(path for path in sys.path if path.startswith((sys.base_prefix, sys.base_exec_prefix))),
     *(sysconfig.get_config_var("LIBDIR") or "/lib", "/lib", "/lib64", "/usr/lib", "/usr/lib64"),
 }
@@ -72,7 +72,7 @@ def confine(scratch: str, seccomp_filter: bytes) -> None:
     ruleset = _call(
         "Landlock", _libc.syscall, _CREATE_RULESET, struct.pack("Q", _EVERY_RIGHT), 8, 0
     )
-    for path, rights in {**dict.fromkeys(_READABLE, _READ), **_FILES, scratch: _SCRATCH}.items():
+    for path, rights in {**dict.fromkeys(READABLE, _READ), **_FILES, scratch: _SCRATCH}.items():
         if os.path.exists(path) and (path in _FILES or os.path.isdir(path)):  # noqa: PTH110, PTH112
             handle = os.open(path, os.O_PATH)
             rule = struct.pack("=Qi", rights, handle)

@@ -123,4 +123,8 @@ def _serve(control: socket.socket, seccomp_filter: bytes) -> None:
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])), bytes.fromhex(sys.argv[2]))
+    descriptor, compiled, set_up, *libraries = sys.argv[1:]
+    sys.path += libraries
+    confinement.READABLE.update(libraries)
+    exec(set_up, {})
+    _serve(socket.socket(fileno=int(descriptor)), bytes.fromhex(compiled))

@@ -31,7 +31,7 @@ from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs import files
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.evaluation import verdict
-from art_unsloth.training.run import write_seen
+from art_unsloth.training.seen import write_seen
 
 logger = logging.getLogger(__name__)
 

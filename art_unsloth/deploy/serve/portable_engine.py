@@ -18,9 +18,9 @@ from art_unsloth.backends import adapter
 from art_unsloth.backends.choice import Choice, load_backend
 from art_unsloth.backends.decoding import PlainPolicy, draw
 from art_unsloth.backends.portable.sampler import TreeSampler
-from art_unsloth.deploy.serve.protocol import ApiError, Generation
 from art_unsloth.deploy.serve.server import Served
 from art_unsloth.errors import RunError
+from art_unsloth.rollout.api.protocol import Generation, Token
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.types import Request
 
@@ -51,13 +51,10 @@ class PortableEngine:
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
-        if generation.response_format:
-            message = "response_format needs the vllm backend. Ask for JSON in the prompt instead."
-            raise ApiError(message, 400, "response_format", "unsupported_parameter")
-        loop, arrived = asyncio.get_running_loop(), asyncio.Queue[int | Exception | None]()
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Token | Exception | None]()
 
-        def deliver(item: int | Exception | None) -> None:
+        def deliver(item: Token | Exception | None) -> None:
             with suppress(RuntimeError):  # the server's loop has ended
                 loop.call_soon_threadsafe(arrived.put_nowait, item)
 
@@ -95,16 +92,17 @@ class PortableEngine:
 
 
 class _Row:
-    """A reply in progress. `deliver` gets each new id, and at the end None or an error."""
+    """A reply in progress. `deliver` gets each new token, and at the end None or an error."""
 
     def __init__(
-        self, generation: Generation, deliver: Callable[[int | Exception | None], None]
+        self, generation: Generation, deliver: Callable[[Token | Exception | None], None]
     ) -> None:
         self.generation, self.deliver = generation, deliver
         self.is_over = False  # also set from outside, when the client has left
         self.drawn: list[int] = []
         self._stream = random.Random(generation.seed)  # so that the batch does not change the reply
         self._episode = next(_episodes)
+        self._follower = generation.grammar and generation.grammar.follower()
 
     def request(self) -> Request:
         generation = self.generation
@@ -120,13 +118,21 @@ class _Row:
             self.end(error)
             return
         self.drawn.append(token)
-        self.deliver(token)
+        self.deliver(self._with_logprobs(token, logits))
         if token in stop_ids or len(self.drawn) == self.generation.max_tokens:
             self.end()
 
     def end(self, error: Exception | None = None) -> None:
         self.is_over = True
         self.deliver(error)
+
+    def _with_logprobs(self, token: int, logits: torch.Tensor) -> Token:
+        """They are the model's own, from before any temperature or bias, as in vLLM."""
+        if (count := self.generation.alternatives) is None:
+            return Token(token)
+        logprobs = logits.float().log_softmax(-1)
+        values, ids = (each.tolist() for each in logprobs.topk(count))
+        return Token(token, float(logprobs[token]), [*zip(ids, values, strict=True)])
 
     def _biased(self, logits: torch.Tensor) -> torch.Tensor:
         generation, logits = self.generation, logits.to(torch.float32, copy=True)
@@ -135,6 +141,8 @@ class _Row:
         if self.drawn and (generation.frequency_penalty or generation.presence_penalty):
             seen, counts = torch.tensor(self.drawn, device=logits.device).unique(return_counts=True)
             logits[seen] -= generation.presence_penalty + generation.frequency_penalty * counts
+        if self._follower:
+            logits[torch.from_numpy(self._follower.banned(self.drawn, len(logits)))] = -torch.inf
         return logits[None]
 
 

@@ -3,10 +3,10 @@
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import uvicorn
 
@@ -14,10 +14,18 @@ from art_unsloth.backends.hardware import nvidia_gpus, pin_gpus, runs_on_cpu
 from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
 from art_unsloth.deploy.as_measured import measured_decoding, system_prompt_of
-from art_unsloth.deploy.serve import KEY_VARIABLE, is_loopback, listen, url_of
-from art_unsloth.deploy.serve.app import build_app
-from art_unsloth.deploy.serve.protocol import Engine, ModelInfo
-from art_unsloth.errors import InputError
+from art_unsloth.deploy.serve import KEY_VARIABLE
+from art_unsloth.errors import InputError, RunError
+from art_unsloth.rollout.api import is_loopback, listen, url_of
+from art_unsloth.rollout.api.app import AccessGuard, build_app
+from art_unsloth.rollout.api.protocol import (
+    ChatRequest,
+    Generation,
+    ModelInfo,
+    Responder,
+    Token,
+    generations_for,
+)
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.trained import Trained
 
@@ -106,7 +114,8 @@ class Served(ModelInfo):
         return cls(
             chat=chat,
             trained_name=trained.name + "-trained" * (trained.name == model.name),
-            base_name=model.name,
+            # An agent may ask for the base model by name, and was answered by the trained one.
+            base_name=model.name + "-base" * bool(config.env.agent or config.env.command),
             system_prompt=system_prompt_of(trained, config),
             sampling=measured_decoding(trained, config, chat),
             context_length=min(wanted, native or wanted),
@@ -115,6 +124,14 @@ class Served(ModelInfo):
             config=config,
             adapter=adapter,
         )
+
+
+class Engine(Protocol):
+    def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        """As `Responder.generate`."""
+
+    def failure(self) -> RunError | None:
+        """Returns the reason if the engine can no longer answer any request."""
 
 
 def _engine(served: Served) -> AbstractContextManager[Engine]:
@@ -128,13 +145,25 @@ def _engine(served: Served) -> AbstractContextManager[Engine]:
     return closing(PortableEngine(served))
 
 
+class _ServedResponder(Responder):
+    def __init__(self, model: ModelInfo, engine: Engine) -> None:
+        super().__init__([model.trained_name, model.base_name], model.context_length)
+        self.chat, self._model, self._engine = model.chat, model, engine
+
+    def generations(self, request: ChatRequest) -> list[Generation]:
+        return generations_for(request, self._model)
+
+    def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        return self._engine.generate(generation)
+
+
 class ApiServer(uvicorn.Server):
     """Uvicorn's server, which here also stops when the engine has failed."""
 
     def __init__(self, model: ModelInfo, engine: Engine, key: str | None) -> None:
-        config = uvicorn.Config(
-            build_app(model, engine, key), log_level="warning", ws="none", lifespan="off"
-        )
+        responder = _ServedResponder(model, engine)
+        app = AccessGuard(build_app(lambda _key: responder), key)
+        config = uvicorn.Config(app, log_level="warning", ws="none", lifespan="off")
         config.timeout_graceful_shutdown = _GRACE_SECONDS
         super().__init__(config)
         self._engine = engine

@@ -17,9 +17,9 @@ from art_unsloth.backends.vllm_server.server_process import (
     engine_options,
     vllm_serve,
 )
-from art_unsloth.deploy.serve.app import AccessGuard
-from art_unsloth.deploy.serve.protocol import ApiError, Generation
 from art_unsloth.errors import RunError
+from art_unsloth.rollout.api.app import AccessGuard
+from art_unsloth.rollout.api.protocol import ApiError, Generation, Token
 
 if TYPE_CHECKING:  # vLLM's process imports this file, and needs none of the trainer
     from art_unsloth.deploy.serve.server import Served
@@ -31,7 +31,8 @@ _CUDA_CONTEXT_GIB = 0.75  # what vLLM's own process takes before it looks at the
 
 @contextmanager
 def vllm_engine(served: "Served") -> Iterator["VllmEngine"]:
-    with vllm_serve(served.base_name, vllm_options(served), key=secrets.token_hex(16)) as server:
+    model, key = served.config.model.name, secrets.token_hex(16)
+    with vllm_serve(model, vllm_options(served), key=key) as server:
         yield VllmEngine(server, served.chat.stop_ids)
 
 
@@ -78,7 +79,7 @@ class VllmEngine:
             http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # no proxy for loopback
         )
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
         try:
             # vLLM stops a reply whose connection closes.
             async with await self._client.post(
@@ -90,8 +91,8 @@ class VllmEngine:
             ) as chunks:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
-                        if token_ids := choice["token_ids"]:
-                            yield token_ids
+                        if choice["token_ids"]:
+                            yield _tokens(choice, generation.alternatives)
         except openai.BadRequestError as error:
             reason = error.body.get("message") if isinstance(error.body, dict) else error.message
             raise ApiError(f"vLLM refuses the request: {reason}") from error
@@ -116,7 +117,23 @@ class VllmEngine:
             "frequency_penalty": generation.frequency_penalty,
             "presence_penalty": generation.presence_penalty,
             "logit_bias": {str(id_): bias for id_, bias in generation.logit_bias.items()} or None,
-            "response_format": generation.response_format,
+            "structured_outputs": generation.grammar and {"json": generation.grammar.schema},
+            "logprobs": generation.alternatives,
+            "return_tokens_as_token_ids": True,
             "stop_token_ids": sorted(self._stop_ids),  # the end of turn may not be the model's EOS
             "return_token_ids": True,
         }
+
+
+def _tokens(choice: dict[str, Any], alternatives: int | None) -> list[Token]:
+    if alternatives is None:
+        return [*map(Token, choice["token_ids"])]
+    tokens, given = [], choice["logprobs"]
+    for token, logprob, top in zip(
+        choice["token_ids"], given["token_logprobs"], given["top_logprobs"], strict=True
+    ):
+        # vLLM also lists the sampled token, however unlikely it was.
+        likeliest = sorted(top.items(), key=lambda pair: -pair[1])[:alternatives]
+        pairs = [(int(name.removeprefix("token_id:")), value) for name, value in likeliest]
+        tokens.append(Token(token, logprob, pairs))
+    return tokens

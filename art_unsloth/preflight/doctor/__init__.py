@@ -37,6 +37,8 @@ GPU_PACKAGES = {"unsloth", "unsloth-zoo", "vllm", "vllm-bnb-plugin", "torchvisio
 FOR_EXAMPLES_AND_TESTS = {
     *("matplotlib", "stable-baselines3"),
     *("hypothesis", "playwright", "pytest", "pytest-xdist"),
+    *("langchain", "langchain-openai", "openai-agents", "pydantic-ai-slim"),
+    *("mcp-server-git", "mcp-server-time"),
 }
 
 

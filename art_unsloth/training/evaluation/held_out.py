@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 from typing import TypeVar
 
 from art_unsloth.backends.memory import evaluated_at_once
-from art_unsloth.rewards.building import judge_of
+from art_unsloth.rewards.building import ENV, judge_of
 from art_unsloth.rewards.scoring import add_up, score_groups
-from art_unsloth.rollout.episodes import ReplaySampler, play
+from art_unsloth.rollout.agent_episodes import SPOILT
+from art_unsloth.rollout.episodes import play
+from art_unsloth.rollout.replay import ReplaySampler
 from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import RunFolder, rollout_row
 from art_unsloth.training.evaluation.constant import commonest_answer
@@ -30,6 +32,7 @@ from art_unsloth.types import (
 
 T = TypeVar("T")
 _LOOP_CHARACTERS = 40
+_MOST_PROCESSES = 64
 _FIRST_ROUND = 64  # tokens
 
 
@@ -53,7 +56,11 @@ def evaluate(
     # vLLM and Unsloth's own sampler queue what they have no room for.
     queues = job.choice.backend == "unsloth" or config.grpo.uses_server
     size = max(1, len(job.eval_tasks)) if queues else evaluated_at_once(job.context_length)
-    if len(job.eval_tasks) > size and job.env.max_turns == 1 and type(sampler) is not ReplaySampler:
+    if job.env.agent or job.env.mcp:  # each episode may have processes of its own
+        size = min(size, _MOST_PROCESSES)
+    elif (
+        len(job.eval_tasks) > size and job.env.max_turns == 1 and type(sampler) is not ReplaySampler
+    ):
         sampler, size = _InTwoRounds(sampler), len(job.eval_tasks)
     seed = derive_seed(config.grpo.seed, "eval", attempt)
     for start in range(0, len(job.eval_tasks), size):
@@ -64,7 +71,10 @@ def evaluate(
     for reward in job.rewards:
         if reward.relative:
             _score_wins(reward, rollouts, baseline)
+    lowest = min((rollout.scores.get(ENV) or 0.0 for rollout in rollouts), default=0.0)
     for rollout in rollouts:
+        if rollout.reasons.get(ENV) == SPOILT and rollout.scores.get(ENV) is not None:
+            rollout.scores[ENV] = lowest  # it had no group to take the lowest reward of
         add_up([rollout], job.rewards)
     conditions = {
         "decoding": asdict(job.decoding),

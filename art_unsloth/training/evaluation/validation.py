@@ -28,8 +28,13 @@ def with_validation_tasks(job: Job) -> Job:
     size = max(_LEAST_TASKS, min(len(job.tasks) // 10, _MOST_TASKS))
     training, validation = replace(job.split, seen=()).hold_out(job.tasks, size)
     if data := job.sft_data:  # it may be the same file as the tasks
-        barred = {tuple(opening_ids(task, job.chat, job.env)) for task in validation}
-        kept = [each for each in data.training if tuple(each.prompt_ids) not in barred]
+        if job.env.agent:  # starting it for each task would take minutes
+            asked = [task.question for task in validation if task.question]
+            prompts = ((each, job.chat.text_of(each.prompt_ids)) for each in data.training)
+            kept = [each for each, text in prompts if not any(x in text for x in asked)]
+        else:
+            barred = {tuple(opening_ids(task, job.chat, job.env)) for task in validation}
+            kept = [each for each in data.training if tuple(each.prompt_ids) not in barred]
         job = replace(job, sft_data=replace(data, training=kept or data.training))
     return replace(job, validation_tasks=validation, unvalidated_tasks=training)
 

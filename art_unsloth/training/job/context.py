@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from art_unsloth.backends.model_info import Architecture
 from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec, LiveEnv
-from art_unsloth.envs.tools import Tool
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import read_model_json
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.gateway import first_request
 from art_unsloth.types import Decoding, Message, Task, ToolSchema
 
 RETENTION_CONTEXT = 384  # tokens, for the general questions and their answers
@@ -74,6 +74,9 @@ def context_limit(config: Config, architecture: Architecture) -> int | None:
 
 
 def opening_of(task: Task, env: EnvSpec) -> tuple[list[Message], list[ToolSchema]]:
+    if env.agent:
+        return first_request(env.agent, task)
+
     async def opening() -> tuple[list[Message], list[ToolSchema]]:
         live = LiveEnv(env, task)
         try:
@@ -94,11 +97,15 @@ class _Openings:
 
     def __init__(self, chat: ChatFormat, env: EnvSpec) -> None:
         self._chat, self._env = chat, env
-        self._tools = [Tool.of(function).schema for function in env.tools]
+        self._tools = [tool.schema for tool in env.tools]
 
     def lengths(self, tasks: list[Task]) -> list[int]:
         if not self._env.is_users:
             return [len(_prompt_ids(task, self._chat, task.prompt, self._tools)) for task in tasks]
+        if self._env.agent and tasks:  # it may take seconds to start, and adds much the same to all
+            own = [len(self._chat.prompt_ids(task.prompt)) if task.prompt else 0 for task in tasks]
+            added = len(opening_ids(tasks[0], self._chat, self._env)) - own[0]
+            return [max(1, length + added) for length in own]
         sizes = [len(str([task.prompt, task.info])) for task in tasks]
         largest = heapq.nlargest(_TRIED, range(len(tasks)), key=sizes.__getitem__)
         tried = {*largest, *range(min(_TRIED, len(tasks)))}

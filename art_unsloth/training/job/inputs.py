@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from art_unsloth.backends.choice import Choice, choose_backend
 from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
+from art_unsloth.data.layout import shared_system_prompt, with_system_prompt
+from art_unsloth.envs.agents import CommandAgent
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.errors import Problem, UnreachableError, collecting
 from art_unsloth.model_files import find_model_file, hub_commit
@@ -54,6 +56,7 @@ class Inputs:
     metric: str = "logprob"
     sft_data: transcripts.SftData | None = None
     also: list[RegressionSet] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)  # the columns that env.command is not shown
     prompt_tokens: int = 0  # of the longest opening
     mean_prompt_tokens: int = 0
     transcript_tokens: int = 0
@@ -148,12 +151,14 @@ class Inputs:
         with self.reading():
             self.rewards = workload.choose_rewards(self.config, everything, self.objects, self.env)
             if self.rewards and self.env and not any(k.startswith("rewards") for k in self.invalid):
-                self.metric = workload.choose_metric(self.config, self.rewards)
+                self.metric = workload.choose_metric(self.config, self.rewards, self.env)
 
     def _hold_out(self, evaluation: list[Task] | None) -> None:
         if not (self.tasks and self.env):
             return
         config, notes = self.config, self.notes
+        if isinstance(agent := self.env.agent, CommandAgent):
+            self.withheld = agent.withhold_answers(self.tasks + (evaluation or []))
         self.split = workload.with_identity(self.split, self.tasks, self.env)
         self.tasks, self.eval_tasks = (
             (self.tasks, self.objects.only_evaluated)
@@ -177,7 +182,12 @@ class Inputs:
         split, barred = replace(self.split, identity="prompt"), None
         if has_tasks:
             barred = transcripts.evaluation_prompts(self.eval_tasks, self.tasks, self.env, split)
-        tools = opening_of(self.tasks[0] if self.tasks else written[0].task, self.env)[1]
+        opening, tools = opening_of(self.tasks[0] if self.tasks else written[0].task, self.env)
+        if self.env.agent:  # as it will ask
+            system = shared_system_prompt([opening])
+            written = [replace(x, messages=with_system_prompt(x.messages, system)) for x in written]
+            if barred is not None:
+                barred |= transcripts.quoting(written, self.eval_tasks, split)
         self.sft_data = transcripts.prepare_sft_data(
             written, barred, split, self.chat, tools, self.config, self.context_limit, self.notes
         )

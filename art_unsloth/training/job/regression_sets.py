@@ -63,7 +63,7 @@ def _like_training(
     workload.require_like_tasks(config, objects, tasks)
     rewards = workload.choose_rewards(config, tasks, objects, env)
     split = workload.with_identity(Split(config.data.seed), tasks, env)
-    metric = workload.choose_metric(config, rewards)
+    metric = workload.choose_metric(config, rewards, env)
     return RegressionSet(str(config.data.eval), tasks, split, env, rewards, metric)
 
 

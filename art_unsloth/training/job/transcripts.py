@@ -144,10 +144,17 @@ def evaluation_prompts(
     tasks: list[Task], trained: list[Task], env: EnvSpec, split: Split
 ) -> set[Hashable]:
     """As the model sees them. An opening that several tasks share gives no task away."""
-    if not env.is_users:
+    if env.agent or not env.is_users:
         return set(map(split.key, tasks))
     keys = [split.key(Task(opening_of(task, env)[0])) for task in [*tasks, *trained[:1]]]
     return {key for key in keys[: len(tasks)] if keys.count(key) == 1}
+
+
+def quoting(conversations: list[Conversation], tasks: list[Task], split: Split) -> set[Hashable]:
+    """Those that open with one of the tasks' questions, around which an agent may put more."""
+    questions = {task.question for task in tasks} - {""}
+    asked = (each.task for each in conversations)
+    return {split.key(x) for x in asked if any(question in x.question for question in questions)}
 
 
 def prepare_sft_data(
@@ -214,7 +221,8 @@ def _is_run(source: str) -> bool:
 
 
 def _is_clean(row: Row) -> bool:
-    return row["stop_reason"] == "done" and not any(m.get("error") for m in row["completion"])
+    is_one_whole = row["stop_reason"] == "done" and not row.keys() & {"failure", "breaks"}
+    return is_one_whole and not any(m.get("error") for m in row["completion"])
 
 
 def _demonstrable() -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON, SourceSettings
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
-from art_unsloth.envs.building import GYM, build_env
+from art_unsloth.envs.building import GYM, build_agent, build_env
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.envs.tasks import BUILT_IN_TASKS, DEFAULT_COUNT, RANDOM_LAKE, BuiltInTask, MapOf
 from art_unsloth.errors import InputError, suggest
@@ -30,6 +30,7 @@ class PythonObjects:
     env: Any = None
     tools: Sequence[Any] | None = None
     transcripts: Iterable[Any] | None = None
+    agent: Any = None
     only_evaluated: list[Task] | None = None  # for `eval`, which reads no training tasks
     split_version: int = FORMAT_VERSION  # of the run that is continued
 
@@ -75,6 +76,7 @@ def is_graded(config: Config, objects: PythonObjects) -> bool:
     rewards = config.rewards if objects.rewards is None else objects.rewards
     uses = [*map(named_use, rewards)] if isinstance(rewards, list | tuple) else ["correctness"]
     has_own_env = (objects.env or config.env.use) not in (None, "single_turn", "sql")
+    has_own_env |= bool(objects.agent or config.env.agent or config.env.command)
     return "correctness" in uses and "format" not in uses and not has_own_env
 
 
@@ -137,6 +139,13 @@ def choose_env(config: Config, objects: PythonObjects = NO_OBJECTS) -> EnvSpec:
     tools = config.env.tools if objects.tools is None else objects.tools
     if not isinstance(tools, list | tuple):
         raise InputError("This is not a list.", "Pass tools=[function, ...].", "env.tools")
+    if (agent := objects.agent or config.env.agent) or config.env.command:
+        rivals = {"use": objects.env or config.env.use, "tools": tools, "mcp": config.env.mcp}
+        rivals["command"] = config.env.agent and config.env.command
+        for name in filter(rivals.get, rivals):
+            cause = "It would go unused, as your agent brings its own loop and tools."
+            raise InputError(cause, "Remove it, or remove the agent.", f"env.{name}")
+        return build_agent(config, agent)
     use = objects.env or config.env.use or own
     if built_in and use == built_in.env:
         config = config.model_copy(update={"env": built_in.env_with(config.env)})
@@ -192,13 +201,14 @@ def choose_rewards(
     # A built-in task's own reward is built in too.
     own = [
         replace(each, is_built_in=True) if isinstance(each, Reward) else each
-        for each in (built_in.rewards if built_in else ["correctness"])
+        for each in (built_in.rewards(config.sandbox) if built_in else ["correctness"])
     ]
     sources = config.rewards if objects.rewards is None else objects.rewards
     has_return = env is not None and env.has_return
     if sources is None:
         has_answers = any(task.answer is not None for task in tasks or ())
-        sources = own if has_answers or not has_return else [ENV]
+        is_scored = has_answers or (built_in and built_in.columns)
+        sources = own if is_scored or not has_return else [ENV]
     if has_return and isinstance(sources, list | tuple) and ENV not in map(named_use, sources):
         sources = [*sources, ENV]
     if env and isinstance(sources, list | tuple):
@@ -227,9 +237,16 @@ def _has_columns(built_in: BuiltInTask, tasks: Sequence[Task]) -> bool:
     return all(column in task.info for task in tasks for column in built_in.columns)
 
 
-def choose_metric(config: Config, rewards: Sequence[Reward]) -> str:
+def choose_metric(config: Config, rewards: Sequence[Reward], env: EnvSpec | None = None) -> str:
     names = [*(reward.name for reward in rewards), TOTAL]
     if config.eval.metric is None:
+        if (
+            env
+            and env.agent
+            and ENV in names[1:-1]
+            and ENV not in map(named_use, config.rewards or ())
+        ):
+            names.remove(ENV)  # it was only added in case the agent reports one
         relative = [reward.name for reward in rewards if reward.relative and reward.weight]
         return next(name for name in ("correctness", ENV, *relative, TOTAL) if name in names)
     if config.eval.metric not in names:

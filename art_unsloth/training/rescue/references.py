@@ -8,6 +8,7 @@ from typing import Literal
 
 from text_to_num import alpha2digit
 
+from art_unsloth.columns import name_key
 from art_unsloth.data.answers import options_in
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.answers.extraction import final_answer
@@ -22,7 +23,7 @@ from art_unsloth.rewards.forms import (
     short_answer,
 )
 from art_unsloth.rewards.scoring import score_groups
-from art_unsloth.types import Reward, Rollout, Task, name_key
+from art_unsloth.types import Reward, Rollout, Task
 
 # "answers" come from a small set too, but a model may have to reason its way to one.
 ReferenceKind = Literal["labels", "fields", "answers", "worked solutions"]

@@ -97,7 +97,9 @@ def _warm_start_data(run: Run) -> SftData:
     run.folder.record(teacher=run.folder.info().get("teacher") or usage)
     sides: tuple[list[Transcript], list[Transcript]] = ([], [])
     for rollout in accepted:
-        sides[any(rollout.task is task for task in checking)].append(rollout)
+        sides[any(rollout.task is task for task in checking)].extend(
+            segment for segment in rollout.segments if any(segment.loss_mask)
+        )
     return _as_data(job, *sides)
 
 

@@ -55,7 +55,7 @@ def teacher_episodes(
         logger.info("The teacher has played %d of %d tasks.", len(played), len(tasks))
         if time.monotonic() > deadline:
             break
-    finished = [each for each in played if each.stop_reason == "done" and any(each.loss_mask)]
+    finished = [x for x in played if x.stop_reason == "done" and x.sampled_tokens and not x.failure]
     scored = [(each, x) for each in finished for x in success_scores([each], job.metric)]
     best = max((score for _, score in scored), default=pass_rate)
     accepted = [each for each, score in scored if score > (pass_rate + best) / 2]
@@ -81,6 +81,7 @@ class _Teacher(StreamingSampler):
     def __init__(self, job: Job, settings: TeacherSettings) -> None:
         self._chat, self._settings, self._endpoint = job.chat, settings, Endpoint(settings)
         self._slots, self._failures = asyncio.Semaphore(settings.concurrency), 0
+        self._is_agent = bool(job.env.agent)
         self._cache = Path(settings.cache).expanduser()
         self.usage = Counter(calls=0, cached=0, prompt_tokens=0, completion_tokens=0)
 
@@ -108,24 +109,28 @@ class _Teacher(StreamingSampler):
     async def _sample(self, request: Request) -> Sample:
         assert request.rollout
         try:
-            reply = await self._reply(request.rollout)
+            reply = await self._reply(request.rollout, request.grammar and request.grammar.schema)
             reply["content"] = after_thinking(reply["content"]).strip()
             ids = self._chat.transcript([*as_messages("?"), reply]).completion_ids
+            if ids[: len(begun := request.rollout.completion_ids * self._is_agent)] != begun:
+                raise NoReplyError("it is not the call that the agent demands")
+            ids = ids[len(begun) :]
         except (NoReplyError, InputError):  # as a reply that never ends, it is not accepted
             return Sample([0] * request.max_tokens, [0.0] * request.max_tokens, "length")
         kept = ids[: request.max_tokens]
         return Sample(kept, [0.0] * len(kept), "stop" if kept == ids else "length")
 
-    async def _reply(self, rollout: Rollout) -> Message:
+    async def _reply(self, rollout: Rollout, schema: dict[str, Any] | None) -> Message:
         settings, messages = self._settings, [_for_openai(each) for each in rollout.messages]
-        asked = [settings.base_url, settings.model, settings.temperature, messages, rollout.tools]
+        asked: list[Any] = [settings.base_url, settings.model, settings.temperature, messages]
+        asked += [rollout.tools, schema] if schema else [rollout.tools]
         file = self._cache / f"{hashlib.sha256(json.dumps(asked).encode()).hexdigest()}.json"
         if file.exists():
             self.usage["cached"] += 1
             return json.loads(file.read_bytes())
         async with self._slots:
             try:
-                reply = await self._endpoint.complete(messages, None, rollout.tools)
+                reply = await self._endpoint.complete(messages, schema, rollout.tools)
             except NoReplyError as error:
                 self._failures += 1
                 has_answered = self.usage["calls"] or self.usage["cached"]
@@ -152,11 +157,5 @@ def _for_openai(message: Message) -> Message:
     known = ("role", "content", "tool_call_id")
     plain: Message = {key: message[key] for key in known if key in message}
     if calls := ToolCall.all_in(message):
-        plain["tool_calls"] = [
-            {
-                **call.as_dict(),
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-            }
-            for call in calls
-        ]
+        plain["tool_calls"] = [call.as_sent() for call in calls]
     return plain

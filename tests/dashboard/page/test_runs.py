@@ -42,9 +42,10 @@ def reward_points(page):
 @pytest.fixture
 def short_preset(dashboard, smol):
     (dashboard.presets / "short.yaml").write_text(
-        f"extends: smol-demo\nmodel: {{name: {smol}, device: cpu}}\neval: {{size: 0}}\n"
+        f"extends: smol-demo\nmodel: {{name: {smol}, device: cpu}}\n"
+        "eval: {size: 0, retention: false}\n"
         "grpo: {num_generations: 2, per_device_train_batch_size: 2, max_completion_length: 4,\n"
-        "       max_steps: 5000, save_steps: 5000}\nhealth: {audit: false}\n"
+        "       max_steps: 5000, save_steps: 5000, rescue: off}\nhealth: {audit: false}\n"
     )
     yield "short"
     for run in list_runs(dashboard.runs):

@@ -62,8 +62,7 @@ def test_both_models_answer_side_by_side_as_text_until_unloaded(page, dashboard,
     say(page, "More.")
     expect(page.locator(".answer").nth(3)).to_have_text("No.")
 
-    page.get_by_label("Token limit", exact=True).fill("99999")
-    say(page, "Again.")
+    say(page, "Again. " * 2000)
     expect(page.locator(".answer").nth(5)).to_contain_text("maximum context length")
 
     (server,) = servers(dashboard)

@@ -1,25 +1,25 @@
-"""OpenAI's chat request and errors, and how a request becomes token ids for an engine."""
+"""OpenAI's chat request and errors, and how a request becomes token ids."""
 
 import json
 import re
 import secrets
-from collections.abc import AsyncGenerator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from starlette.responses import Response
 
 from art_unsloth.data.layout import with_system_prompt
-from art_unsloth.errors import InputError, RunError, excerpt
+from art_unsloth.errors import InputError, excerpt
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.grammar import JsonGrammar
 from art_unsloth.types import Message, Sampling, ToolCall, ToolSchema, derive_seed
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _CHOICES = ("none", "auto", "required")
 _NOT_SUPPORTED = {
-    "logprobs": "Leave it out.",
-    "top_logprobs": "Leave it out.",
     "functions": "Use tools.",
     "function_call": "Use tool_choice.",
     "audio": "The model writes text only.",
@@ -47,7 +47,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What the front has to know about the trained model and its base."""
+    """What the API has to know about a trained model and its base."""
 
     chat: ChatFormat
     trained_name: str
@@ -56,15 +56,6 @@ class ModelInfo:
     sampling: Sampling  # for a request that does not set its own
     context_length: int
     vocabulary_size: int | None
-
-    def resolve(self, name: str | None) -> str:
-        """A request that names no model gets the trained one."""
-        names = (self.trained_name, self.base_name)
-        if name and name not in names:
-            choices = " or ".join(map(repr, names))
-            message = f"There is no model {excerpt(name)}. Ask for {choices}."
-            raise ApiError(message, 404, "model", "model_not_found")
-        return name or self.trained_name
 
 
 @dataclass(frozen=True)
@@ -80,18 +71,61 @@ class Generation:
     frequency_penalty: float
     presence_penalty: float
     logit_bias: dict[int, float]
-    response_format: dict[str, Any] | None  # None for plain text
+    grammar: JsonGrammar | None  # None for plain text
+    alternatives: int | None  # how many likely tokens to list with each; None for no log-probs
 
 
-class Engine(Protocol):
-    def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
-        """Yields ids as they come, the stop token included. Closing it stops the work."""
-
-    def failure(self) -> RunError | None:
-        """Returns the reason if the engine can no longer answer any request."""
+class Token(NamedTuple):
+    id: int
+    logprob: float = 0.0
+    alternatives: Sequence[tuple[int, float]] = ()
 
 
-class _Part(BaseModel):
+@dataclass(frozen=True)
+class Reply:
+    content: str
+    calls: list[ToolCall]
+    finish_reason: str
+    tokens: list[Token]
+    is_whole: bool  # the client gets all that the tokens say
+
+
+class Responder(ABC):
+    """What answers a client: the model of `serve`, or the policy in one episode of a run."""
+
+    chat: ChatFormat
+
+    def __init__(self, names: Sequence[str], context_length: int) -> None:
+        self.names, self.context_length = names, context_length
+        self.stored: dict[str, list[Message]] = {}  # conversations, by the id of their response
+
+    def resolve(self, name: str | None) -> str:
+        """An agent keeps asking for the model that it was written for, and gets the first."""
+        return name if name and name in self.names else self.names[0]
+
+    @abstractmethod
+    def generations(self, request: "ChatRequest") -> Sequence[Generation]:
+        """One for each of the request's `n` choices."""
+
+    @abstractmethod
+    def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        """Yields tokens as they come, the stop token included. Closing it stops the work."""
+
+    def record(self, generation: Generation, reply: Reply) -> None:  # noqa: B027
+        """Is called just before the client gets the end of the reply."""
+
+
+class Part(BaseModel):
+    @classmethod
+    def parse(cls, body: bytes | dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate_json(body) if isinstance(body, bytes) else cls(**body)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:81]
+            reason = error["msg"].removeprefix("Value error, ")
+            raise ApiError(f"{param or 'The body'}: {reason}.", param=param or None) from None
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
@@ -101,7 +135,7 @@ class _Part(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-class ChatMessage(_Part):
+class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None
@@ -139,11 +173,11 @@ class ChatMessage(_Part):
         return fields | {"role": role, "content": self.content or ""}
 
 
-class StreamOptions(_Part):
+class StreamOptions(Part):
     include_usage: bool = False
 
 
-class ChatRequest(_Part, extra="allow"):
+class ChatRequest(Part, extra="allow"):
     """Fields that cannot change the reply, such as `user`, are ignored."""
 
     messages: list[ChatMessage] = Field(min_length=1)
@@ -165,16 +199,8 @@ class ChatRequest(_Part, extra="allow"):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
-
-    @classmethod
-    def parse(cls, body: bytes) -> "ChatRequest":
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as errors:
-            error = errors.errors()[0]
-            param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:81]
-            reason = error["msg"].removeprefix("Value error, ")
-            raise ApiError(f"{param or 'The body'}: {reason}.", param=param or None) from None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=20)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -219,6 +245,36 @@ class ChatRequest(_Part, extra="allow"):
             return [_function_name(self.tool_choice)]
         return [] if self.tool_choice == "none" else [*map(_function_name, self.tools)]
 
+    @property
+    def shown_tools(self) -> list[ToolSchema]:
+        return self.tools if self.callable_tools else []
+
+    def conversation(self, system_prompt: str | None) -> list[Message]:
+        return with_system_prompt([each.as_message() for each in self.messages], system_prompt)
+
+    def call_opening(self, chat: ChatFormat) -> list[int]:
+        """As much of a required call as is certain, since a small model loses the format."""
+        if self.tool_choice in ("none", "auto"):
+            return []
+        name = self.callable_tools[0] if len(self.callable_tools) == 1 else None
+        match next((t["function"] for t in self.tools if t["function"]["name"] == name), None):
+            case {"parameters": {"required": [str(argument), *_]}}:
+                return chat.call_opening_ids(name, argument)
+        return chat.call_opening_ids(name, None)
+
+    def grammar(self, chat: ChatFormat) -> JsonGrammar | None:
+        try:
+            match self.response_format:
+                case {"type": "text"}:
+                    return None
+                case {"type": "json_object"}:
+                    return JsonGrammar(chat, {"type": "object"})
+                case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                    return JsonGrammar(chat, schema)
+            raise ValueError("it must be text, json_object, or json_schema with a schema")
+        except ValueError as error:
+            raise ApiError(f"response_format: {error}.", param="response_format") from None
+
 
 def _function_name(tool: Any) -> str:
     """Returns an empty string for anything that is not a function."""
@@ -230,50 +286,35 @@ def _function_name(tool: Any) -> str:
 
 def generations_for(request: ChatRequest, model: ModelInfo) -> list[Generation]:
     """One for each of the `n` choices. The prompt has the ids that training would have made."""
-    is_trained = model.resolve(request.model) == model.trained_name
-    messages = with_system_prompt([m.as_message() for m in request.messages], model.system_prompt)
-    try:
-        ids = model.chat.prompt_ids(messages, request.tools if request.callable_tools else ())
-    except InputError as error:
-        problem = error.problems[0]
-        raise ApiError(f"{problem.cause} {problem.fix}", param="messages") from error
-    prefill = [] if request.tool_choice in ("none", "auto") else _call_opening(request, model.chat)
+    ids = model.chat.prompt_ids(request.conversation(model.system_prompt), request.shown_tools)
+    prefill = request.call_opening(model.chat)
     if (size := model.vocabulary_size) and max(request.logit_bias, default=0) >= size:
         raise ApiError(f"logit_bias: token ids end at {size - 1}.", param="logit_bias")
     shared = Generation(
         ids + prefill,
         prefill,
         _max_tokens(request, len(ids + prefill), model.context_length),
-        is_trained,
+        request.model != model.base_name,
         _sampling(request, model.sampling),
         secrets.randbits(63) if request.seed is None else request.seed,
         request.frequency_penalty,
         request.presence_penalty,
         request.logit_bias,
-        None if request.response_format.get("type") == "text" else request.response_format,
+        request.grammar(model.chat),
+        request.top_logprobs if request.logprobs else None,
     )
     return [replace(shared, seed=derive_seed(shared.seed, n)) for n in range(request.n)]
 
 
-def _call_opening(request: ChatRequest, chat: ChatFormat) -> list[int]:
-    """Writes as much of a required call as is certain, since a small model loses the format."""
-    name = request.callable_tools[0] if len(request.callable_tools) == 1 else None
-    match next((t["function"] for t in request.tools if t["function"]["name"] == name), None):
-        case {"parameters": {"required": [str(argument), *_]}}:
-            return chat.call_opening_ids(name, argument)
-    return chat.call_opening_ids(name, None)
-
-
 def _max_tokens(request: ChatRequest, prompt: int, context: int) -> int:
     asked = request.max_completion_tokens or request.max_tokens
-    if prompt + (asked or 1) > context:
-        reply = f" and the reply may have {asked}" if asked else ""
+    if prompt >= context:
         message = (
             f"This model's maximum context length is {context} tokens, but the messages have "
-            f"{prompt}{reply}. Ask for less, or start the server with a larger --context-length."
+            f"{prompt}. Shorten them, or start the server with a larger --context-length."
         )
         raise ApiError(message, 400, "messages", "context_length_exceeded")
-    return asked or context - prompt
+    return min(asked or context, context - prompt)  # an agent may be written for a larger model
 
 
 def _sampling(request: ChatRequest, default: Sampling) -> Sampling:

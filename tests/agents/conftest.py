@@ -1,0 +1,3 @@
+from tests.backends.conftest import portable
+
+__all__ = ["portable"]
