@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ from art_unsloth.privacy import switch_off_telemetry
 from tests.tiny_models import save_tiny_model
 
 switch_off_telemetry()
+gc.set_threshold(50_000)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers whose threads share cores slow each other tenfold
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -78,3 +80,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         is_unsloths = item.path.parent.name == "unsloth_backend"
         item.add_marker(pytest.mark.xdist_group("unsloth" if is_unsloths else item.path.stem))
+
+
+def pytest_collection_finish():
+    """Every run collects garbage, which would go through all of the imported libraries again."""
+    gc.freeze()

@@ -1,5 +1,6 @@
 """The command line: arguments in, one call below, text out."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -57,6 +58,7 @@ commands = _Commands(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # at its default, the collector slows the libraries' imports down
     show_log_messages()
     try:
         status = commands.main(arguments, standalone_mode=False)
