@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from art_unsloth.api import (
         Config,
         adapt,
+        audit,
         check,
         evaluate,
         export,
@@ -37,6 +38,7 @@ __all__ = [
     "Step",
     "Task",
     "adapt",
+    "audit",
     "check",
     "evaluate",
     "export",

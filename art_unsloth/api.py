@@ -129,6 +129,21 @@ def probe(
         return probe_job(report.require_job())
 
 
+def audit(
+    config: Source | None = None,
+    *,
+    tasks: Iterable[Any] | None = None,
+    rewards: Sequence[RewardSource] | None = None,
+    env: Any = None,
+    agent: Any = None,
+    tools: Tools | None = None,
+    sample: int = 0,
+) -> Audit:
+    """Try the rewards on made-up replies, and on `sample` groups that the model plays."""
+    objects = PythonObjects(tasks, None, rewards, env, tools, agent=agent)
+    return audit_settings(load_config(config), sample, objects)
+
+
 def evaluate(
     run: str | Path,
     *,
@@ -245,9 +260,9 @@ def check_settings(
     return report
 
 
-def audit_settings(config: Config, sample: int = 0) -> Audit:
-    if kind_of(config) != "adapt":
-        return audit_job(config, sample=sample)
+def audit_settings(config: Config, sample: int = 0, objects: PythonObjects = NO_OBJECTS) -> Audit:
+    if kind_of(config, objects=objects) != "adapt":
+        return audit_job(config, objects, sample)
     if sample:
         fix = "Leave --sample out. `adapt --test-mode` plays real groups."
         raise InputError("`adapt` has no tasks until it runs.", fix)

@@ -17,7 +17,9 @@ from filelock import FileLock, Timeout
 
 from art_unsloth.children import reaping_after_kill
 from art_unsloth.config import Config, load_config
+from art_unsloth.config.training_schema import BY_EPOCHS
 from art_unsloth.errors import InputError, RunError
+from art_unsloth.preflight.checking import check_job
 from art_unsloth.preflight.starting import prepare_run
 from art_unsloth.runs import files
 from art_unsloth.runs.files import read_rows
@@ -36,7 +38,15 @@ logger = logging.getLogger(__name__)
 
 RECORD = "sweep.json"
 _RATE_FACTORS = (0.25, 1, 4)
-_FIXED = ("max_steps", "max_time", "patience", "validate_every", "num_iterations", "vllm_")
+_FIXED = (
+    "max_steps",
+    "num_train_epochs",
+    "max_time",
+    "patience",
+    "validate_every",
+    "num_iterations",
+    "vllm_",
+)
 # With other values of these, a run would begin differently, so trials cannot share their start.
 _SHAPING_THE_START = ("sft.", "grpo.seed", "grpo.rescue", "grpo.max_completion_length", "grpo.t")
 _DECISIONS = (
@@ -66,6 +76,8 @@ def start_sweep(config: Config, vary: Mapping[str, Sequence[Any]], folder: Path 
     if config.grpo.max_time:
         fix = "Leave it out, and set --max-steps. `probe` says how long a step takes."
         raise InputError("A sweep has no time limit.", fix, "grpo.max_time")
+    if config.grpo.max_steps == BY_EPOCHS:
+        config = load_config(config, {"grpo.max_steps": check_job(config).require_job().steps})
     rounds, unit = math.ceil(math.log2(len(combinations))), config.grpo.num_iterations
     if not (first := (config.grpo.max_steps >> rounds) // unit * unit):
         cause = f"{len(combinations)} trials need at least {unit << rounds} steps."

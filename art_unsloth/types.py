@@ -208,7 +208,7 @@ class Transcript:
 
     def add_sampled(self, sample: "Sample") -> None:
         self.completion_ids += sample.token_ids
-        self.loss_mask += [1] * len(sample.token_ids)
+        self.loss_mask += [int(n not in sample.forced) for n in range(len(sample.token_ids))]
         self.logprobs += sample.logprobs
 
     def beginning(self, count: int) -> "Transcript":
@@ -329,24 +329,17 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
 
     @property
     def truncates(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
-
-@dataclass(frozen=True, kw_only=True)
-class Decoding(Sampling):
-    """How a model is run when it is evaluated."""
-
-    max_completion_length: int
-
-    def __str__(self) -> str:
-        cuts = f", top-p {self.top_p:g}" * (self.top_p < 1) + f", top-k {self.top_k}" * bool(
-            self.top_k
-        )
-        how = f"at temperature {self.temperature:g}{cuts}" if self.temperature else "greedily"
-        return f"{how}, with up to {self.max_completion_length} tokens"
+    @property
+    def settings(self) -> dict[str, Any]:
+        """By the names that vLLM and Transformers give them."""
+        usual = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
+        return usual | ({"min_p": self.min_p} if self.min_p else {})
 
 
 @dataclass(frozen=True)
@@ -365,6 +358,7 @@ class Sample:
     token_ids: list[int]  # with the stop token, if one was drawn
     logprobs: list[float]  # after temperature and top-p, but from a vLLM server before them
     finish_reason: Literal["stop", "length"]
+    forced: range = range(0)  # the places of the tokens that the model did not choose
 
 
 class Sampler(Protocol):

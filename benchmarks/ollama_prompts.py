@@ -15,7 +15,8 @@ import urllib.request
 import pytest
 
 from art_unsloth.deploy.exports import export
-from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat_files import load_tokenizer
 from tests.deploy.export_runs import write_run
 from tests.deploy.test_export_ollama import AWKWARD
 from tests.tiny_models import save_tiny_model

@@ -1,6 +1,7 @@
 """GRPO's gradient, derived by hand on a stock float32 model: what both backends must match."""
 
 import random
+from itertools import compress
 
 import torch
 
@@ -69,8 +70,11 @@ def plain_logprobs(model, weights, scale, rollout, temperature=1.0):
     return chosen[torch.tensor(rollout.loss_mask).bool()]
 
 
-def plain_gradient(model, weights, reference, config, rollouts):
-    """On-policy, so the ratio is 1 and nothing is clipped. One rollout at a time."""
+def plain_gradient(model, weights, reference, config, rollouts, old=None, corrects=False):
+    """One rollout at a time. Without the `old` adapter that sampled them, every ratio is 1.
+
+    Each token's log-prob gets a constant factor, so no clamp of a library is differentiated.
+    """
     grpo, scale = config.grpo, config.lora.lora_alpha / config.lora.r
     weights = {name: w.detach().float().clone().requires_grad_() for name, w in weights.items()}
 
@@ -83,17 +87,63 @@ def plain_gradient(model, weights, reference, config, rollouts):
     for rollout in rollouts:
         logprobs = of_all_segments(weights, rollout)
         with torch.no_grad():
-            start = logprobs.detach()
-            if grpo.beta:
-                start = of_all_segments(reference, rollout)
+            start = of_all_segments(reference, rollout) if grpo.beta else logprobs.detach()
+            before = of_all_segments(old, rollout) if old else logprobs.detach()
+            factor = rollout.advantage * _factor(grpo, logprobs - before, rollout.advantage)
+            if corrects:
+                sampled = torch.tensor([*compress(rollout.logprobs, rollout.loss_mask)])
+                weight = (before - sampled).exp().clamp(max=grpo.vllm_importance_sampling_clip_max)
+                # GSPO's one ratio takes the same gradient to all its tokens.
+                factor *= weight.mean() if grpo.importance_sampling_level == "sequence" else weight
         divergence = (start - logprobs).exp() - (start - logprobs) - 1
         divisor = {
-            "dapo": sum(sum(x.loss_mask) for each in rollouts for x in each.segments),
             "grpo": len(rollouts) * len(logprobs),
             "dr_grpo": len(rollouts) * grpo.max_completion_length,
-        }[grpo.loss_type]
-        ((grpo.beta * divergence - rollout.advantage * logprobs).sum() / divisor).backward()
+        }.get(grpo.loss_type, sum(each.sampled_tokens for each in rollouts))
+        ((grpo.beta * divergence - factor * logprobs).sum() / divisor).backward()
     return {name: weight.grad for name, weight in weights.items()}
+
+
+def _factor(grpo, log_ratio, advantage):
+    if grpo.importance_sampling_level == "sequence":
+        log_ratio = log_ratio.mean().expand_as(log_ratio)
+    ratio = log_ratio.exp()
+    if grpo.loss_type == "cispo":  # a clipped token keeps its gradient
+        return ratio.clamp(max=grpo.epsilon_high or 5)
+    if advantage > 0:
+        return ratio * (ratio < 1 + (grpo.epsilon_high or grpo.epsilon))
+    return ratio * (ratio > 1 - grpo.epsilon) * (ratio < (grpo.delta or torch.inf))
+
+
+OFF_POLICY = [
+    {"grpo__loss_type": "grpo", "grpo__importance_sampling_level": "sequence"},
+    {"grpo__loss_type": "bnpo", "grpo__delta": 1.5, "grpo__epsilon_high": 0.28},
+    {"grpo__loss_type": "cispo", "grpo__epsilon_high": 1.3},
+    {"grpo__loss_type": "cispo"},
+]
+
+
+def second_gradient(backend, config, rollouts):
+    """That of the second update on one batch, with its adapter and the one that sampled."""
+    model, got = backend.model, {}
+    old = random_adapter(model, 1)
+    current = {name: w + random_adapter(model, 2, 0.03)[name] for name, w in old.items()}
+    trainer, groups = backend.make_trainer(config), [rollouts]
+    for name, weight in adapter.parameters(model).items():
+        weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
+    with trainer.running():
+        for weights in (old, current):
+            adapter.assign(model, weights)
+            metrics = trainer.update(groups)
+    return got, current, old, metrics
+
+
+def with_a_samplers_logprobs(rollouts):
+    """Around those of a random model, so that some ratios to the trainer's are large."""
+    rng = random.Random(0)
+    for rollout in rollouts:
+        rollout.logprobs = [rng.uniform(-7.5, -5) * mask for mask in rollout.loss_mask]
+    return rollouts
 
 
 def relative_error(got, wanted):

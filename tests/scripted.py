@@ -24,7 +24,8 @@ class ScriptedSampler:
         reply = self.replies[turn]  # by its seed, as a batch may be played again
         self.batches.append(requests)
         ids = self.chat._encode(reply) if isinstance(reply, str) else reply
-        ids = [*ids, self.chat.end_of_turn]
+        has_ending = isinstance(reply, str) and ids and ids[-1] in self.chat.stop_ids
+        ids = ids if has_ending else [*ids, self.chat.end_of_turn]
         limit = requests[0].max_tokens
         self.drawn.append(ids[:limit])
         ending = "stop" if len(ids) <= limit else "length"
@@ -38,7 +39,8 @@ def play_script(model, replies, *, env="single_turn", tools=(), task=None, size=
     changes = {key.replace("__", "."): value for key, value in more.items()}
     config = au.load_config({}, {"grpo.max_completion_length": 4000, **changes})
     spec = build_env(config, env, tools)
-    rules = EpisodeConfig(chat, spec, rewards, config.grpo.max_completion_length, context)
+    cap, budget = config.grpo.max_completion_length, config.model.thinking_budget
+    rules = EpisodeConfig(chat, spec, rewards, cap, context, thinking_budget=budget)
     sampler = ScriptedSampler(chat, replies)
     (group,) = play([task or au.Task("Go.")], size, rules, sampler, Sampling(), seed=0)
     return group, sampler

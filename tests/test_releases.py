@@ -85,7 +85,9 @@ def test_no_public_name_is_gone(release):
 
 def test_its_preset_means_what_it_meant(release):
     def stated(config):
-        return config.model_dump(exclude={"name"})
+        """A run keeps the earlier behaviour of these two, and a preset gets the better one."""
+        newer = {"model": {"tool_format"}, "grpo": {"vllm_importance_sampling_correction"}}
+        return config.model_dump(exclude={"name": True, **newer})
 
     stored = au.load_config(release / "run" / "config.yaml")
     assert stated(au.load_config(release / "preset.yaml")) == stated(stored)

@@ -1,4 +1,4 @@
-"""Tiny random Qwen2 and Llama models, with the real chat templates and special tokens."""
+"""Tiny random models of each family, with the real chat templates and special tokens."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,8 +34,104 @@ FAMILIES = {
     },
 }
 
+_QWEN3 = FAMILIES["qwen2"] | {
+    "special": [
+        "<|im_start|>",
+        "<|vision_pad|>",
+        "<|vision_start|>",
+        "<|vision_end|>",
+        "<|image_pad|>",
+        "<|video_pad|>",
+    ],
+    "plain": [
+        f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")
+    ],
+    "config": {"tie_word_embeddings": True, "head_dim": 32},
+}
+_GEMMA = {
+    "head_dim": 32,
+    "sliding_window": 64,
+    "pad_token_id": 258,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+FAMILIES |= {
+    "qwen3": _QWEN3 | {"template": "qwen3.jinja"},
+    "qwen3_5": _QWEN3
+    | {
+        "template": "qwen3_5_think.jinja",
+        "config": {
+            "head_dim": 32,
+            "layer_types": ["linear_attention", "full_attention"],
+            **{f"linear_{part}_head_dim": 16 for part in ("key", "value")},
+            **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+        },
+        "vision": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 128,
+        },
+    },
+    "smollm3": _QWEN3
+    | {"template": "HuggingFaceTB/SmolLM3-3B", "config": {"num_hidden_layers": 4}},
+    "llama3_2": FAMILIES["llama"] | {"template": "llama3_2.jinja", "type": "llama"},
+    "gemma3": {
+        "template": "gemma3.jinja",
+        "named": {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"},
+        "special": ["<start_of_turn>", "<end_of_turn>"],
+        "plain": [],
+        "stops": ["<eos>", "<end_of_turn>"],
+        "config": _GEMMA,
+        "vision": _TOWER | {"image_size": 32, "patch_size": 2},
+    },
+    "gemma4": {
+        "template": "gemma4_v5.jinja",
+        "named": {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"},
+        "special": [
+            *(
+                mark
+                for tag in ("turn", "tool", "tool_call", "tool_response", "channel", "image")
+                for mark in (f"<|{tag}>", f"<{tag}|>")
+            ),
+            *('<|"|>', "<|think|>", "<|image|>", "<|audio|>", "<|video|>"),
+        ],
+        "plain": [],
+        "stops": ["<eos>", "<turn|>"],
+        "config": _GEMMA
+        | {
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": 300,
+        },
+        "vision": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    },
+    "gpt_oss": {  # its template alone, as its architecture is not dense
+        "template": "gptoss.jinja",
+        "type": "llama",
+        "named": {"eos_token": "<|return|>", "pad_token": "<|endoftext|>"},
+        "special": [
+            f"<|{x}|>" for x in ("start", "end", "channel", "message", "constrain", "call")
+        ],
+        "plain": [],
+        "stops": ["<|return|>", "<|endoftext|>"],
+        "config": {},
+    },
+}
+
 
 def real_template(file):
+    """TRL's copy, or that of a model on the hub."""
+    if "/" in file:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(file, "chat_template.jinja")).read_text()
     # Found without importing TRL, which must not come before Unsloth.
     return (Path(find_spec("trl").origin).parent / "chat_templates" / file).read_text()
 
@@ -69,7 +165,7 @@ def tiny_tokenizer(family, size=0):
 def save_tiny_model(folder, family, model_type=None, **config):
     """`model_type` puts another architecture under the family's tokenizer."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     spec, tokenizer = FAMILIES[family], tiny_tokenizer(family)
     settings = {
@@ -88,7 +184,11 @@ def save_tiny_model(folder, family, model_type=None, **config):
         **config,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type or family, **settings))
+    model_type, loader = model_type or spec.get("type", family), AutoModelForCausalLM
+    if "vision" in spec:  # as these families are published
+        settings = {"text_config": settings, "vision_config": spec["vision"]}
+        loader = AutoModelForImageTextToText
+    model = loader.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():  # left at 0 and 1, biases and norms would hide code that ignores them
         for parameter in model.parameters():
             if parameter.ndim == 1:

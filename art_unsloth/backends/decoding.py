@@ -99,7 +99,9 @@ def draw(
 
 
 def _truncated(probabilities: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    vocabulary = probabilities.shape[-1]
+    """In vLLM's order: min-p, then top-k, then top-p."""
+    vocabulary, peak = probabilities.shape[-1], probabilities.amax(-1, keepdim=True)
+    probabilities = probabilities * (probabilities >= sampling.min_p * peak)
     likeliest, tokens = probabilities.topk(min(sampling.top_k or vocabulary, vocabulary))
     before = likeliest.cumsum(-1) - likeliest
     kept = likeliest * (before < sampling.top_p * likeliest.sum(-1, keepdim=True))

@@ -54,7 +54,7 @@ def check_temperature(config: Config) -> float:
 def needs_check_samples(config: Config) -> bool:
     """Whether the gap needs extra samples, because the rollouts' log-probs are not comparable."""
     grpo = config.grpo
-    truncates = Sampling(grpo.temperature, grpo.top_p, grpo.top_k).truncates
+    truncates = Sampling(grpo.temperature, grpo.top_p, grpo.top_k, grpo.min_p).truncates
     return truncates or check_temperature(config) != grpo.temperature
 
 

@@ -53,7 +53,7 @@ def is_tuned(config: dict[str, Any]) -> bool:
     """Whether the fast path knows the architecture of this config.json."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return (
-        config["model_type"] in ("llama", "qwen2")
+        config["model_type"] in ("llama", "qwen2", "qwen3")
         and config.get("hidden_act", "silu") == "silu"
         and not config.get("use_sliding_window")
         # The other kinds change their frequencies with the length of the batch.

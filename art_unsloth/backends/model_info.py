@@ -14,7 +14,10 @@ from art_unsloth.model_files import find_model_file, pretrained, read_model_json
 from art_unsloth.runs.files import damaged_files
 from art_unsloth.runs.folder import SEEN_TASKS, RunFolder
 
-_WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "smollm3"}
+_WITH_LLAMA_PROJECTIONS = {"llama", "qwen2", "qwen3", "mistral", "smollm3", "qwen3_5"}
+_WITH_LLAMA_PROJECTIONS |= {"gemma", "gemma2", "gemma3", "gemma4"}
+GGUF_FAMILIES = ("llama", "qwen2", "qwen3", "smollm3")
+_LINEAR_ATTENTION = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
 WEIGHTS_FILE = "adapter_model.safetensors"
 _MAX_RANK = 512  # as for lora.r
 _KEY = "model.adapter"
@@ -38,8 +41,22 @@ class Architecture:
         return cls(model, config)
 
     @property
+    def family(self) -> str:
+        return self.config["model_type"].removesuffix("_text")
+
+    @property
+    def needs_portable_backend(self) -> bool:
+        """Unsloth loads these with their vision towers, and its adapters then have other names."""
+        return self.family in ("gemma4", "qwen3_5") or self.config["model_type"] == "gemma3"
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """Those of its language model, if it also sees or hears."""
+        return self.config.get("text_config") or self.config
+
+    @property
     def context_length(self) -> int | None:
-        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        return self.sizes.get("max_position_embeddings") or self.sizes.get("n_positions")
 
     @property
     def lacks_weights(self) -> bool:
@@ -50,8 +67,8 @@ class Architecture:
 
     def linear_layers(self) -> list[str]:
         """The names that lora.target_modules can take."""
-        if self.config["model_type"] in _WITH_LLAMA_PROJECTIONS:
-            return list(PROJECTIONS)
+        if self.family in _WITH_LLAMA_PROJECTIONS:
+            return [*PROJECTIONS, *_LINEAR_ATTENTION * (self.family == "qwen3_5")]
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
 

@@ -10,7 +10,7 @@ from trl import SFTConfig, SFTTrainer
 
 from art_unsloth.backends import adapter
 from art_unsloth.backends.arguments import exact_arguments
-from art_unsloth.backends.trainer import Stepping
+from art_unsloth.backends.stepping import Stepping
 from art_unsloth.config import Config
 from art_unsloth.types import Transcript
 

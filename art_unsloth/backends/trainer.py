@@ -4,29 +4,26 @@ TRL, or Unsloth's rewrite of it, keeps the loss, the optimizer, the schedule and
 Unsloth rewrites GRPOTrainer as it is imported, so it must be imported before this module.
 """
 
-import contextvars
 import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import greenlet
 import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from art_unsloth.backends import adapter
+from art_unsloth.backends.stepping import Stepping
 from art_unsloth.config.training_schema import GrpoSettings
-from art_unsloth.errors import NotFiniteError
 from art_unsloth.types import Rollout, Transcript, derive_seed
 
 Inputs = dict[str, Any]
+CLIPPED = "importance_sampling/clipped"
 
 
 @dataclass(frozen=True)
@@ -43,77 +40,7 @@ class Batch:
 class _Segment(Transcript):
     advantage: float = 0.0
     weight: float = 1.0
-
-
-class FiniteGradients(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self._trainer.accelerator.scaler is not None:
-            return  # float16's loss scaler provokes overflows, and skips those steps itself
-        weights = adapter.parameters(self._trainer.model).values()
-        if not torch.nn.utils.get_total_norm(
-            [w.grad for w in weights if w.grad is not None]
-        ).isfinite():
-            raise NotFiniteError
-
-
-class _PauseAtStart(TrainerCallback):
-    def on_train_begin(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
-        # A checkpoint holds its next step's rate, which is 0 at the end of a run now made longer.
-        if lr_scheduler.last_epoch > 0:
-            lr_scheduler.last_epoch -= 1
-            lr_scheduler.step()
-        _pause(None)
-
-
-def _pause(result: object) -> None:
-    caller = greenlet.getcurrent().parent
-    assert caller
-    caller.switch(result)
-
-
-class Stepping:
-    """Lets the caller own the loop of a Transformers trainer, which takes one step at a time.
-
-    Unsloth wraps `train()` in set-up and speed-ups of its own, so that method cannot be left out.
-    It runs as a greenlet instead, which is a coroutine on this same thread, and pauses before its
-    first step and after each one.
-    """
-
-    def take_over(self: Any) -> None:
-        self.remove_callback(PrinterCallback)
-        self.add_callback(FiniteGradients(self))
-        self.add_callback(_PauseAtStart())
-
-    @contextmanager
-    def running(self: Any, checkpoint: Path | None = None) -> Iterator[None]:
-        """Set up the optimizer and the schedule, as they were at the checkpoint."""
-        self._train = greenlet.greenlet(self.train)
-        self._train.gr_context = contextvars.copy_context()
-        self._train.switch(resume_from_checkpoint=checkpoint and str(checkpoint))
-        try:
-            yield
-            if self.control.should_training_stop:
-                self._train.switch()  # so that it frees what it holds
-        finally:
-            self._train.throw()
-
-    def take_step(self: Any) -> dict[str, float]:
-        return self._train.switch()
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Transformers calls this after each optimizer step, and once at the end."""
-        if "loss" in logs:
-            _pause({name: float(logs[name]) for name in ("loss", "grad_norm", "learning_rate")})
-
-    def save_checkpoint(self: Any, folder: Path) -> None:
-        adapter.save(self.model, folder)
-        self._save_optimizer_and_scheduler(str(folder))
-        self._save_scaler(str(folder))
-        self._save_rng_state(str(folder))
-        self.state.save_to_json(str(folder / "trainer_state.json"))
+    is_constrained: bool = False
 
 
 class EpisodeTrainer(Stepping, GRPOTrainer):
@@ -128,6 +55,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         pass_tokens: int,
     ) -> None:
         self.grpo, self.pass_tokens = grpo, pass_tokens
+        self._corrects = arguments.vllm_importance_sampling_correction
         # The rows only make TRL's loop turn, and its reward function is never reached.
         placeholders = Dataset.from_dict({"prompt": [""] * grpo.groups_per_step})
         with adapter.kept_in_float32(model):
@@ -156,7 +84,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         self._next_backward = functools.partial(backward or self.backward, batch)
         metrics, measured = self.take_step(), self.measured
         wanted = ["clip_ratio/region_mean"] * (self.grpo.num_iterations > 1)
-        wanted += [*["kl"] * bool(self.beta), "sampler_gap"]
+        wanted += [*["kl"] * bool(self.beta), "sampler_gap", CLIPPED]
         means = {name: statistics.fmean(measured[name]) for name in wanted if measured[name]}
         measured.clear()
         return means | metrics
@@ -218,6 +146,8 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             self._prepare_passes([r for group in batch.groups for r in group], batch.tokens)
         torch.manual_seed(derive_seed(self.grpo.seed, "dropout", batch.step))
         model.train()
+        use_vllm = bool(self.use_vllm)
+        self.use_vllm: bool = self._corrects  # the loss asks for both
         total = torch.zeros((), device=self.args.device)
         if not self._passes:  # a zero gradient, not none: AdamW's momentum must still move on
             corners = [weight.flatten()[0] for weight in adapter.parameters(model).values()]
@@ -226,18 +156,26 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             # grpo and dr_grpo average over the pass and then divide by this. Scaling the loss
             # instead would not do: Unsloth's backward ignores its incoming gradient.
             shares = self.grpo.rollouts_per_step / len(inputs["advantages"]) / inputs["weight"]
-            self.current_gradient_accumulation_steps = 1 if self.loss_type == "dapo" else shares
+            self.current_gradient_accumulation_steps = shares if "grpo" in self.loss_type else 1
             with self.compute_loss_context_manager():
                 loss = self.compute_loss(model, inputs)
             self.accelerator.backward(loss)
             total = total + loss.detach()
-        self.current_gradient_accumulation_steps = 1
+        self.current_gradient_accumulation_steps, self.use_vllm = 1, use_vllm
         return total.detach()
 
     def _prepare_passes(self, rollouts: list[Rollout], tokens: int) -> None:
         segments = [
             # grpo averages over each segment, so those of an episode have to share its one weight.
-            _Segment(x.prompt_ids, x.completion_ids, x.loss_mask, x.logprobs, r.advantage, weight)
+            _Segment(
+                x.prompt_ids,
+                x.completion_ids,
+                x.loss_mask,
+                x.logprobs,
+                r.advantage,
+                weight,
+                r.is_constrained,
+            )
             for r in rollouts
             for x in r.segments
             if any(x.loss_mask)
@@ -252,12 +190,26 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             advantages = [segment.advantage for segment in inputs["transcripts"]]
             inputs["advantages"] = torch.tensor(advantages, device=self.args.device)
             inputs["num_items_in_batch"] = torch.tensor(tokens, device=self.args.device)
-            if self.grpo.num_iterations > 1:
+            if self.grpo.num_iterations > 1 or self._corrects:
                 inputs["old_per_token_logps"] = self._frozen_logprobs(inputs)
+            if self._corrects:
+                self._add_correction(inputs)
         if self.beta:
             with adapter.swapped(self.model, self._reference):
                 for inputs in self._passes:
                     inputs["ref_per_token_logps"] = self._frozen_logprobs(inputs)
+
+    def _add_correction(self, inputs: Inputs) -> None:
+        """TRL's loss takes the ratio, and Unsloth's works it out from the sampler's log-probs."""
+        own, mask = self.align(inputs["old_per_token_logps"], inputs), inputs["tool_mask"].bool()
+        sampled = own.clone()
+        for row, segment in enumerate(inputs["transcripts"]):
+            if not segment.is_constrained:  # a grammar is a part of the policy, and no error
+                sampled[row, : len(segment.logprobs)] = own.new_tensor(segment.logprobs)
+        ratio, most = ((own - sampled) * mask).exp(), self.grpo.vllm_importance_sampling_clip_max
+        inputs["sampling_per_token_logps"] = sampled
+        inputs["importance_sampling_ratio"] = ratio.clamp(max=most)
+        self.measured[CLIPPED] += (ratio > most)[mask].tolist()
 
     def _unmasked(self, rollouts: list[Rollout]) -> list[Rollout]:
         masking = self.grpo.mask_truncated_completions

@@ -20,8 +20,8 @@ from art_unsloth.training.evaluation.verdict import (
     describe_gain,
     figures,
 )
+from art_unsloth.training.job.context import Decoding
 from art_unsloth.training.terminal import as_plain_text
-from art_unsloth.types import Decoding
 
 _TASKS_SHOWN = 5
 

@@ -31,7 +31,7 @@ _OPTIONS = [
         multiple=True,
         help="Change one setting, as in --set lora.r=32. Repeatable.",
     ),
-    click.option("--model", metavar="NAME", help="qwen, llama, a hub id or a folder."),
+    click.option("--model", metavar="NAME", help="qwen, qwen3, llama, a hub id or a folder."),
     click.option("--test-mode", is_flag=True, help="qwen-test, or a smoke test of another run."),
     click.option(
         "--train-file", type=Path, metavar="FILE", multiple=True, help="Your own tasks. Repeatable."

@@ -47,6 +47,10 @@ def aligned(table: list[list[str]]) -> list[str]:
 def describe_report(report: Report) -> str:
     facts = report.facts
     lines = [f"Model: {facts['model']}"] if "model" in facts else []
+    if "thinking" in facts:
+        lines.append(f"Thinking: {'on' if facts['thinking'] else 'off'}")
+    if "tool_format" in facts:
+        lines.append(f"Tool calls: in {facts['tool_format']}")
     if "backend" in facts:
         lines.append(f"Backend: {facts['backend']}, because {facts['backend_reason']}")
     if "training_tasks" in facts:
@@ -111,6 +115,11 @@ def describe_result(result: RunResult) -> str:
     lines += describe_conditions(summary["eval"])
     for source, comparison in summary.get("sources", {}).items():
         lines.append(describe_gain(comparison, f"held-out tasks of {source}"))
+    if rewards := summary.get("rewards"):
+        lines += [
+            "That total is made of these:",
+            *(f"  {describe_gain(x)}" for x in rewards.values()),
+        ]
     lines += map(describe_gain, summary.get("fields", {}).values())
     if best := summary.get("best"):
         lines.append(

@@ -44,10 +44,16 @@ def describe_probe(found: dict[str, Any]) -> str:
         f"A step takes {_duration(found['seconds_per_step'])} here. The whole run of "
         f"{found['steps']} steps should take {roughly} {_duration(found['seconds_per_run'])}.",
     ]
+    if thinking := found["thinking"]:
+        lines.append(
+            f"Thinking takes {thinking['tokens']:.0f} tokens an episode, which is "
+            f"{thinking['share']:.0%} of all that are sampled. In {thinking['unfinished']:.0%} of "
+            "the episodes it never gets to an answer. model.thinking_budget limits it."
+        )
     if found["breaks"]:
         lines.append(
             f"An episode has {found['segments']:.1f} segments on average. One is the cheapest to "
-            "train. A new one began where the agent's history did not continue its last request:"
+            "train. A new one began where the history did not continue the last request:"
         )
         lines += [f"  {each['count']} times like this: {each['cause']}" for each in found["breaks"]]
     lines += [f"{x['count']} episodes failed like this: {x['cause']}" for x in found["failures"]]

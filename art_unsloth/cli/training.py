@@ -1,6 +1,6 @@
 """The commands around a training run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from art_unsloth.model_files import is_at_hand
 from art_unsloth.preflight.checking import Report
 from art_unsloth.preflight.preview import preview
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat_template import QUESTION
 from art_unsloth.runs.files import to_json
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.testtime.run import verify_references
@@ -149,7 +150,7 @@ def _preview(config: Config, read: list[Task]) -> dict[str, Any]:
     chat, env = None, EnvSpec()
     with suppress(InputError, ValueError):  # `check` names what is wrong with them
         env = workload.choose_env(config)
-        chat = ChatFormat.load(config.model.source) if is_at_hand(config.model.name) else None
+        chat = ChatFormat.of(config.model) if is_at_hand(config.model.name) else None
     return preview(config, read, env, chat)
 
 
@@ -160,9 +161,19 @@ def score(shared: SharedOptions, file: Path) -> None:
     """Score rows of prompt, completion and answer with the rewards."""
     with chatter_to_stderr():
         config = api.with_tasks(shared.load())
-        rollouts = load_completions(file, config.data)
+        rollouts = load_completions(file, config.data, _as_content(config))
         workload.score_completions(config, rollouts)
     for rollout in rollouts:
         print(
             to_json({"total": rollout.total, "scores": rollout.scores, "reasons": rollout.reasons})
         )
+
+
+def _as_content(config: Config) -> Callable[[str], str]:
+    """Gives a reply the <think> that the model's template writes, if the template is at hand."""
+    with suppress(InputError, ValueError):
+        if is_at_hand(config.model.name):
+            chat = ChatFormat.of(config.model)
+            opened = chat.opened(chat.prompt_ids([QUESTION]))
+            return lambda text: chat.thinking.translated(opened + text)
+    return str

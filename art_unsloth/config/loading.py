@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from art_unsloth.config.schema import FORMAT_VERSION, SECTIONS, Config
-from art_unsloth.config.training_schema import TeacherSettings
+from art_unsloth.config.training_schema import BY_EPOCHS, TeacherSettings
+from art_unsloth.config.trl_settings import from_trl, is_grpo_config
 from art_unsloth.config.validation import validate
 from art_unsloth.config.yaml_text import parse_yaml
 from art_unsloth.errors import InputError, Problem, excerpt, suggest
@@ -28,7 +29,7 @@ _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "presets"
 MAX_PRESET_BYTES = 2**20
 
-_FAMILY_PRESETS = {"qwen": "qwen-7b", "llama": "llama-8b"}
+_FAMILY_PRESETS = {"qwen": "qwen-7b", "qwen3": "qwen3-1.7b", "llama": "llama-8b"}
 # Lengths and batch sizes are not capped, so that a smoke test needs the real run's memory.
 _SMOKE_TEST_CAPS = {
     "grpo": {"max_steps": 2, "warmup_steps": 0},
@@ -81,7 +82,7 @@ def load_config(
     model: str | None = None,
     test_mode: bool = False,
 ) -> Config:
-    """Read settings from a preset's name, a file or a dict. `overrides` has dotted keys."""
+    """Read a preset's name, a file, a dict or TRL's GRPOConfig. `overrides` has dotted keys."""
     sources = [] if source is None else [source]
     config, problems = assemble(sources, overrides or {}, model=model, test_mode=test_mode)
     if problems:
@@ -113,7 +114,7 @@ def assemble(
     for key, value in overrides.items():
         top = key.partition(".")[0]
         change = _with_absolute_paths(_overridden(settings, key, value), top, Path.cwd())
-        settings = _merge(settings, {top: change})
+        settings = _merge(settings, from_trl({top: change}))
     return validate(settings)
 
 
@@ -127,11 +128,19 @@ def _merge(base: Settings, over: Settings) -> Settings:
     """Sections are merged key by key. Lists and single values are replaced."""
     merged = dict(base)
     for key, value in over.items():
+        if key == "grpo" and isinstance(value, dict):
+            value = _lengths_in_place_of_earlier(value)
         if isinstance(base.get(key), dict) and isinstance(value, dict):
             merged[key] = base[key] | value
         elif value is not None or key not in SECTIONS:  # a commented-out section reads as None
             merged[key] = value
     return merged
+
+
+def _lengths_in_place_of_earlier(grpo: Settings) -> Settings:
+    """A length can be given in two ways, and the one that is given later counts."""
+    steps = {"max_steps": BY_EPOCHS} if "num_train_epochs" in grpo else {}
+    return steps | ({"warmup_ratio": None} if "warmup_steps" in grpo else {}) | grpo
 
 
 def _as_smoke_test(settings: Settings) -> Settings:
@@ -141,7 +150,7 @@ def _as_smoke_test(settings: Settings) -> Settings:
         for name, cap in caps.items():
             if not invalid & {section, f"{section}.{name}"}:  # capping would hide the mistake
                 value = getattr(getattr(config, section), name)
-                capped = cap if value is None else min(value, cap)
+                capped = cap if value in (None, BY_EPOCHS) else min(value, cap)
                 settings = _merge(settings, {section: {name: capped}})
     if config.sft.teacher:  # its replies may cost money
         capped = min(config.sft.teacher.max_tasks, _SMOKE_TEST_TEACHER_TASKS)
@@ -241,6 +250,7 @@ def as_settings(content: object, origin: str) -> Settings:
     """Refuses a newer format before any key is used, because its keys may mean other things."""
     if isinstance(content, Config):
         return content.model_dump()
+    content = {"grpo": content} if is_grpo_config(content) else content
     if not isinstance(content, Mapping):
         fix = "Write sections of `key: value` lines, as the shipped presets do."
         raise InputError(f"{origin} holds {excerpt(content)}, not settings.", fix)
@@ -255,10 +265,18 @@ def as_settings(content: object, origin: str) -> Settings:
     }
 
 
+def as_it_began(stored: Settings) -> Settings:
+    """A run's settings, in which those that did not exist yet keep the behaviour that it had."""
+    earlier: Settings = {"model": {"tool_format": "generic"}}
+    earlier["grpo"] = {"vllm_importance_sampling_correction": False}
+    return stored | {name: section | stored.get(name, {}) for name, section in earlier.items()}
+
+
 def _migrate_run_config(settings: Settings, run_json: Path) -> None:
     """Runs of format 1 stored OPENAI_API_KEY as a default. Their users never chose to send it."""
     with suppress(OSError, ValueError, LookupError, TypeError):  # this is not a run's config
         is_old = json.loads(run_json.read_bytes())["format_version"] == 1
+        settings |= {} if "extends" in settings else as_it_began(settings)
         if is_old and settings["judge"]["api_key_env"] == "OPENAI_API_KEY":
             settings["judge"]["api_key_env"] = None
 
@@ -273,7 +291,9 @@ def _by_reference(reward: Any, path: Path) -> Any:
 
 def expand(settings: Settings, folder: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
     """Merge `settings` over the preset that they extend. Their paths are relative to `folder`."""
-    own = {key: _with_absolute_paths(value, key, folder) for key, value in settings.items()}
+    own = {
+        key: _with_absolute_paths(value, key, folder) for key, value in from_trl(settings).items()
+    }
     parent = own.pop("extends", None)
     if parent is None:
         return _merge({}, own)

@@ -27,6 +27,12 @@ class ModelSettings(Section):
     """A run, folder or Hub id whose adapter to start from. Its rank and layers override `lora`."""
     load_in_4bit: bool | Literal["auto"] = True
     """Stores the frozen weights in 4 bits (NF4). `auto` uses the faster 16 bits if they fit."""
+    thinking: bool | Literal["auto"] = "auto"
+    """Whether the model thinks before it answers. `auto` does what its chat template does."""
+    thinking_budget: Int | None = Field(default=None, ge=1)
+    """The most tokens that a reply may think for. Its thinking is then closed, and it answers."""
+    tool_format: Literal["auto", "generic"] = "auto"
+    """`auto` uses the model's own format for tool calls. `generic` always writes them as JSON."""
     backend: Literal["auto", "unsloth", "torch"] = "auto"
     """The library that trains. `auto` uses Unsloth on an NVIDIA GPU and PyTorch elsewhere."""
     sampler: Literal["auto", "vllm", "torch"] = "auto"

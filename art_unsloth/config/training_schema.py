@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from art_unsloth.config.section import Float, Int, Section
 
+BY_EPOCHS = -1  # as max_steps, which is how TRL writes it
 _SECONDS_IN = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
 _AMOUNT = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) *({'|'.join(_SECONDS_IN)}) *")
 
@@ -74,12 +75,16 @@ class GrpoSettings(Section):
     top_p: Float = Field(default=1.0, gt=0, le=1)
     """Samples only from the likeliest tokens whose probabilities add up to this."""
     top_k: Int = Field(default=0, ge=0)
-    """Samples only from this many of the likeliest tokens. 0 keeps all of them."""
+    """Samples only from this many of the likeliest tokens. 0 and -1 keep all of them."""
+    min_p: Float = Field(default=0.0, ge=0, le=1)
+    """Samples only from tokens that are at least this share as likely as the likeliest."""
     beta: Float = Field(default=0.0, ge=0)
     """The weight of the KL penalty, which keeps the model close to how it started the run."""
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """What the loss is divided by: all tokens in the step (dapo), the tokens of each rollout (grpo)
-    or max_completion_length (dr_grpo)."""
+    loss_type: Literal["dapo", "bnpo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    """What the loss is divided by: all tokens in the step (dapo and bnpo), the tokens of each
+    rollout (grpo) or max_completion_length (dr_grpo). cispo is dapo with another way to clip."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether the probability ratio is each token's own, or the mean over its rollout (GSPO)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Divides advantages by the standard deviation of the group or of the whole step (batch)."""
     mask_truncated_completions: bool = False
@@ -98,21 +103,36 @@ class GrpoSettings(Section):
     epsilon: Float = Field(default=0.2, gt=0, lt=1)
     """The clipping range of the probability ratio. It matters only if num_iterations is over 1."""
     epsilon_high: Float | None = Field(default=None, gt=0)
-    """A separate upper clipping range. If unset, epsilon is used for both sides."""
+    """A separate upper clipping range. If unset, epsilon is used for both sides. For cispo it is
+    the highest ratio itself, and 5 if unset."""
+    delta: Float | None = Field(default=None, gt=1)
+    """The highest ratio for a rollout that did worse than its group. If unset, there is none."""
+    vllm_importance_sampling_correction: bool = True
+    """Weights each token by how much likelier the trainer finds it than vLLM did."""
+    vllm_importance_sampling_clip_max: Float = Field(default=3.0, ge=1)
+    """The highest weight that this correction gives a token."""
     learning_rate: Float = Field(default=1e-5, ge=0, le=1)
     """The peak learning rate."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate changes after the warm-up."""
     warmup_steps: Int = Field(default=0, ge=0)
     """The number of steps over which the learning rate rises from 0 to its peak."""
-    optim: Literal["auto", "adamw_torch", "adamw_8bit"] = "auto"
+    warmup_ratio: Float | None = Field(default=None, ge=0, le=1)
+    """The warm-up as a share of the steps. If set, it overrides warmup_steps."""
+    optim: Literal["auto", "adamw_torch", "adamw_8bit", "paged_adamw_8bit"] = "auto"
     """The optimizer. `auto` uses adamw_8bit with Unsloth and adamw_torch otherwise."""
+    adam_beta1: Float = Field(default=0.9, ge=0, lt=1)
+    """How slowly AdamW forgets earlier gradients."""
+    adam_beta2: Float = Field(default=0.999, ge=0, lt=1)
+    """How slowly AdamW forgets the size of earlier gradients."""
     weight_decay: Float = Field(default=0.0, ge=0)
     """AdamW's weight decay, which applies to the adapter."""
     max_grad_norm: Float = Field(default=1.0, ge=0)
     """The gradient is clipped to this norm. 0 turns clipping off."""
-    max_steps: Int = Field(default=100, ge=1)
-    """The number of optimizer steps in the run."""
+    max_steps: Int = 100
+    """The number of optimizer steps in the run. With -1, num_train_epochs decides."""
+    num_train_epochs: Float = Field(default=1.0, gt=0, le=10**6)
+    """The number of passes over the training tasks. Setting it alone makes max_steps -1."""
     max_time: str | None = None
     """A time limit such as 8h or 1h30m, which includes the final evaluation."""
     patience: Int = Field(default=0, ge=0)
@@ -143,6 +163,18 @@ class GrpoSettings(Section):
     def _off_as_text(cls, value: Any) -> Any:
         return "off" if value is False else value  # YAML may read a bare `off` as false
 
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _all_as_zero(cls, value: Any) -> Any:
+        return 0 if value == -1 else value
+
+    @field_validator("max_steps")
+    @classmethod
+    def _is_a_count(cls, value: int) -> int:
+        if value < 1 and value != BY_EPOCHS:
+            raise ValueError("should be at least 1")
+        return value
+
     @field_validator("max_time")
     @classmethod
     def _has_a_unit(cls, value: str | None) -> str | None:
@@ -150,9 +182,25 @@ class GrpoSettings(Section):
             raise ValueError("should be a time with its unit, such as 8h, 90m or 1h30m")
         return value
 
+    def count_steps(self, tasks: float) -> None:
+        """Turn epochs and shares into steps, which then stay the same when the run resumes."""
+        if self.max_steps == BY_EPOCHS:
+            batches = math.ceil(self.num_train_epochs * tasks / max(1, self.groups_per_step))
+            self.max_steps = max(1, batches) * self.num_iterations
+        if self.warmup_ratio is not None:
+            self.warmup_steps = math.ceil(round(self.warmup_ratio * self.max_steps, 6))
+            self.warmup_ratio = None
+
     @property
     def max_seconds(self) -> float:
         return _seconds(self.max_time) if self.max_time else math.inf
+
+    @property
+    def has_comparable_logprobs(self) -> bool:
+        """A server's are from before the temperature, and other samplers' from after truncation."""
+        if self.uses_server:
+            return self.temperature == 1
+        return self.top_p == 1 and not (self.top_k or self.min_p)
 
     @property
     def uses_server(self) -> bool:

@@ -12,13 +12,11 @@ from pydantic_core import ErrorDetails
 from art_unsloth.config.schema import SECTIONS, UNUSABLE, Config, GrpoSettings, RewardSettings
 from art_unsloth.config.section import Section
 from art_unsloth.config.training_schema import TeacherSettings
+from art_unsloth.config.trl_settings import UNSUPPORTED
 from art_unsloth.errors import Problem, excerpt, suggest
 
 # Keys from older tutorials. A match by spelling would not find the settings that replace them.
 _RENAMED = {
-    "grpo.max_prompt_length": "model.max_seq_length",
-    "grpo.warmup_ratio": "grpo.warmup_steps",
-    "grpo.num_train_epochs": "grpo.max_steps",
     "grpo.batch_size": "grpo.per_device_train_batch_size",
     "grpo.lr": "grpo.learning_rate",
     "lora.rank": "lora.r",
@@ -118,6 +116,8 @@ def _nearest(key: str, section: type[Section]) -> str:
         return f"{suggest(name, section.model_fields)} A reward's own options go under `options`."
     if section is TeacherSettings:
         return suggest(name, section.model_fields)
+    if prefix == "grpo" and name in UNSUPPORTED:
+        return UNSUPPORTED[name]
     if key in _RENAMED:
         return f"Did you mean {_RENAMED[key]}?"
     if key == "extends":
@@ -144,6 +144,12 @@ def _conflicts(grpo: GrpoSettings, invalid: set[str | None]) -> Iterator[Problem
             f"not a whole number of groups of grpo.num_generations {grpo.num_generations}.",
             f"Set grpo.gradient_accumulation_steps to {accumulation}.",
             "grpo.gradient_accumulation_steps",
+        )
+    if grpo.loss_type == "cispo" and (grpo.epsilon_high or 1) < 1:
+        yield Problem(
+            "For cispo this is the highest ratio itself, so below 1 it would clip every token.",
+            "Set it to null, or to a ratio such as 5.",
+            "grpo.epsilon_high",
         )
     if grpo.save_steps % grpo.num_iterations and "grpo.save_steps" not in invalid:
         yield Problem(

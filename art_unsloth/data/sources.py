@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -88,8 +88,13 @@ def _python_row(item: object, where: str, settings: DataSettings) -> Row | Task:
     return Row(dict(item), where)
 
 
-def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
-    """Read rows that have a task and a `completion` as rollouts to score."""
+def load_completions(
+    path: Path, settings: DataSettings, as_content: Callable[[str], str] = str
+) -> list[Rollout]:
+    """Read rows that have a task and a `completion` as rollouts to score.
+
+    `as_content` is applied to a completion that is plain text, as the model sampled it.
+    """
     own = settings.model_copy(update={"train_split": "train"})
     rows, completions = list(source_rows(str(path.absolute()), own, "train", ("completion",))), []
     for row in rows:
@@ -101,6 +106,8 @@ def load_completions(path: Path, settings: DataSettings) -> list[Rollout]:
         value = row.values[columns[0]]
         is_missing = is_blank(value) and not isinstance(value, str)
         completions.append([] if is_missing else messages_in(row, columns[0], "assistant"))
+        if completions[-1] == [{"role": "assistant", "content": value}]:
+            completions[-1][0]["content"] = as_content(value)
         del row.values[columns[0]]
     tasks = _tasks(rows, str(path), settings)
     return [Rollout.of(task, reply or "") for task, reply in zip(tasks, completions, strict=True)]

@@ -12,10 +12,9 @@ from art_unsloth.errors import InputError
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.runs.files import read_rows
 from art_unsloth.runs.trained import Trained
-from art_unsloth.training.job.context import choose_decoding, evaluation_length
+from art_unsloth.training.job.context import Decoding, choose_decoding, evaluation_length
 from art_unsloth.training.job.transcripts import read_conversations
 from art_unsloth.training.job.workload import NO_OBJECTS
-from art_unsloth.types import Decoding
 
 _LOOKED_AT = 256
 

@@ -45,13 +45,14 @@ from art_unsloth.training.evaluation.verdict import (
 )
 from art_unsloth.training.failures import explaining_failures
 from art_unsloth.training.job import Job, workload
+from art_unsloth.training.job.context import Decoding
 from art_unsloth.training.job.instructions import asked_like
 from art_unsloth.training.job.split import Split
 from art_unsloth.training.job.transcripts import brings_no_tasks
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects
 from art_unsloth.training.run import load_model
 from art_unsloth.training.terminal import show_log_messages
-from art_unsloth.types import Decoding, Task
+from art_unsloth.types import Task
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def compare_models(
         "samples": attempts,
         "pass_score": None if job.has_win_rate else pass_score,
         "pass_at_k": {} if job.has_win_rate else pass_at_k(job, old, new, attempts, pass_score),
-        "pass_at_k_decoding": asdict(decoding),
+        "pass_at_k_decoding": decoding.as_dict(),
         **({} if by is None else {"by": by_column(job, before, after, by)}),
         "notes": notes,
     }
@@ -291,8 +292,8 @@ def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, 
     return {
         "eval": gains[metric],
         "verdict": verdict(gains[metric]),
-        "rewards": gains,
         **parts(before, after, metric, rewards),
+        "rewards": gains,
         **(_classes(job, before, after) if any(task.labels for task in job.eval_tasks) else {}),
         "better": [each for each in changes if each["after"] > each["before"]],
         "worse": [each for each in changes if each["after"] < each["before"]],

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from art_unsloth.backends.hardware import nvidia_gpus
-from art_unsloth.backends.model_info import Architecture
+from art_unsloth.backends.model_info import GGUF_FAMILIES, Architecture
 from art_unsloth.config import Config
 from art_unsloth.data.sources import is_file_source
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
@@ -22,9 +22,10 @@ from art_unsloth.training.job.inputs import Inputs
 from art_unsloth.training.job.workload import NO_OBJECTS, PythonObjects, choose_rewards
 from art_unsloth.training.rescue.hints import HINT_TOKENS
 from art_unsloth.training.rescue.references import reference_kind
-from art_unsloth.types import Kind
+from art_unsloth.types import Kind, Rollout
 
 _LONG_ANSWER = 20  # words
+_ROOM_TO_THINK = 2048  # tokens
 _LOWEST_RATE, _HIGHEST_RATE = 1e-7, 0.02
 
 
@@ -60,17 +61,18 @@ def check_job(
     fit: bool = False,
     force: bool = False,
     prompt_room: int = 0,
+    was_4bit: bool = False,
 ) -> Report:
     """The report holds the job, if nothing stands in its way.
 
     `found` are the problems that the settings themselves had. With `vram` the job is meant for
     another machine, so there is only a plan. `prompt_room` is how many tokens longer than the
-    tasks' own a prompt may come to be.
+    tasks' own a prompt may come to be. `was_4bit` is for a run that is resumed.
     """
     if vram is not None and not 0 < vram < math.inf:
         raise InputError(f"--vram cannot be {vram}.", "Give the GPU's memory in GiB, such as 8.")
     config = config.model_copy(deep=True)
-    inputs = Inputs(kind, config, objects, list(found), [], is_for_another_machine=bool(vram))
+    inputs = Inputs(kind, config, objects, list(found), [], bool(vram), was_4bit)
     _read(inputs, vram, force)
     may_hint = kind == "grpo" and config.grpo.rescue != "off" and not objects.only_evaluated
     may_hint = may_hint and reference_kind(inputs.tasks) == "worked solutions"
@@ -79,6 +81,8 @@ def check_job(
 
     for check in (
         _check_model,
+        _check_family,
+        _check_thinking,
         _check_rewards,
         _check_answers,
         _check_room_to_finish,
@@ -132,6 +136,9 @@ def _facts(inputs: Inputs) -> dict[str, Any]:
         facts |= {"backend": inputs.choice.backend, "backend_reason": inputs.choice.reason}
     if not inputs.invalid & {"model", "model.name"}:
         facts["model"] = inputs.config.model.name
+    if chat := inputs.chat:
+        facts["tool_format"] = chat.template.tool_format
+        facts |= {"thinking": chat.template.thinks} if chat.template.can_think else {}
     if inputs.rewards:
         facts["rewards"] = {reward.name: reward.weight for reward in inputs.rewards}
     if inputs.tasks and inputs.env:
@@ -157,6 +164,45 @@ def _check_model(inputs: Inputs) -> None:
         cause = f"{config.model.name} has no layer to adapt called {', '.join(map(repr, missing))}."
         inputs.problems.append(Problem(cause, suggest(missing[0], layers), "lora.target_modules"))
     context_limit(config, architecture)
+
+
+def _check_family(inputs: Inputs) -> None:
+    if not (architecture := inputs.architecture):
+        return
+    model, family = inputs.config.model, architecture.family
+    was_4bit = inputs.was_4bit or (inputs.start and inputs.start.is_4bit)
+    if family == "qwen3_5" and model.load_in_4bit is not False and not was_4bit:
+        model.load_in_4bit = False
+        inputs.notes.append("Qwen3.5 is loaded in 16 bits, as Unsloth advises against 4 for it.")
+    if family not in GGUF_FAMILIES:
+        inputs.notes.append(
+            f"GGUF and Ollama exports do not cover {family}. Export it with --format merged, and "
+            "convert that with llama.cpp's own script."
+        )
+
+
+def _check_thinking(inputs: Inputs) -> None:
+    budget, cap = inputs.config.model.thinking_budget, inputs.config.grpo.max_completion_length
+    if budget and budget >= cap:
+        cause = f"It leaves no room for an answer in the {cap} tokens of a completion."
+        raise InputError(
+            cause, "Lower it, or raise grpo.max_completion_length.", "model.thinking_budget"
+        )
+    template = inputs.chat and inputs.chat.template
+    thinks = template and template.thinks
+    for reward in inputs.rewards if template and template.can_think and not thinks else ():
+        if reward.is_built_in and reward.name == "format" and inputs.tasks:
+            texts = ("<answer>1</answer>", "<think>a</think><answer>1</answer>")
+            plain, thought = reward([Rollout.of(inputs.tasks[0], text) for text in texts])
+            if thought > plain:
+                cause = "format pays for <think> tags, and the model's thinking is off."
+                fix = "Give it the option tags: [answer], or set model.thinking to true."
+                inputs.problems.append(Problem(cause, fix, "rewards"))
+    if thinks and not budget and cap < _ROOM_TO_THINK and inputs.kind != "sft":
+        inputs.notes.append(
+            f"The model thinks first, which may use up all {cap} tokens of a completion. "
+            "model.thinking_budget closes its thinking in time, and `probe` shows what it needs."
+        )
 
 
 def _check_rewards(inputs: Inputs) -> None:
@@ -259,6 +305,10 @@ def _check_vllm(inputs: Inputs) -> None:
         if (getattr(config, section).temperature or 0) > 2:
             key = f"{section}.temperature"
             inputs.problems.append(Problem("vLLM accepts at most 2.", "Lower it.", key))
+    grpo = config.grpo
+    if grpo.vllm_importance_sampling_correction and not grpo.has_comparable_logprobs:
+        needs = "grpo.temperature 1" if grpo.uses_server else "no top-p, top-k or min-p"
+        inputs.notes.append(f"The loss is not corrected for vLLM's log-probs, which needs {needs}.")
     if config.grpo.uses_server and inputs.is_for_another_machine:
         inputs.notes.append("The plan is for the trainer's GPU. The vLLM server is not tried.")
     elif config.grpo.uses_server and not any(k.startswith("grpo.vllm_") for k in inputs.invalid):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.rewards.scoring import Groups, assign_advantages
+from art_unsloth.rollout.thinking import is_still_thinking, split_thinking
 from art_unsloth.runs.files import Row
 from art_unsloth.training.clock import RETENTION_TOKENS
 from art_unsloth.training.evaluation.held_out import evaluate
@@ -27,7 +28,7 @@ from art_unsloth.training.rescue.stages import data_from_references, first_tasks
 from art_unsloth.training.run import load_model
 from art_unsloth.training.sft import within_memory
 from art_unsloth.training.task_queue import TaskQueue
-from art_unsloth.types import Sampler
+from art_unsloth.types import Rollout, Sampler
 
 if TYPE_CHECKING:
     from art_unsloth.backends.backend import Backend
@@ -112,6 +113,7 @@ def probe_job(job: Job) -> dict[str, Any]:
         "seconds_per_step": per_step,
         "seconds_per_run": total,
         "is_automatic": found.plan in ("warm_start", "hints") and grpo.rescue != "off",
+        "thinking": _thinking_cost(job, played),
         "segments": statistics.fmean(len(rollout.segments) for rollout in played),
         "breaks": _commonest(cause for rollout in played for cause in rollout.breaks),
         "failures": _commonest(rollout.failure for rollout in played if rollout.failure),
@@ -142,6 +144,18 @@ def _warm_start_seconds(job: Job, backend: "Backend", data: SftData) -> float:
             trainer.update()
             times.append(time.perf_counter() - began)
     return data.steps * statistics.fmean(times[1:] or times)
+
+
+def _thinking_cost(job: Job, played: list[Rollout]) -> Row | None:
+    if not job.chat.template.thinks:
+        return None
+    replies = [m["content"] for each in played for m in each.completion if m["role"] == "assistant"]
+    tokens = sum(len(job.chat.tokenizer.encode(split_thinking(x)[0]).ids) for x in replies)
+    return {
+        "tokens": tokens / len(played),
+        "share": min(1, tokens / max(1, sum(each.sampled_tokens for each in played))),
+        "unfinished": statistics.fmean(is_still_thinking(each.text) for each in played),
+    }
 
 
 def _commonest(causes: Iterable[str]) -> list[Row]:

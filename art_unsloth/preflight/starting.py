@@ -37,7 +37,8 @@ def prepare_run(
     """Nothing is written yet. `is_quiet` leaves out the check's notes and the audit."""
     began, resume = time.monotonic(), folder if is_resumed else None
     objects = replace(objects, split_version=folder.split_version) if resume else objects
-    report = check_job(with_own_start(config, resume), objects, found, kind, force=force)
+    own, was_4bit = with_own_start(config, resume), resume and resume.settings().model.load_in_4bit
+    report = check_job(own, objects, found, kind, force=force, was_4bit=bool(was_4bit))
     job = across(report.require_job(), Launch.current())
     for note in () if is_quiet else report.notes:
         logger.warning(note)

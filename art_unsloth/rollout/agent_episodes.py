@@ -27,6 +27,7 @@ from art_unsloth.rollout.api.protocol import (
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.gateway import MODEL_NAME, NEVER_CALLED, admitting
 from art_unsloth.rollout.history import History, Prompt
+from art_unsloth.rollout.thinking import split_thinking
 from art_unsloth.types import (
     Message,
     Request,
@@ -87,7 +88,8 @@ class _Episode(Responder):
         index: int,
     ) -> None:
         super().__init__([MODEL_NAME], config.context_length)
-        self.chat, self._history = config.chat, History(config.chat)
+        self.chat, self.thinking_budget = config.chat, config.thinking_budget
+        self._history = History(config.chat)
         self._rollout, self._agent, self._config, self._batcher = rollout, agent, config, batcher
         self._seed, self._index = seed, index
         self._room = config.max_completion_length + config.spare_tokens  # for all its replies
@@ -103,7 +105,7 @@ class _Episode(Responder):
         with self._lock:
             messages = request.conversation(self._agent.system_prompt)
             prompt = self._history.prompt(messages, request.shown_tools)
-            ids = prompt.token_ids + (prefill := request.call_opening(self.chat))
+            ids = prompt.token_ids + (prefill := request.call_opening(self.chat, prompt.token_ids))
             self._require_room(len(ids))
             length = min(self._longest_reply(request), self.context_length - len(ids))
             # Seeds follow the prompts, as calls that overlap may arrive in any order.
@@ -168,14 +170,17 @@ class _Episode(Responder):
     def record(self, call: Generation, reply: Reply) -> None:
         assert isinstance(call, _Call)
         ids, written = [token.id for token in reply.tokens], Transcript()
-        were_free = call.grammar.were_free(ids) if call.grammar else [True] * len(ids)
+        were_free = [not token.is_forced for token in reply.tokens]
+        if call.grammar:  # only the reply's start can have been put in
+            start = were_free.count(False)
+            were_free[start:] = call.grammar.were_free(ids[start:])
         written.add_observed(call.prefill)
         written.completion_ids += ids
         written.loss_mask += map(int, were_free)
         written.logprobs += [
             x.logprob * free for x, free in zip(reply.tokens, were_free, strict=True)
         ]
-        message: Message = {"role": "assistant", "content": reply.content}
+        message: Message = {"role": "assistant", "content": reply.thinking + reply.content}
         if reply.calls:
             message["tool_calls"] = [each.as_dict() for each in reply.calls]
         schemas = {tool["function"]["name"]: tool for tool in call.prompt.tools}
@@ -223,7 +228,8 @@ class _Episode(Responder):
         if ending.printed and _has_written(rollout, ending.printed):  # the agent only passed it on
             cause = "the agent's last line, which reports a reward, was written by the model."
             ending, self._was_faulty = Ending(failure=cause), True
-        if ending.text is not None and ending.text.strip() != rollout.text.strip():
+        said = (rollout.text, split_thinking(rollout.text)[1])
+        if ending.text is not None and ending.text.strip() not in map(str.strip, said):
             rollout.messages.append({"role": "assistant", "content": ending.text, "weight": 0})
         rollout.env_return = math.nan if ending.reward is None else float(ending.reward)
         if reason := getattr(ending.reward, "reason", ""):

@@ -1,189 +1,197 @@
 """Converts between chat messages and token ids, with the model's own chat template."""
 
-import json
-import re
-import secrets
-from collections.abc import Callable, Sequence
-from datetime import datetime
-from typing import Any, ClassVar
+import os
+from collections.abc import Sequence
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from art_unsloth.errors import InputError, describe
-from art_unsloth.model_files import find_model_file, pretrained, read_model_json
-from art_unsloth.rollout.tool_calls import BARE, CLOSE, OPEN, TAGGED, CallFormat, without_tool_roles
+from art_unsloth.config.schema import ModelSettings
+from art_unsloth.errors import InputError
+from art_unsloth.model_files import read_model_json
+from art_unsloth.rollout.chat_files import load_tokenizer, read_named_tokens, read_template
+from art_unsloth.rollout.chat_template import SPLIT, ChatTemplate, Thinking
+from art_unsloth.rollout.thinking import TAGS, is_still_thinking, thought_and_answer
 from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript, opening_length
 
-# Random text that no message contains. The first is a placeholder for a reply. The second is put
-# inside any special token that a message spells out, so that it is encoded as ordinary text.
-_REPLY = f"reply{secrets.token_hex(8)}"
-_SPLIT = f"split{secrets.token_hex(8)}"
-_QUESTION = {"role": "user", "content": "?"}
-_SURROGATES = re.compile("[\ud800-\udfff]")
+_TAIL = 32  # tokens, which hold all that a template writes of a reply
 
 
 class ChatFormat:
-    """Only the template can produce special tokens. One that is written in a message stays text."""
-
     def __init__(
         self,
         tokenizer: Tokenizer,
         template: str,
         named_tokens: dict[str, str],
         eos_ids: Sequence[int | None] = (),
+        thinking: Thinking = "auto",
+        tool_format: str = "auto",
     ) -> None:
-        self.template = template
-        self._named_tokens = named_tokens  # bos_token, eos_token and so on
-        self._render_template = _compile_template(template)
         self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
-        longest_first = sorted(self.special_ids, key=len, reverse=True)
-        either = "|".join(map(re.escape, longest_first)) or "(?!)"
-        self._special = re.compile(f"({either})")
-        self._special_start = re.compile(f"(?={either}).")
+        own = ChatTemplate(template, named_tokens, self.special_ids, thinking, tool_format)
+        self.template, self.calls, self.thinking = own, own.calls, own.thinking
 
-        # Some tokenizers make the call tags special; a reply must still show them.
-        self._hidden_ids = {i for t, i in self.special_ids.items() if t not in (OPEN, CLOSE)}
-        self._has_system_role = self._accepts([{"role": "system", "content": "?"}, _QUESTION])
-        self._native_calls = self._find_native_calls()
-        self.calls = self._native_calls or TAGGED
-
-        self._after_reply = self._text_after_reply([], add_generation_prompt=False)
-        self.end_of_turn = self._find_end_of_turn()
+        # The marks of calls and of thinking may be special tokens; a reply must still show them.
+        marks = " ".join([self.calls.marks, *self.thinking.marks])
+        self.hidden_ids = {id_ for token, id_ in self.special_ids.items() if token not in marks}
+        eos = named_tokens.get("eos_token", "")
+        self.end_of_turn = self._find_end_of_turn(eos)
+        self._end_of_call = self.special_ids.get(self.calls.ending, self.end_of_turn)
         # A base model's EOS is often not the token that its template ends a turn with.
-        eos = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
-        self.stop_ids = frozenset(i for i in (self.end_of_turn, eos, *eos_ids) if i is not None)
+        stops = (self.end_of_turn, self._end_of_call, tokenizer.token_to_id(eos), *eos_ids)
+        self.stop_ids = frozenset(id_ for id_ in stops if id_ is not None)
 
     @classmethod
-    def load(cls, model: str) -> "ChatFormat":
-        settings = read_model_json(model, "tokenizer_config.json")
-        template_file = find_model_file(model, "chat_template.jinja")
-        template = template_file.read_text("utf-8") if template_file else None
-        template = template or settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if not template:
-            raise InputError(
-                f"{model} has no chat template.",
-                "Use its Instruct version, or put a chat_template.jinja into its folder.",
-                "model.name",
-            )
-        named_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+    def of(cls, model: ModelSettings) -> "ChatFormat":
+        return cls.load(model.source, model.thinking, model.tool_format)
+
+    @classmethod
+    def load(
+        cls, model: str, thinking: Thinking = "auto", tool_format: str = "auto"
+    ) -> "ChatFormat":
+        template, named = read_template(model), read_named_tokens(model)
         eos = read_model_json(model, "generation_config.json").get("eos_token_id")
+        eos_ids = eos if type(eos) is list else [eos]
         try:
-            return cls(
-                load_tokenizer(model), template, named_tokens, eos if type(eos) is list else [eos]
-            )
+            return cls(load_tokenizer(model), template, named, eos_ids, thinking, tool_format)
         except jinja2.TemplateSyntaxError as error:
             cause = f"The chat template of {model} is broken at line {error.lineno}: {error}"
             raise InputError(cause, "Fix the template.", "model.name") from error
-
-    @property
-    def thinks(self) -> bool:
-        """Whether the model reasons in <think> tags before it answers."""
-        return "<think>" in self.template
 
     def prompt_ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> list[int]:
         """The tokens of the conversation so far, up to where the model starts to write."""
-        return self._encode(self._render(messages, True, tools))
+        return self._encode(self.template.render(messages, True, tools))
 
     def prompt_text(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        return self._render(messages, True, tools).replace(_SPLIT, "")
+        return self.template.render(messages, True, tools).replace(SPLIT, "")
 
-    def observation_ids(self, observation: Sequence[Message], last_id: int | None) -> list[int]:
-        """The tokens between a reply that ended with `last_id` and the start of the next reply."""
-        ids = self._encode(self._text_after_reply(observation, add_generation_prompt=True))
-        if last_id in self.stop_ids and self.end_of_turn in ids:
-            return ids[ids.index(self.end_of_turn) + 1 :]  # the model has ended its turn itself
-        return ids
+    def continuation_ids(
+        self, messages: Sequence[Message], known: int, tools: Sequence[ToolSchema], last_id: int
+    ) -> list[int] | None:
+        """What leads from the reply that ends the first `known` messages to the next reply.
 
-    def call_opening_ids(self, name: str | None, argument: str | None) -> list[int]:
+        It is None if the template rewrites the earlier turns, mostly to drop their thinking. The
+        next prompt then has to be encoded anew, as it will be when the model is served.
+        """
+        reply = messages[known - 1]
+        if not self.template.only_appends:
+            before, after = (self.prompt_text(x, tools) for x in (messages[: known - 1], messages))
+            thought, answer = thought_and_answer(reply)
+            if answer and not self.template.parts(reply)[1]:  # its prose moves to its thinking
+                return None
+            kept = [] if thought is None else [thought.strip(), self.thinking.closing.strip()]
+            if not after.startswith(before) or not all(x in after[len(before) :] for x in kept):
+                return None
+        ids = self._encode(
+            self.template.text_after_reply(messages[known:], calls=ToolCall.all_in(reply))
+        )
+        if last_id not in self.stop_ids:
+            return ids
+        if self.calls.ending:  # such a format has several ways to end a reply
+            return ids[1:] if ids[:1] == [last_id] else None
+        return ids[ids.index(self.end_of_turn) + 1 :] if self.end_of_turn in ids else ids
+
+    def opened(self, prompt_ids: Sequence[int]) -> str:
+        """The mark with which the prompt has opened the reply's thinking, if it has."""
+        _, mark, rest = self._tail(prompt_ids).rpartition(self.thinking.opening.strip())
+        return "" if rest.strip() or not self.template.can_think else mark + rest * bool(mark)
+
+    def content(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> str:
+        """A reply as a message holds it, with any thinking between <think> tags."""
+        return self.thinking.translated(self.opened(prompt_ids) + self.reply_text(reply_ids))
+
+    def closing_ids(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> list[int]:
+        """What ends the reply's thinking, if that is still going on."""
+        is_open = is_still_thinking(self.content(prompt_ids, reply_ids))
+        return self._encode(self.thinking.closing) if is_open else []
+
+    def answer_opening_ids(self, prompt_ids: Sequence[int]) -> list[int]:
+        """What a reply starts with if it answers without thinking."""
+        return self._encode(self._written({"content": ""}, prompt_ids))
+
+    def call_opening_ids(
+        self, prompt_ids: Sequence[int], name: str | None, argument: str | None
+    ) -> list[int]:
         """The start of a tool call, up to the first part that the model is free to choose."""
-        arguments = self._escaped({argument: 0}) if argument else {}
-        written = self.calls.write(ToolCall(name or _REPLY, arguments))
-        # Cut where tokenizers split anyway: they join a space to what follows it.
-        return self._encode(written[: written.rindex(" " if name else _REPLY)])
+        calls = [ToolCall("a"), ToolCall("b")]
+        if name:
+            given = [{argument: 0}, {argument: 1}] if argument else [{}, {"a": 0}]
+            calls = [ToolCall(name, arguments) for arguments in given]
+        replies = ({"content": "", "tool_calls": [call.as_dict()]} for call in calls)
+        shared = os.path.commonprefix([self._written(x, prompt_ids) for x in replies])  # noqa: RUF071
+        # Cut where tokenizers split anyway: they join a space or a bracket to what follows it.
+        return self._encode(shared.rstrip(" {<") if name else shared)
 
     def reply_text(self, token_ids: Sequence[int]) -> str:
-        shown = [i for i in token_ids if i not in self._hidden_ids and i not in self.stop_ids]
+        shown = [i for i in token_ids if i not in self.hidden_ids and i not in self.stop_ids]
         return self.text_of(shown)
 
     def text_of(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=False)
 
-    def transcript(
+    def reply_ids(self, reply: Message, prompt_ids: Sequence[int]) -> list[int]:
+        """A written reply, as the model would sample it after that prompt."""
+        ending = self._end_of_call if reply.get("tool_calls") else self.end_of_turn
+        return [*self._encode(self._written(reply, prompt_ids)), ending]
+
+    def transcripts(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
-    ) -> Transcript:
-        """Tokenize a written conversation just as if the model had sampled its replies."""
-        first = opening_length(messages)
-        last = max(i for i, message in enumerate(messages) if message["role"] == "assistant")
-        transcript = Transcript(self.prompt_ids(messages[:first], tools))
-        observation: list[Message] = []
-        for position, message in enumerate(messages[first : last + 1]):
-            if message["role"] != "assistant":
-                observation.append(message)
+    ) -> list[Transcript]:
+        """The segments of a written conversation, just as if the model had sampled its replies."""
+        messages, first = [*messages], opening_length(messages)
+        segments, known = [Transcript(self.prompt_ids(messages[:first], tools))], 0
+        for place in range(first, len(messages)):
+            if (reply := messages[place])["role"] != "assistant":
                 continue
-            if position:
-                transcript.add_observed(self.observation_ids(observation, self.end_of_turn))
-            ids = [*self._reply_ids(message), self.end_of_turn]
-            if message.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learned
-                transcript.add_observed(ids)
+            if known:
+                last_id = segments[-1].completion_ids[-1]
+                if (ids := self.continuation_ids(messages[:place], known, tools, last_id)) is None:
+                    segments.append(Transcript(self.prompt_ids(messages[:place], tools)))
+                segments[-1].add_observed(ids or [])
+            before = segments[-1].prompt_ids + segments[-1].completion_ids
+            ids, known = self.reply_ids(reply, before), place + 1
+            thought, answer = self._to_write(reply, before)
+            learned = {"role": "assistant", "content": answer, "reasoning_content": thought}
+            messages[place] = learned | {"tool_calls": reply.get("tool_calls", [])}
+            if reply.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learned
+                segments[-1].add_observed(ids)
             else:
-                transcript.add_sampled(Sample(ids, [0.0] * len(ids), "stop"))
-            observation = []
-        return transcript
+                segments[-1].add_sampled(Sample(ids, [0.0] * len(ids), "stop"))
+        return [segment for segment in segments if any(segment.loss_mask)] or segments[:1]
 
-    def _reply_ids(self, reply: Message) -> list[int]:
+    def _to_write(self, reply: Message, prompt_ids: Sequence[int]) -> tuple[str | None, str]:
+        """The thought and the answer that the model is to learn after that prompt."""
+        template, (thought, answer) = self.template, self.template.parts(reply)
+        if not template.can_think:  # tags in its text are then as the user wants them
+            is_apart = answer == reply["content"] and not template.is_told_not_to_think
+            return (thought or None) if is_apart else None, reply["content"]
+        is_closed = self._tail(prompt_ids).rstrip().endswith(self.thinking.closing.strip())
+        if (is_closed and template.has_switch) or not template.thinks:
+            return None, answer
+        is_expected = self.opened(prompt_ids) or (template.has_switch and self.thinking is TAGS)
+        return thought or ("" if is_expected else None), answer
+
+    def _written(self, reply: Message, prompt_ids: Sequence[int]) -> str:
+        (thought, answer), marks = self._to_write(reply, prompt_ids), self.thinking
         calls = [call.as_dict() for call in ToolCall.all_in(reply)]
-        return self._encode(self.calls.text_of(self._escaped({**reply, "tool_calls": calls})))
+        text = self.calls.text_of(self.template.escaped({"content": answer, "tool_calls": calls}))
+        if not (calls or self._tail(prompt_ids).endswith(marks.answer)):
+            text = marks.answer + text
+        if thought is None:
+            return text
+        opening = "" if self.opened(prompt_ids) else marks.opening
+        return opening + self.template.escaped(thought) + marks.closing + text
 
-    def _find_native_calls(self) -> CallFormat | None:
-        """Find the template's tool-call format by running it, which also works if it was edited."""
-        call = ToolCall(_REPLY, {"text": "?"})
-        parameters = {"type": "object", "properties": {"text": {"type": "string"}}}
-        function = {"name": _REPLY, "description": "?", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        calling = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
-        answered = [_QUESTION, {"role": "assistant", "content": "?"}, call.answered(_SPLIT)]
-        try:
-            listed = _REPLY in self._apply_template([_QUESTION], True, tools)
-            shows_results = _SPLIT in self._apply_template(answered, True)
-            written = self._apply_template([_QUESTION, calling], False)
-        except InputError:
-            return None
-        formats = (TAGGED, BARE) if listed and shows_results else ()
-        return next((each for each in formats if each.read(written)[1] == [call]), None)
+    def _tail(self, token_ids: Sequence[int]) -> str:
+        return self.text_of([*token_ids[-_TAIL:]])
 
-    def _accepts(self, messages: list[Message]) -> bool:
-        try:
-            self._apply_template(messages, True)
-        except InputError:
-            return False
-        return True
-
-    def _text_after_reply(self, following: Sequence[Message], add_generation_prompt: bool) -> str:
-        # Use a made-up exchange, because templates trim real replies and drop parts of them.
-        exchange = [_QUESTION, {"role": "assistant", "content": _REPLY}]
-        text = self._render([*exchange, *following], add_generation_prompt)
-        if _REPLY not in text:
-            cause = "The model's chat template leaves out the assistant's earlier replies."
-            raise InputError(cause, "Fix the template.", "model.name")
-        return text.partition(_REPLY)[2]
-
-    def _find_end_of_turn(self) -> int:
-        closing = self._special.search(self._after_reply)
-        token = closing.group() if closing else self._named_tokens.get("eos_token", "")
-        token_id = self.tokenizer.token_to_id(token)
+    def _find_end_of_turn(self, eos: str) -> int:
+        closing = self.template.special.search(self.template.text_after_reply([], is_prompt=False))
+        token_id = self.tokenizer.token_to_id(closing.group() if closing else eos)
         if token_id is None:
             raise InputError(
                 "Neither the chat template nor the tokenizer has a token that ends a reply.",
@@ -192,109 +200,16 @@ class ChatFormat:
             )
         return token_id
 
-    def _render(
-        self,
-        messages: Sequence[Message],
-        add_generation_prompt: bool,
-        tools: Sequence[ToolSchema] = (),
-    ) -> str:
-        if self._native_calls is None:
-            plain = without_tool_roles(messages, tools, self._has_system_role)
-            return self._apply_template(plain, add_generation_prompt)
-        # Calls are written out here, because Llama's template refuses two in one reply.
-        written = [
-            {"role": m["role"], "content": self.calls.text_of(m)} if "tool_calls" in m else m
-            for m in messages
-        ]
-        return self._apply_template(written, add_generation_prompt, tools)
-
-    def _apply_template(
-        self,
-        messages: Sequence[Message],
-        add_generation_prompt: bool,
-        tools: Sequence[ToolSchema] = (),
-    ) -> str:
-        try:
-            return self._render_template(
-                messages=self._escaped(list(messages)),
-                add_generation_prompt=add_generation_prompt,
-                tools=self._escaped(list(tools)) or None,
-                **self._named_tokens,
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise InputError(
-                f"The model's chat template refuses messages from [{roles}]: {describe(error)}",
-                "Give the messages the roles and the order that the model expects.",
-            ) from error
-
-    def _escaped(self, value: Any) -> Any:
-        """Split each special token, so that `_encode` can tell it from the template's own."""
-        if isinstance(value, str):
-            return self._special_start.sub(rf"\g<0>{_SPLIT}", _SURROGATES.sub("\ufffd", value))
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._escaped(item) for item in value]
-        return value
-
     def _encode(self, text: str) -> list[int]:
         # The template writes the BOS token, so the tokenizer must not add a second one.
-        self.tokenizer.encode_special_tokens = _SPLIT in text
-        if _SPLIT not in text:
+        self.tokenizer.encode_special_tokens = SPLIT in text
+        if SPLIT not in text:
             return self.tokenizer.encode(text, add_special_tokens=False).ids
         ids: list[int] = []
-        for part in self._special.split(text):
+        for part in self.template.special.split(text):
             if part in self.special_ids:
                 ids.append(self.special_ids[part])
             else:
-                plain = part.replace(_SPLIT, "")
+                plain = part.replace(SPLIT, "")
                 ids += self.tokenizer.encode(plain, add_special_tokens=False).ids
         return ids
-
-
-def load_tokenizer(model: str) -> Tokenizer:
-    """Load it without the truncation and padding that its file may have been saved with."""
-    file = find_model_file(model, "tokenizer.json")
-    try:
-        if file:
-            tokenizer = Tokenizer.from_file(str(file))
-        else:
-            from transformers import AutoTokenizer  # slow, but it converts older formats
-
-            tokenizer = AutoTokenizer.from_pretrained(**pretrained(model)).backend_tokenizer
-    except Exception as error:  # `tokenizers` raises the base class
-        cause = f"The tokenizer of {model} cannot be read: {describe(error)}"
-        raise InputError(cause, "Download or save the model again.", "model.name") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-class _GenerationBlocks(Extension):
-    """`{% generation %}` only marks the assistant's text, so its body is rendered as it is."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _compile_template(source: str) -> Callable[..., str]:
-    """It renders as in Transformers, without the seconds that importing Transformers takes."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
-    )
-    environment.filters["tojson"] = _to_json
-    # One date for the whole process: a prompt must not change at midnight.
-    environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    return environment.from_string(source).render
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
-
-
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)

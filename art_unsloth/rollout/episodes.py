@@ -10,19 +10,22 @@ from art_unsloth.rewards.scoring import score_group
 from art_unsloth.rollout.agent_episodes import play_agent, score_spoilt_episodes
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.history import REWRITTEN
+from art_unsloth.rollout.thinking_budget import sample_reply
 from art_unsloth.threads import together
 from art_unsloth.types import (
     Message,
     Request,
     Reward,
     Rollout,
-    Sample,
     Sampler,
     Sampling,
     Step,
     StopReason,
     Task,
     ToolCall,
+    ToolSchema,
+    Transcript,
     as_messages,
     derive_seed,
 )
@@ -41,6 +44,7 @@ class EpisodeConfig:
     context_length: int
     # Evaluation adds these to an episode as far as the context allows, and a share to each reply.
     spare_tokens: int = 0
+    thinking_budget: int | None = None
 
 
 def play(
@@ -127,15 +131,17 @@ async def _take_turns(
     if limit := config.env.settings.max_reply_length:
         longest_reply = limit + config.spare_tokens // max_turns
 
+    segment: Transcript = rollout
     for turn in range(1, max_turns + 1):
-        ids, turn_seed = rollout.prompt_ids + rollout.completion_ids, derive_seed(seed, index, turn)
+        ids, turn_seed = segment.prompt_ids + segment.completion_ids, derive_seed(seed, index, turn)
         request = Request(ids, min(room, longest_reply), turn_seed, index, rollout)
-        sample = await batcher.sample(request)
-        rollout.add_sampled(sample)
+        sample = await sample_reply(batcher.sample, request, chat, config.thinking_budget)
+        segment.add_sampled(sample)
         room -= len(sample.token_ids)
         rollout.has_cut_reply |= sample.finish_reason == "length"
         is_out_of_tokens = sample.finish_reason == "length" and room == 0
-        reply, calls = _read_reply(sample, chat, [] if is_out_of_tokens else [*env.tools], turn)
+        text = chat.content(ids, sample.token_ids)
+        reply, calls = _read_reply(text, chat, [] if is_out_of_tokens else env.schemas, turn)
         rollout.messages.append(reply)
 
         # Tools answer a reply that calls them, in order. The environment answers any other.
@@ -151,18 +157,25 @@ async def _take_turns(
         if step.done or not observation:
             return "done"
         if turn < max_turns:
-            last_id = rollout.completion_ids[-1] if rollout.completion_ids else None
-            observed = chat.observation_ids(observation, last_id)
-            if (room := room - len(observed)) <= 0:
+            last_id, messages = (ids + sample.token_ids)[-1], rollout.messages
+            known = len(messages) - len(observation)
+            if (observed := chat.continuation_ids(messages, known, rollout.tools, last_id)) is None:
+                anew = chat.prompt_ids(messages, rollout.tools)
+                grown = max(0, len(anew) - len(ids) - len(sample.token_ids))
+                if (room := room - grown) <= 0:
+                    return "token_limit"
+                rollout.later_segments.append(segment := Transcript(anew))
+                rollout.breaks.append(REWRITTEN)
+            elif (room := room - len(observed)) <= 0:
                 return "token_limit"
-            rollout.add_observed(observed)
+            segment.add_observed(observed or [])
     return "turn_limit"
 
 
 def _read_reply(
-    sample: Sample, chat: ChatFormat, tools: list[str], turn: int
+    text: str, chat: ChatFormat, schemas: list[ToolSchema], turn: int
 ) -> tuple[Message, list[ToolCall]]:
-    text = chat.reply_text(sample.token_ids)
+    tools = {schema["function"]["name"]: schema for schema in schemas}
     around, found = chat.calls.read(text, tools) if tools else (text, [])
     calls = [call.numbered(turn, place) for place, call in enumerate(found, 1)]
     reply: Message = {"role": "assistant", "content": around if calls else text}

@@ -5,7 +5,6 @@ drew. So a request that continues an earlier one gets that one's ids, and only t
 Any other request begins a new segment.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +12,7 @@ from art_unsloth.errors import excerpt
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Message, ToolCall, ToolSchema, Transcript, after_thinking
 
-_TAG = re.compile(r"</?\w+>")
+REWRITTEN = "the model's chat template rewrites earlier turns, as it does to drop their thinking"
 
 
 @dataclass
@@ -21,7 +20,6 @@ class _Segment:
     transcript: Transcript
     tools: list[ToolSchema]
     messages: list[Message] = field(default_factory=list)  # with the replies as they were sampled
-    last_prompt: str = ""  # as the template writes it
     is_whole: bool = True  # the client got all of the last reply
 
 
@@ -52,10 +50,10 @@ class History:
             shared = [(_shared_length(x.messages, messages), x) for x in reversed(self._segments)]
             known, nearest = max(shared, key=lambda x: (x[0], x[0] == len(x[1].messages)))
             if not (cause := self._break(nearest, messages, tools, known)):
-                earlier, new = nearest.transcript, messages[known:]
-                ids = earlier.prompt_ids + earlier.completion_ids
-                ids += self.chat.observation_ids(new, ids[-1])
-                return Prompt(ids, nearest.messages + new, tools, known, nearest)
+                ids = nearest.transcript.prompt_ids + nearest.transcript.completion_ids
+                whole, cause = nearest.messages + messages[known:], REWRITTEN
+                if (new := self.chat.continuation_ids(whole, known, tools, ids[-1])) is not None:
+                    return Prompt(ids + new, whole, tools, known, nearest)
         return Prompt(self.chat.prompt_ids(messages, tools), messages, tools, known, None, cause)
 
     def add(self, prompt: Prompt, written: Transcript, reply: Message, is_whole: bool) -> None:
@@ -71,9 +69,8 @@ class History:
         transcript.loss_mask += written.loss_mask
         transcript.logprobs += written.logprobs
         segment.messages, segment.is_whole = [*prompt.messages, reply], is_whole
-        segment.last_prompt = self.chat.prompt_text(prompt.messages, segment.tools)
         # A history that was rewritten may still quote earlier turns.
-        said = [] if prompt.continued else [*map(_gist, self.messages)]
+        said = [] if prompt.continued or prompt.cause == REWRITTEN else [*map(_gist, self.messages)]
         self.messages += [m for m in prompt.messages[prompt.known :] if _gist(m) not in said]
         self.messages.append(reply)
 
@@ -90,13 +87,6 @@ class History:
             return "the tools have changed"
         if not segment.is_whole:
             return "`stop` or `parallel_tool_calls` kept a part of the last reply from the agent"
-        text = self.chat.prompt_text(segment.messages + messages[known:], segment.tools)
-        said = segment.messages[-1]["content"]
-        thought = _TAG.split(said.removesuffix(after_thinking(said)))
-        if not text.startswith(segment.last_prompt) or not all(
-            part.strip() in text[len(segment.last_prompt) :] for part in thought
-        ):
-            return "the model's chat template drops the thinking of earlier turns"
         return ""
 
 

@@ -1,12 +1,16 @@
 """Reads tool calls from a model's reply, and writes them in the format that the model knows."""
 
+import copy
+import functools
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from art_unsloth.errors import InputError
+from art_unsloth.rollout import thinking
 from art_unsloth.types import Message, ToolCall, ToolSchema
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -14,23 +18,57 @@ _BARE_START = re.compile(
     r"""\{\s*(?:["']type["']\s*:\s*["']function["']\s*,\s*)?["']name["']\s*:\s*["'][^"'\n]*["']"""
     r"""\s*,\s*["'](?:parameters|arguments)["']"""
 )
+# gpt-oss itself names the channel first. Its template, and so TRL's parser, has the tool first.
+_CHANNEL_FIRST = re.compile(r"<\|channel\|>commentary (to=functions\.[^\s<]+).{0,40}?<\|message\|>")
 _NEXT_TOKEN = re.compile(r"\S|\Z")
+
+
+Tools = Mapping[str, ToolSchema]  # by name
+NO_TOOLS: Tools = {}
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    # Takes a reply and, if known, the tools' names. Returns the surrounding text and the calls.
-    read: Callable[..., tuple[str, list[ToolCall]]]
+    name: str
+    parse: Callable[[str, Tools], tuple[str, list[ToolCall]]]
     write: Callable[[ToolCall], str]
-    separator: str
-    opening: str  # every call starts with it
+    openings: tuple[str, ...]  # every call starts with one of them
+    separator: str | None  # between two calls; None if a reply holds only one
+    after_prose: str = "\n"
+    marks: str = OPEN + CLOSE  # those of its tokens that a tokenizer may make special
+    closing: str = ""  # how a call ends, if it is the template that writes it
+    ending: str = ""  # the token that ends a reply with calls, if it is not the usual one
+
+    def read(self, text: str, tools: Tools = NO_TOOLS) -> tuple[str, list[ToolCall]]:
+        """The text around the calls, and the calls. What the model only thinks of is no call."""
+        start = self.end_of_thinking(text)
+        around, calls = self.parse(text[start:], tools)
+        if not (start and calls):
+            return around if calls else text.strip(), calls
+        return "\n\n".join(filter(None, [text[:start], around])), calls
+
+    def end_of_thinking(self, text: str) -> int:
+        """Where the thinking ends that begins before any call."""
+        end = 0
+        while (start := text.find(thinking.OPEN, end)) >= 0:
+            if any(opening in text[end:start] for opening in self.openings):
+                break
+            closing = text.find(thinking.CLOSE, start)
+            end = len(text) if closing < 0 else closing + len(thinking.CLOSE)
+        return end
 
     def text_of(self, reply: Message) -> str:
-        calls = self.separator.join(map(self.write, ToolCall.all_in(reply)))
-        return "\n".join(filter(None, [reply["content"], calls]))
+        self.require_room_for(calls := ToolCall.all_in(reply))
+        written = (self.separator or "").join(map(self.write, calls))
+        return self.after_prose.join(filter(None, [reply["content"], written]))
+
+    def require_room_for(self, calls: Sequence[ToolCall]) -> None:
+        if len(calls) > 1 and self.separator is None:
+            cause = f"A reply has {len(calls)} tool calls, and {self.name} holds only one."
+            raise InputError(cause, "Give each call a reply of its own.")
 
 
-def _read_tagged(text: str, _tools: Collection[str] = ()) -> tuple[str, list[ToolCall]]:
+def _read_tagged(text: str, _tools: Tools) -> tuple[str, list[ToolCall]]:
     around, calls, position = [], [], 0
     while (start := text.find(OPEN, position)) >= 0:
         call, end = _decode(text, start + len(OPEN), "arguments")
@@ -48,7 +86,7 @@ def _read_tagged(text: str, _tools: Collection[str] = ()) -> tuple[str, list[Too
     return "".join([*around, text[position:]]).strip(), calls
 
 
-def _read_bare(text: str, tools: Collection[str] = ()) -> tuple[str, list[ToolCall]]:
+def _read_bare(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
     """A call has a name and parameters, or names a tool. Other JSON may be the answer."""
     names = "|".join(map(re.escape, tools)) or "(?!)"
     named = rf"""["']name["']\s*:\s*["'](?:{names})["']"""
@@ -93,11 +131,90 @@ def _as_json(call: ToolCall, key: str) -> str:
     return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
 
 
-# Qwen2.5 puts each call between tags. Llama 3.1 writes bare JSON.
-TAGGED = CallFormat(
-    _read_tagged, lambda call: f"{OPEN}\n{_as_json(call, 'arguments')}\n{CLOSE}", "\n", OPEN
+def _read_with_trl(
+    family: str, openings: Sequence[str], text: str, tools: Tools
+) -> tuple[str, list[ToolCall]]:
+    if not (starts := [text.index(opening) for opening in openings if opening in text]):
+        return text.strip(), []
+    # Only now, as these take seconds to import, and have to come after Unsloth.
+    from transformers.utils.chat_parsing import parse_response
+
+    written = _CHANNEL_FIRST.sub(r"\1<|channel|>commentary json<|message|>", text[min(starts) :])
+    with suppress(ValueError, TypeError, RecursionError):
+        parsed = parse_response(written, _grammar(family), prefix="", tools=[*tools.values()])
+        calls = [ToolCall(**each["function"]) for each in parsed.get("tool_calls", ())]
+        if calls and all(
+            type(x.arguments) is dict and not _is_too_deep(x.arguments) for x in calls
+        ):
+            for call in calls if family == "qwen3_5" else ():
+                _decode_untyped(call.arguments, tools.get(call.name, {}))
+            return text[: min(starts)].strip(), calls
+    return text.strip(), [ToolCall(fault="the call is not in the format that the tools are in")]
+
+
+@functools.cache
+def _grammar(family: str) -> dict[str, Any]:
+    """The part of TRL's response template that reads calls."""
+    from trl import chat_template_utils
+
+    whole = getattr(chat_template_utils, f"{family}_template")
+    calls = copy.deepcopy(whole["fields"]["tool_calls"])
+    calls["open_pattern"] = calls["open_pattern"].replace(r"\w+", r"[\w.:/-]+")  # MCP's names
+    if (xml := calls.get("content_args", {})).pop("value_parser", None):  # it makes "42" a number
+        # Only the template's own line breaks go, as code needs its indentation.
+        xml["tag_pattern"] = xml["tag_pattern"].replace(r"\s*", r"\n?")
+    return whole | {"fields": {"tool_calls": calls}}
+
+
+def _decode_untyped(arguments: dict[str, Any], tool: ToolSchema) -> None:
+    """XML holds only text. The parser has converted the values whose schema names a plain type."""
+    schemas = tool.get("function", {}).get("parameters", {}).get("properties", {})
+    for key, value in arguments.items():
+        if isinstance(value, str) and '"string"' not in json.dumps(schemas.get(key)):
+            with suppress(ValueError):
+                arguments[key] = json.loads(value)
+
+
+def _from_trl(name: str, family: str, openings: tuple[str, ...], **rest: Any) -> CallFormat:
+    """`ChatTemplate` replaces its `write` with the template's own way."""
+    parse = functools.partial(_read_with_trl, family, openings)
+    return CallFormat(name, parse, repr, openings, **rest)
+
+
+TAGGED = CallFormat(  # Qwen2.5, Qwen3 and SmolLM3
+    f"JSON between {OPEN} tags",
+    _read_tagged,
+    lambda call: f"{OPEN}\n{_as_json(call, 'arguments')}\n{CLOSE}",
+    (OPEN,),
+    "\n",
 )
-BARE = CallFormat(_read_bare, lambda call: _as_json(call, "parameters"), "; ", "{")
+BARE = CallFormat(  # Llama 3.1 and 3.2
+    "bare JSON", _read_bare, lambda call: _as_json(call, "parameters"), ("{",), "; "
+)
+# By what stands before the tool's name.
+TEMPLATE_FORMATS = {
+    "<function=": _from_trl(
+        "Qwen3.5's XML", "qwen3_5", (OPEN,), separator="\n", after_prose="\n\n", closing=CLOSE
+    ),
+    "<|tool_call>call:": _from_trl(
+        "Gemma 4's call tokens",
+        "gemma4",
+        ("<|tool_call>",),
+        separator="",
+        marks='<|tool_call><|"|><tool_call|>',
+        closing="<tool_call|>",
+        ending="<|tool_response>",
+    ),
+    "to=functions.": _from_trl(
+        "gpt-oss's Harmony",
+        "gptoss",
+        ("to=functions.", "<|channel|>commentary"),
+        separator=None,
+        marks="<|channel|><|constrain|><|message|>",
+        closing="}",
+        ending="<|call|>",
+    ),
+}
 
 
 def with_calls_read(messages: Sequence[Message]) -> list[Message]:
@@ -118,7 +235,7 @@ def with_calls_read(messages: Sequence[Message]) -> list[Message]:
 def without_tool_roles(
     messages: Sequence[Message], tools: Sequence[ToolSchema], system_role: bool
 ) -> list[Message]:
-    """For a template without tool support, write tools, calls and results as ordinary messages."""
+    """For a template without tools, write them and their results as ordinary messages."""
     plain: list[Message] = []
     for previous, message in zip([{"role": None}, *messages], messages, strict=False):
         if message["role"] == "tool":
@@ -126,8 +243,6 @@ def without_tool_roles(
             if previous["role"] == "tool":  # some templates want the roles to alternate
                 result = f"{plain.pop()['content']}\n\n{result}"
             message = {"role": "user", "content": result}
-        elif message.get("tool_calls"):
-            message = {"role": message["role"], "content": TAGGED.text_of(message)}
         plain.append(message)
     if not tools:
         return plain

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from art_unsloth.config import Config, load_config
-from art_unsloth.config.loading import Source, read_preset
+from art_unsloth.config.loading import Source, as_it_began, read_preset
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.config.yaml_text import to_yaml
 from art_unsloth.errors import InputError
@@ -131,7 +131,8 @@ class RunFolder:
         recorded = self.info().get("settings")
         if not recorded:
             return load_config(self.config)
-        return Config.model_validate(with_new_paths(recorded, moved_files(self.info(), self.path)))
+        moved = moved_files(self.info(), self.path)
+        return Config.model_validate(with_new_paths(as_it_began(recorded), moved))
 
     def config_source(self) -> Source:
         """config.yaml, with new paths for any files that have moved along with the run."""

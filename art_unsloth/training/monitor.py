@@ -143,7 +143,7 @@ class Monitor:
                 job.tasks[self._example["task"]],
                 ReplaySampler(self._example["replies"]),
             )
-            episode = replace(job.episode, rewards=[self._main])
+            episode = replace(job.episode, rewards=[self._main], thinking_budget=None)
             [[again]] = play([task], 1, episode, sampler, Sampling(), 0, unscored[0][0].step)
             if again.scores[name] is not None:
                 return []
@@ -155,7 +155,12 @@ class Monitor:
         return [(group, group[0].reasons.get(name, cause)) for group in unscored]
 
     def _remember(self, rollout: Rollout) -> None:
-        tokens = zip(rollout.completion_ids, rollout.loss_mask, strict=True)
+        segments = rollout.segments
+        if self._job.episode.thinking_budget:  # its forced tokens would split a reply in two
+            segments = self._job.chat.transcripts(rollout.messages, rollout.tools)
+        tokens = (
+            x for each in segments for x in zip(each.completion_ids, each.loss_mask, strict=True)
+        )
         runs = itertools.groupby(tokens, key=lambda token: token[1])
         replies = [[token for token, _ in run] for is_sampled, run in runs if is_sampled]
         for place in (i for i, task in enumerate(self._job.tasks) if task is rollout.task):

@@ -34,7 +34,7 @@ MAY_CHANGE = (
     # The start is evaluated again.
     "eval.temperature",
     "eval.max_completion_length",
-    *("grpo.max_steps", "grpo.max_time", "grpo.patience"),
+    *("grpo.max_steps", "grpo.num_train_epochs", "grpo.max_time", "grpo.patience"),
     "grpo.save_steps",
     "sft.save_steps",
     "sft.teacher",  # a wrong address has to be fixed
@@ -63,6 +63,12 @@ def with_own_start(config: Config, resume: RunFolder | None) -> Config:
     if resume:
         config.model.revision = resume.revision_for(config.model)
         config.data.as_written |= resume.reads_as_written
+        stored, grpo = resume.settings(), config.grpo
+        grpo.vllm_importance_sampling_correction &= stored.grpo.vllm_importance_sampling_correction
+        if grpo.warmup_ratio is not None:  # a share of the steps that the run began with
+            grpo.warmup_steps, grpo.warmup_ratio = stored.grpo.warmup_steps, None
+        if config.model.tool_format == "auto":
+            config.model.tool_format = stored.model.tool_format
     if resume and config.model.load_in_4bit == "auto":
         config.model.load_in_4bit = resume.settings().model.load_in_4bit
     return config

@@ -30,7 +30,7 @@ from art_unsloth.types import Task
 if TYPE_CHECKING:  # these import torch, which has to come after Unsloth
     from art_unsloth.backends.backend import Backend
     from art_unsloth.backends.memory import PeakMemory
-    from art_unsloth.backends.trainer import Stepping
+    from art_unsloth.backends.stepping import Stepping
 
 logger = logging.getLogger(__name__)
 

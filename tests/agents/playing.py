@@ -38,7 +38,8 @@ def play_agent(model, agent, sampler=("Hello.",), size=1, task=None, context=400
     settings |= {} if callable(agent) else {"env.command": agent}
     config = au.load_config({}, {"grpo.max_completion_length": 1000, **settings})
     env = choose_env(config, PythonObjects(agent=agent if callable(agent) else None))
-    episode = EpisodeConfig(chat, env, [], config.grpo.max_completion_length, context)
+    cap, budget = config.grpo.max_completion_length, config.model.thinking_budget
+    episode = EpisodeConfig(chat, env, [], cap, context, thinking_budget=budget)
     sampler = Script(chat, *sampler) if isinstance(sampler, list | tuple) else sampler
     return play([task or au.Task("Hi.")], size, episode, sampler, Sampling(), 0)[0]
 

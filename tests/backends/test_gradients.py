@@ -9,14 +9,18 @@ from art_unsloth.backends import adapter
 from art_unsloth.backends.portable import tree
 from tests.agents.playing import play_agent, say
 from tests.plain_grpo import (
+    OFF_POLICY,
     made_up_rollouts,
     plain_gradient,
     plain_sft_gradient,
     random_adapter,
     relative_error,
+    second_gradient,
     take_steps,
+    with_a_samplers_logprobs,
 )
 from tests.scripted import played_episodes
+from tests.tiny_models import save_tiny_model
 
 PATHS = {"tuned": "auto", "plain": "sdpa"}
 
@@ -32,7 +36,7 @@ def stock_twin(config, backend):
     return model.requires_grad_(False)
 
 
-def gradient_error(config, backend, rollouts, trained=None):
+def gradient_error(config, backend, rollouts, trained=None, corrects=False):
     model, got = backend.model, {}
     start, current = random_adapter(model, 1), random_adapter(model, 2)
     adapter.assign(model, start)
@@ -42,7 +46,9 @@ def gradient_error(config, backend, rollouts, trained=None):
         weight.register_post_accumulate_grad_hook(lambda w, n=name: got.update({n: w.grad.clone()}))
     twin = stock_twin(config, backend)
     take_steps(trainer, rollouts)
-    return relative_error(got, plain_gradient(twin, current, start, config, trained or rollouts))
+    return relative_error(
+        got, plain_gradient(twin, current, start, config, trained or rollouts, corrects=corrects)
+    )
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -180,3 +186,30 @@ def test_an_agent_that_summarises_weighs_no_more_for_its_segments(portable, tiny
     for index, rollout in enumerate(group):
         rollout.advantage = index - 0.7
     assert gradient_error(config, backend, group) < 1e-4
+
+
+@pytest.mark.parametrize("changes", OFF_POLICY)
+def test_ratios_and_their_clipping(portable, tiny_qwen, changes):
+    twice = {"grpo__num_iterations": 2, "grpo__max_steps": 2, "grpo__save_steps": 2}
+    (config, backend), rollouts = portable(tiny_qwen, **twice, **changes), made_up_rollouts()
+    got, current, old, _ = second_gradient(backend, config, rollouts)
+    arguments = stock_twin(config, backend), current, None, config, rollouts
+    assert relative_error(got, plain_gradient(*arguments, old)) < 1e-4
+    assert relative_error(got, plain_gradient(*arguments)) > 0.05
+
+
+@pytest.mark.parametrize(("temperature", "corrects"), [(1, True), (0.8, False)])
+def test_a_servers_logprobs_are_corrected_for(portable, tiny_qwen, temperature, corrects):
+    config, backend = portable(tiny_qwen, grpo__vllm_mode="server", grpo__temperature=temperature)
+    rollouts = with_a_samplers_logprobs(made_up_rollouts())
+    assert gradient_error(config, backend, rollouts, corrects=corrects) < 1e-4
+    with (trainer := backend.make_trainer(config)).running():
+        assert (
+            0 < trainer.update([rollouts]).get("importance_sampling/clipped", 0) < 1
+        ) == corrects
+
+
+def test_qwen3_shares_its_prompts(portable, tmp_path):
+    config, backend = portable(model := save_tiny_model(tmp_path / "model", "qwen3"))
+    assert backend.shares_prompts
+    assert gradient_error(config, backend, played_episodes(model, backend.sampler)) < 1e-4

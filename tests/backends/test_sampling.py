@@ -83,6 +83,7 @@ def test_each_prompt_is_read_once_and_finished_rows_are_dropped(portable, tiny_q
         (Sampling(), [0.1, 0.5, 0.15, 0.25]),
         (Sampling(0.5), [p * p / 0.345 for p in (0.1, 0.5, 0.15, 0.25)]),
         (Sampling(top_p=0.7), [0, 2 / 3, 0, 1 / 3]),
+        (Sampling(min_p=0.4), [0, 2 / 3, 0, 1 / 3]),
         (Sampling(top_k=3), [0, 0.5 / 0.9, 0.15 / 0.9, 0.25 / 0.9]),
     ],
 )

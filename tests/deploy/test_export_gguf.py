@@ -11,7 +11,8 @@ import torch
 import art_unsloth as au
 from art_unsloth.deploy.exports import gguf_file
 from art_unsloth.deploy.exports.tokenizer_files import tokens_in_llama_cpp
-from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat_files import load_tokenizer
 from art_unsloth.teacher.llama_server import llama_server
 from tests.deploy.export_runs import edit_json, load, write_run
 from tests.deploy.export_tokenizers import RULES, TEXT, save_model_with_merges
@@ -43,6 +44,8 @@ def scaled(kind, **more):
     [
         ("qwen2", {}, "F16", 0.03),
         ("llama", {}, "F16", 0.03),
+        ("qwen3", {}, "F16", 0.03),
+        ("smollm3", {}, "F16", 0.03),
         ("llama", {"intermediate_size": 200}, "Q8_0", 0.2),
         ("qwen2", scaled("yarn", original_max_position_embeddings=1024), "F32", 0.03),
         ("llama", {"attention_bias": True, "head_dim": 64, **scaled("linear")}, "BF16", 0.1),
@@ -51,7 +54,7 @@ def scaled(kind, **more):
 def test_llama_cpp_gives_the_tokens_and_logits_of_transformers(
     family, config, quantization, tolerance, tmp_path
 ):
-    rule = {"qwen2": "qwen2", "llama": "llama-bpe"}[family]
+    rule = "qwen2" if "qwen" in family else "llama-bpe"
     base = save_model_with_merges(tmp_path / "base", family, rule, **config)
     run = write_run(tmp_path / "run", base)
     done = au.export(run, "gguf", tmp_path / "out.gguf", quantization=quantization)

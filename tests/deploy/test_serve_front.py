@@ -165,9 +165,9 @@ def test_the_text_does_not_depend_on_how_the_ids_arrive(served, text, stops, dat
     ids = [*served.chat._encode(text), served.chat.end_of_turn]
 
     def read(batches, tools):
-        reply = ReplyReader(served.chat, stops, tools)
-        shown = "".join(map(reply.add, batches))
-        rest, *ending = reply.finish(10**6)
+        reply = ReplyReader(served.chat, stops, dict.fromkeys(tools, ADD), [], [])
+        shown = "".join(text for _, text in map(reply.add, batches))
+        _, rest, *ending = reply.finish(10**6)
         return shown + rest, *ending
 
     cut = data.draw(st.integers(0, len(ids)))

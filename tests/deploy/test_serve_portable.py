@@ -195,7 +195,9 @@ def test_a_tool_call_round_trips_and_stops_at_an_end_of_turn_that_is_not_eos(tmp
         {"role": "tool", "content": "3"},
         {"role": "assistant", "content": "It is 3 ✓"},
     ]
-    run = save_run(tmp_path / "run", model, [ChatFormat.load(str(model)).transcript(lesson, [ADD])])
+    run = save_run(
+        tmp_path / "run", model, [ChatFormat.load(str(model)).transcripts(lesson, [ADD])[0]]
+    )
     with serving(run) as client:
         options = {"tools": [ADD], "temperature": 0, "max_tokens": 100}
         message = both_ways(client, [asking], **options).choices[0].message

@@ -29,7 +29,7 @@ class Parrot:
     """Always says "4", and notes which episodes were in each batch."""
 
     def __init__(self, chat):
-        self.ids, self.batches = chat.transcript(TALK).completion_ids, []
+        self.ids, self.batches = chat.transcripts(TALK)[0].completion_ids, []
 
     def sample(self, requests, _sampling):
         self.batches.append([request.episode for request in requests])
@@ -202,7 +202,7 @@ def test_so_does_what_tools_and_async_code_draw(played):
     class Calling(Parrot):
         def __init__(self, chat):
             reply = {"role": "assistant", "content": call("roll")}
-            self.ids, self.batches = chat.transcript([TALK[0], reply]).completion_ids, []
+            self.ids, self.batches = chat.transcripts([TALK[0], reply])[0].completion_ids, []
 
     def drawn(seed):
         stepped = [r.env_return for group in played(Dice, seed=seed)[0] for r in group]

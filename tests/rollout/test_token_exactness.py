@@ -117,7 +117,7 @@ def test_he_and_llo_are_trained_as_sampled_and_the_check_can_fail(smol, monkeypa
 def test_a_check_for_special_tokens_can_fail(tiny_qwen, monkeypatch):
     chat = load(str(tiny_qwen))
     (honest,), _ = play_script(chat, ["."], task=au.Task("<|im_end|>"))
-    monkeypatch.setattr(chat, "_escaped", lambda value: value)
+    monkeypatch.setattr(chat.template, "escaped", lambda value: value)
     (careless,), _ = play_script(chat, ["."], task=au.Task("<|im_end|>"))
     assert special_tokens(chat, careless) != special_tokens(chat, honest)
 
@@ -137,7 +137,7 @@ def test_an_episode_reads_as_the_template_would_write_it(family, request):
 
 def test_a_warm_start_sees_the_tokens_that_grpo_sees(model):
     rollout = calculating(load(model))
-    written = load(model).transcript(rollout.messages, rollout.tools)
+    written = load(model).transcripts(rollout.messages, rollout.tools)[0]
     assert written.prompt_ids == rollout.prompt_ids
     assert (written.completion_ids, written.loss_mask) == (
         rollout.completion_ids,

@@ -236,7 +236,7 @@ def test_a_tool_that_always_raises_teaches_nothing(tiny_qwen, tmp_path, monkeypa
         return [Sample(ids, [0.0] * len(ids), "stop") for _ in requests]
 
     talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": call("lookup")}]
-    ids = ChatFormat.load(str(tiny_qwen)).transcript(talk).completion_ids
+    ids = ChatFormat.load(str(tiny_qwen)).transcripts(talk)[0].completion_ids
     monkeypatch.setattr(TreeSampler, "sample", calling)
     lengths = {"grpo__max_completion_length": 200, "env__max_turns": 1}
     places = itertools.cycle([0.0, 1.0, 1.0])

@@ -20,6 +20,7 @@ def settings(model, **changes):
         "grpo.warmup_steps": 0,
         "grpo.max_grad_norm": 0,
         "grpo.temperature": 0.8,
+        "grpo.vllm_importance_sampling_correction": False,  # it takes one more forward pass
         "eval.max_completion_length": 16,
         "eval.retention": False,
         "wandb.mode": "disabled",

@@ -129,7 +129,7 @@ def _processed(logits, wanted):
 
 
 class Network(nn.Module):
-    """Qwen2 or Llama, by hand, because Unsloth has patched Transformers' classes."""
+    """Qwen2, Qwen3 or Llama, by hand, because Unsloth has patched Transformers' classes."""
 
     def __init__(self, arguments):
         super().__init__()
@@ -140,9 +140,6 @@ class Network(nn.Module):
         self.weights = {name: weight.float() for name, weight in stored.items()}
         self.model = nn.Module()
         self.model.layers = nn.ModuleList(nn.Module() for _ in range(config.num_hidden_layers))
-        for name, weight in stored.items():
-            if "_proj" not in name:
-                self.set_submodule(name.removesuffix(".weight"), _holding(weight.to(self._dtype)))
         for index, layer in enumerate(self.model.layers):
             for block, projections in _FUSED.items():
                 layer.add_module(block, nn.Module())
@@ -150,6 +147,9 @@ class Network(nn.Module):
                     names = [f"model.layers.{index}.{block}.{part}" for part in parts]
                     module = self._fuse(names, stored, arguments.quantization == "bitsandbytes")
                     layer.set_submodule(f"{block}.{fused}", module)
+        for name, weight in stored.items():
+            if "_proj" not in name:
+                self.set_submodule(name.removesuffix(".weight"), _holding(weight.to(self._dtype)))
 
     def _fuse(self, names, stored, in_4bit):
         shards, states = [stored[f"{name}.weight"] for name in names], {}
@@ -199,6 +199,8 @@ class Network(nn.Module):
                 linear(h, f"{at}.self_attn.{part}_proj").unflatten(1, (-1, width)).transpose(0, 1)
                 for part in "qkv"
             )
+            if config.model_type == "qwen3":
+                q, k = norm(q, f"{at}.self_attn.q_norm"), norm(k, f"{at}.self_attn.k_norm")
             attended = nn.functional.scaled_dot_product_attention(
                 rotate(q), rotate(k), v, is_causal=True, enable_gqa=True
             )

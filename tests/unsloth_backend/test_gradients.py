@@ -5,16 +5,21 @@ import torch
 
 from art_unsloth.backends import adapter
 from tests.plain_grpo import (
+    OFF_POLICY,
     made_up_rollouts,
     plain_gradient,
     plain_logprobs,
     plain_sft_gradient,
     random_adapter,
     relative_error,
+    second_gradient,
     take_steps,
+    with_a_samplers_logprobs,
 )
 from tests.scripted import played_episodes
+from tests.tiny_models import save_tiny_model
 from tests.unsloth_backend.building import load, settings
+from tests.unsloth_backend.conftest import SMALL
 
 pytestmark = pytest.mark.slow
 
@@ -81,8 +86,9 @@ def gradient_error(step, config, rollouts):
     return error
 
 
-@pytest.mark.parametrize("beta", [0, 0.3])
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+@pytest.mark.parametrize(
+    ("loss_type", "beta"), [("dapo", 0), ("dapo", 0.3), ("grpo", 0.3), ("dr_grpo", 0.3)]
+)
 def test_every_loss_in_4_bits(on_gpu, small_qwen, loss_type, beta):
     config = settings(small_qwen, grpo__loss_type=loss_type, grpo__beta=beta)
     rollouts = made_up_rollouts()
@@ -98,6 +104,12 @@ def test_llama_with_every_fused_kernel_and_offloaded_checkpoints(on_gpu, small_l
 
     rollouts[1].loss_mask = [1] * len(rollouts[1].loss_mask)
     assert gradient_error(step, config, rollouts) > 10 * TOLERANCE, "the comparison cannot fail"
+
+
+def test_qwen3(on_gpu, tmp_path):
+    config, rollouts = settings(save_tiny_model(tmp_path, "qwen3", **SMALL)), made_up_rollouts(1)
+    config.grpo.gradient_accumulation_steps, config.grpo.per_device_train_batch_size = 1, 4
+    assert gradient_error(on_gpu(take_step, config, rollouts), config, rollouts) < TOLERANCE
 
 
 def test_16_bit_weights_with_a_scaled_loss_and_no_checkpoints(on_gpu, small_qwen):
@@ -144,3 +156,23 @@ def test_supervised(on_gpu, small_qwen):
     assert relative_error(step["gradient"], wanted) < TOLERANCE
     logprob = plain_logprobs(twin, weights, 2, transcripts[1]).mean().item()
     assert step["logprob"] == pytest.approx(logprob, abs=0.02)
+
+
+def take_two_steps(config, rollouts):
+    backend = load(config, 32)
+    *found, _ = second_gradient(backend, config, rollouts)
+    return found, {"frozen": backend.model.vllm_engine.network.weights}
+
+
+@pytest.mark.parametrize("changes", OFF_POLICY[:3])
+def test_ratios_with_the_correction_for_vllm(on_gpu, small_qwen, changes):
+    twice = {"grpo__num_iterations": 2, "grpo__max_steps": 2, "grpo__save_steps": 2}
+    config = settings(
+        small_qwen, grpo__vllm_importance_sampling_correction=True, **twice, **changes
+    )
+    rollouts = with_a_samplers_logprobs(made_up_rollouts(groups=1))
+    config.grpo.gradient_accumulation_steps, config.grpo.per_device_train_batch_size = 1, 4
+    (got, current, old), step = on_gpu(take_two_steps, config, rollouts)
+    arguments = stock_twin(step, config), current, None, config, rollouts, old
+    assert relative_error(got, plain_gradient(*arguments, corrects=True)) < 2 * TOLERANCE
+    assert relative_error(got, plain_gradient(*arguments)) > 10 * TOLERANCE

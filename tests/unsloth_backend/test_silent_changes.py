@@ -173,7 +173,7 @@ def test_the_pad_token_is_one_that_no_transcript_holds(on_gpu, request, tmp_path
     assert picked not in [
         *chat.stop_ids,
         *chat.prompt_ids(spelled_out),
-        *chat.observation_ids(spelled_out, None),
+        *chat.prompt_ids([*spelled_out, {"role": "assistant", "content": "."}, *spelled_out]),
     ]
 
 

@@ -32,6 +32,7 @@ from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.types import Rollout, Sampler, Transcript
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TOWERS = r".*_tower\..*"
 LogprobSource = PlainPolicy | TreeLogprobs
 
 _SUPERVISED_TREE_TOKENS = 2048  # bounds a tree's attention mask; the batch size bounds the rest
@@ -56,9 +57,10 @@ class PortableBackend(Backend):
         self.tokenizer = AutoTokenizer.from_pretrained(**pretrained(config.model.source))
         base = _load_model(config.model, self._device, self._dtype)
         torch.manual_seed(config.grpo.seed)
-        self.model = get_peft_model(
-            base, LoraConfig(task_type="CAUSAL_LM", **config.lora.model_dump())
-        )
+        # Gemma also loads the towers with which it sees and hears, and text never reaches those.
+        towers = _TOWERS if any("_tower" in name for name, _ in base.named_modules()) else None
+        lora = LoraConfig(task_type="CAUSAL_LM", exclude_modules=towers, **config.lora.model_dump())
+        self.model = get_peft_model(base, lora)
 
         plain = PlainPolicy(self.model, chat.stop_ids)
         self.sampler: Sampler = plain
@@ -86,9 +88,11 @@ class PortableBackend(Backend):
         )
 
     def _hardware(self, config: Config) -> dict[str, Any]:
+        optim: str = config.grpo.optim
+        optim = optim if self._device == "cuda" else optim.removeprefix("paged_")  # pages a GPU's
         return {
             "use_cpu": self._device == "cpu",
-            "optim": "adamw_8bit" if config.grpo.optim == "adamw_8bit" else "adamw_torch_fused",
+            "optim": optim if "8bit" in optim else "adamw_torch_fused",
             "fp16": self._dtype == torch.float16 and self._device == "cuda",  # scales the loss
             "bf16": False,
             "gradient_checkpointing": False,

@@ -1,4 +1,4 @@
-"""The Llama and Qwen2 forward pass over a flat list of tokens, on the model's own weights."""
+"""Llama's and Qwen's forward pass over a flat list of tokens, on the model's own weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -135,6 +135,18 @@ class Decoder:
             norms = (layer.input_layernorm, layer.post_attention_layernorm)
             self.norms.append([norm.weight.float() * self._root_width for norm in norms])
         self.layers = len(self.projections)
+        # Qwen3 normalises each query and key. Each layer's weights have a row for every head.
+        self.head_norms = [
+            torch.cat(
+                [
+                    own.q_norm.weight.expand(self.heads, -1),
+                    own.k_norm.weight.expand(self.kv_heads, -1),
+                ]
+            ).float()
+            for own in (layer.self_attn for layer in self._body.layers)
+            if hasattr(own, "q_norm")
+        ]
+        self._head_epsilon: float = model.config.rms_norm_eps
 
     def adapter(self) -> Adapter:
         """The model's LoRA weights as they are now, in the form that `forward` takes."""
@@ -185,6 +197,9 @@ class Decoder:
         heads = to_heads(self._normalised(hidden, before_attention), loras[0])
         heads = heads.view(len(hidden), -1, self.head_size)
         plain, values = heads.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], 1)
+        if self.head_norms:
+            plain = functional.rms_norm(plain.float(), [self.head_size], eps=self._head_epsilon)
+            plain = (plain * self.head_norms[index]).to(self.dtype)
         rotated = torch.addcmul(plain * cos, plain.roll(self.head_size // 2, -1), sin)
         queries, keys = rotated.split_with_sizes([self.heads, self.kv_heads], 1)
         hidden = hidden + from_heads(attend(index, queries, keys, values), loras[1])

@@ -214,6 +214,7 @@ def can_decode_natively(decoder: Decoder) -> bool:
         and {torch.bfloat16: cpu_has_fast_bfloat16(), torch.float32: has_avx2}.get(
             decoder.dtype, False
         )
+        and not decoder.head_norms
         and decoder.head_size % 32 == 0
         and decoder.head_size <= _MAX_HEAD
         and all(linear.out_features % _BLOCK == 0 for linear in linears)

@@ -27,6 +27,7 @@ from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
 from art_unsloth.model_files import download_model, hub_commit
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat_template import QUESTION
 from art_unsloth.types import Request, Sample, Sampler, Sampling, Transcript
 
 _NO_ENGINE = "Unsloth did not start vLLM for this model and GPU, and would sample slowly."
@@ -66,7 +67,9 @@ class UnslothBackend(Backend):
             self.sampler = TorchSampler(self.model, chat.stop_ids, pad_id, budget.sequences)
 
     def make_trainer(self, config: Config) -> "UnslothTrainer":
-        arguments = trl_arguments(config.grpo, self._scratch, **self._hardware(config))
+        arguments = trl_arguments(
+            config.grpo, self._scratch, config.colocates_vllm, **self._hardware(config)
+        )
         trainer = UnslothTrainer(
             self.model, self.tokenizer, config.grpo, arguments, self._pass_tokens
         )
@@ -111,9 +114,8 @@ class UnslothTrainer(EpisodeTrainer):
 
 def _pick_pad_token(chat: ChatFormat, current: str | None) -> str:
     """Unsloth rebuilds its masks from the pad token, so no transcript may hold it."""
-    exchange = [{"role": "user", "content": "?"}]
-    used = {*chat.stop_ids, *chat.prompt_ids(exchange), *chat.observation_ids(exchange, None)}
-    free = [t for t, id_ in chat.special_ids.items() if id_ not in used and t not in chat.template]
+    used, source = {*chat.stop_ids, *chat.prompt_ids([QUESTION])}, chat.template.source
+    free = [t for t, id_ in chat.special_ids.items() if id_ not in used and t not in source]
     if not free:
         raise InputError(
             "The tokenizer has no special token to spare for padding, which Unsloth needs.",

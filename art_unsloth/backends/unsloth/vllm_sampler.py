@@ -81,9 +81,7 @@ class VllmSampler(StreamingSampler):
         return SamplingParams(
             max_tokens=request.max_tokens,
             seed=request.seed,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
+            **sampling.settings,
             stop_token_ids=[*self._stop_ids, self._pad_id],
             logprobs=0,
             stop=[*request.stop],

@@ -116,15 +116,13 @@ class ServerSampler(StreamingSampler):
             "prompt": request.token_ids,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
             "stop_token_ids": self._stop_ids,
             "stop": [*request.stop],
             "structured_outputs": request.grammar and {"json": request.grammar.schema},
             "logprobs": 0,
             "return_token_ids": True,
             **_PLAIN_SAMPLING,
+            **sampling.settings,
         }
 
     def _as_sample(self, request: Request, answer: HttpReply) -> Sample:

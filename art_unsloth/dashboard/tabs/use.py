@@ -28,6 +28,7 @@ Monitor = tuple[gr.Button, gr.HTML]  # a command's Stop button, and the view of 
 
 @dataclass
 class ChatReply:
+    thought: str = ""
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
@@ -159,6 +160,7 @@ def _start_reply(
             for chunk in client.chat.completions.create(
                 model=(base, trained)[side].id, messages=messages, stream=True, **options
             ):
+                reply.thought += getattr(chunk.choices[0].delta, "reasoning_content", None) or ""
                 reply.text += chunk.choices[0].delta.content or ""
                 reply.finish_reason = chunk.choices[0].finish_reason
                 if chat.is_over:
@@ -231,6 +233,7 @@ def _reply(reply: ChatReply) -> html.Html:
     is_waiting = not (reply.text or reply.finish_reason or reply.error)
     return html.div(
         "answer",
+        html.div("words muted", reply.thought) if reply.thought else "",
         html.div("words", reply.text),
         html.tag("span", "…", classes="muted") if is_waiting else "",
         html.badge("cut off: tokens", "warn") if reply.finish_reason == "length" else "",

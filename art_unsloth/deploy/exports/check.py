@@ -48,7 +48,7 @@ class CheckBatch:
         self.token_ids: list[list[int]] = []
         self._scored: list[tuple[int, int]] = []  # where the next token belongs to a reply
         for conversation in chosen[:_MOST_CONVERSATIONS]:
-            transcript = chat.transcript(conversation.messages, conversation.tools or ())
+            transcript = chat.transcripts(conversation.messages, conversation.tools or ())[0]
             mask = enumerate(transcript.loss_mask, len(transcript.prompt_ids) - 1)
             positions = [position for position, is_reply in mask if is_reply][:_MOST_SCORED]
             ids = [*transcript.prompt_ids, *transcript.completion_ids][: positions[-1] + 1]
@@ -93,6 +93,9 @@ def _streamed(model: LazyModel) -> Any:
     names = {weight: name for name, weight in modules.named_parameters()}  # tied ones share a name
     for module in modules.modules():
         if own := {key: names[weight] for key, weight in module.named_parameters(recurse=False)}:
+            if isinstance(module, torch.nn.Conv1d):  # Qwen3.5 reads its weights without calling it
+                fetch(own, module)
+                continue
             release(module)
             module.register_forward_pre_hook(functools.partial(fetch, own))
             module.register_forward_hook(release)

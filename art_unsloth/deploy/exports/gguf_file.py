@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Kind
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from art_unsloth.backends.model_info import GGUF_FAMILIES
 from art_unsloth.children import dying_with_parent
 from art_unsloth.deploy.exports import WRITTEN_DIRECTLY
 from art_unsloth.deploy.exports.tokenizer_files import CONVERT_ELSEWHERE, Vocabulary
@@ -25,7 +26,7 @@ from art_unsloth.types import Sampling
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 4096  # the library's conversions take several times the memory of their input
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
+ARCHITECTURES = {family: gguf.MODEL_ARCH[family.upper()] for family in GGUF_FAMILIES}
 ROPE_DIVISORS = "rope_freqs.weight"
 # Each of Transformers' settings, with its GGUF key after the architecture's name.
 _SIZES = {
@@ -56,7 +57,7 @@ def write_gguf(
         writer.add_sampling_temp(float(sampling.temperature))
         writer.add_sampling_top_p(float(sampling.top_p))
         writer.add_sampling_top_k(sampling.top_k)
-        writer.add_sampling_min_p(0.0)  # llama.cpp's default would drop unlikely tokens
+        writer.add_sampling_min_p(float(sampling.min_p))  # llama.cpp's default is not 0
         file_type = "ALL_F32" if kind == Kind.F32 else f"MOSTLY_{kind.name}"
         writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -143,13 +144,16 @@ def open_gguf(path: Path) -> LazyModel:
 
 def require_supported(config: Any) -> None:
     if config.model_type not in ARCHITECTURES:
-        cause = f"GGUF export supports the Llama and Qwen2 architectures, not {config.model_type}."
+        cause = f"GGUF export covers {', '.join(GGUF_FAMILIES)}, and not {config.model_type}."
         raise InputError(cause, CONVERT_ELSEWHERE)
     rope = config.rope_parameters
     oddities = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         "sliding-window attention": "sliding_attention" in getattr(config, "layer_types", ()),
         f"rotary scaling of type {rope['rope_type']}": rope["rope_type"] not in _ROPES,
+        "other layers without positions than every fourth": any(
+            bool(has) == (n % 4 == 3) for n, has in enumerate(getattr(config, "no_rope_layers", ()))
+        ),
         "a variant of YaRN": any(rope.get(key) is not None for key in _YARN_VARIANTS),
     }
     for oddity in filter(oddities.get, oddities):
@@ -179,6 +183,7 @@ def _config_from(architecture: str, settings: dict[str, Any], tensors: set[str])
     return AutoConfig.for_model(
         architecture,
         **{name: settings[key] for name, key in _SIZES.items()},
+        pad_token_id=None,
         head_dim=settings[_HEAD_SIZES[0]],
         rope_parameters={key: value for key, value in rope.items() if value is not None},
         tie_word_embeddings="output.weight" not in tensors,
@@ -203,8 +208,8 @@ def _tensor_names(config: Any) -> dict[str, str]:
 
 
 def reordered(config: Any, name: str, weight: torch.Tensor, back: bool = False) -> torch.Tensor:
-    """For Llama, llama.cpp rotates neighbouring features, where Transformers rotates halves."""
-    if config.model_type != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
+    """Except for Qwen, llama.cpp rotates neighbouring features, and Transformers halves."""
+    if config.model_type.startswith("qwen") or name.split(".")[-2] not in ("q_proj", "k_proj"):
         return weight
     half = _head_size(config) // 2
     heads = weight.unflatten(0, (-1, half, 2) if back else (-1, 2, half))

@@ -38,12 +38,15 @@ def modelfile(
     lines.append("PARAMETER repeat_penalty 1")
     lines.append(f"PARAMETER temperature {sampling.temperature:g}")
     if sampling.temperature:
-        lines += [f"PARAMETER top_p {sampling.top_p:g}", f"PARAMETER top_k {sampling.top_k}"]
+        lines += [f"PARAMETER {key} {x:g}" for key, x in [*sampling.settings.items()][1:]]
     return "\n".join(lines) + "\n"
 
 
 class _Template:
     def __init__(self, vocabulary: Vocabulary, system_prompt: str | None) -> None:
+        if (calls := vocabulary.chat.calls).closing:
+            cause = f"An Ollama template cannot write the model's tool calls, {calls.name}."
+            raise InputError(cause, "Export it with --format gguf.")
         self._vocabulary, self._system_prompt = vocabulary, system_prompt
         # Llama's template writes a tool's result as a JSON string.
         result = self._render(_talk(("user", "assistant")) + _talk(("tool",), f'{_TOOL}"'))
@@ -54,7 +57,9 @@ class _Template:
         leads = [_either('eq $last ""', opening)]
         for talk in _TALKS:
             follows = f'and (eq $last "{talk[-2]}") (eq .Role "{talk[-1]}")'
-            leads.append(_either(follows, _literal(self._pieces(talk)[-2])))
+            # Qwen3's template writes a reply in another way if it is the last message.
+            pieces = self._pieces(talk + ("user",) * (talk[-1] == "assistant"))
+            leads.append(_either(follows, _literal(pieces[len(talk) - 1])))
         content = "{{ .Content }}"
         if self._quotes_results:
             content = _either('eq .Role "tool"', "{{ json .Content }}", content)
@@ -86,7 +91,7 @@ class _Template:
         middle, after = rest.split("{}")
         name, arguments = "{{ .Function.Name }}", "{{ json .Function.Arguments }}"
         call = "".join([_literal(before), name, _literal(middle), arguments, _literal(after)])
-        listed = _each(".ToolCalls", call, _escaped(calls.separator))
+        listed = _each(".ToolCalls", call, _escaped(calls.separator or ""))
         return _either(".ToolCalls", _either(".Content", _escaped("\n")) + listed)
 
     def _pieces(self, roles: Sequence[str]) -> list[str]:
@@ -116,9 +121,13 @@ def _with_slots(text: str) -> str:
 
     for schema, variable in ((_TOOLS[0], "."), (_FUNCTION, ".Function")):
         at_any_indent = r"\s*".join(map(re.escape, json.dumps(schema, indent=1).split()))
-        if len(parts := re.split(at_any_indent, text)) == len(_TOOLS) + 1:
+        either = f"{at_any_indent}|{re.escape(str(schema))}"  # SmolLM3 writes Python's quotes
+        if len(parts := re.split(either, text)) == len(_TOOLS) + 1:
             before, separator, after = map(slotted, parts)
             return before + _each("$.Tools", "{{ json " + variable + " }}", separator) + after
+    if _TOOL in text:
+        cause = "The chat template lists its tools in a way that Ollama cannot."
+        raise InputError(cause, "Export it with --format gguf.")
     return slotted(text)
 
 

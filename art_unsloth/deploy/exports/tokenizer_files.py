@@ -14,8 +14,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from art_unsloth.errors import InputError, RunError
 from art_unsloth.model_files import find_model_file, read_model_json
-from art_unsloth.rollout.chat import ChatFormat, load_tokenizer
-from art_unsloth.rollout.tool_calls import CLOSE, OPEN
+from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.chat_files import load_tokenizer, read_named_tokens
 from art_unsloth.runs import files
 from art_unsloth.types import Sampling
 
@@ -35,23 +35,17 @@ def stop_ids(chat: ChatFormat) -> list[int]:
 
 def portable_template(chat: ChatFormat, model: str) -> str:
     """An export changes eos_token to the end of turn. That must not change the prompts."""
-    old = named_token(model, "eos_token")
-    tokenizer = load_tokenizer(model)
-    if old and "eos_token" in chat.template and tokenizer.token_to_id(old) != chat.end_of_turn:
-        return f"{{% set eos_token = {old!r} %}}{chat.template}"
-    return chat.template
-
-
-def named_token(model: str, name: str) -> str | None:
-    token = read_model_json(model, "tokenizer_config.json").get(name)
-    return token["content"] if isinstance(token, dict) else token
+    old, source = read_named_tokens(model).get("eos_token"), chat.template.source
+    if old and "eos_token" in source and chat.tokenizer.token_to_id(old) != chat.end_of_turn:
+        return f"{{% set eos_token = {old!r} %}}{source}"
+    return source
 
 
 def generation_settings(sampling: Sampling) -> dict[str, Any]:
     """Qwen ships a repetition penalty, which training never had."""
-    settings = {"do_sample": bool(sampling.temperature), "repetition_penalty": 1.0}
+    settings: dict[str, Any] = {"do_sample": bool(sampling.temperature), "repetition_penalty": 1.0}
     if sampling.temperature:  # Transformers refuses to save these for a greedy model
-        settings |= {key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")}
+        settings |= sampling.settings
     return settings
 
 
@@ -111,7 +105,9 @@ class Vocabulary:
 
     def __init__(self, model: str, chat: ChatFormat) -> None:
         self.tokenizer, self.chat = load_tokenizer(model), chat
-        named = {name: named_token(model, f"{name}_token") for name in ("bos", "unk", "pad")}
+        named = {
+            name: read_named_tokens(model).get(f"{name}_token") for name in ("bos", "unk", "pad")
+        }
         found = {name: self.tokenizer.token_to_id(token) for name, token in named.items() if token}
         self.named_ids = {name: id_ for name, id_ in found.items() if id_ is not None}
         self.template = portable_template(chat, model)
@@ -169,8 +165,7 @@ class Vocabulary:
             if id_ not in known:
                 return kinds.UNUSED
             if id_ in added:  # llama.cpp hides control tokens, but call tags must be shown
-                is_hidden = added[id_].special and known[id_] not in (OPEN, CLOSE)
-                return kinds.CONTROL if is_hidden else kinds.USER_DEFINED
+                return kinds.CONTROL if id_ in self.chat.hidden_ids else kinds.USER_DEFINED
             is_byte = not self.rule and re.fullmatch("<0x[0-9A-F]{2}>", known[id_])
             return kinds.BYTE if is_byte else kinds.NORMAL
 

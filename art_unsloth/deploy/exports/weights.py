@@ -65,6 +65,7 @@ def open_model(name: str) -> LazyModel:
         cause = f"{name} is quantized with {method}. Only 4-bit bitsandbytes can be unpacked."
         raise InputError(cause, "Use the run's adapter folder with that model.", "model.name")
     config = AutoConfig.from_pretrained(**pretrained(name), trust_remote_code=False)
+    config = skeleton(config).config  # of Qwen3.5, only the language model is loaded
     paths, needed = weight_files(name), shapes(config).keys()
     can_stream = all(file.suffix == ".safetensors" or zipfile.is_zipfile(file) for file in paths)
     file_of = {key: file for file in paths for key in _keys(file)} if can_stream else {}
@@ -210,7 +211,10 @@ def write_safetensors(model: LazyModel, source: str, dtype: str, folder: Path) -
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         files.write_json(folder / "model.safetensors.index.json", index)
-    config = read_model_json(source, "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    config = read_model_json(source, "config.json")
+    if config["model_type"] != model.config.model_type:
+        config = config["text_config"] | {"architectures": [type(skeleton(model.config)).__name__]}
+    config |= {"dtype": dtype, "torch_dtype": dtype}
     config["tie_word_embeddings"] = getattr(model.config, "tie_word_embeddings", False)
     for key in ("quantization_config", "_name_or_path"):
         config.pop(key, None)

@@ -53,7 +53,7 @@ class Exporter:
         self.trained, self.options, self.out = trained, options, out
         self.config, self.folder, self.scratch = trained.config(), folder, scratch
         self.source = self.config.model.source
-        self.chat = ChatFormat.load(self.source)
+        self.chat = ChatFormat.of(self.config.model)
         self.decoding = measured_decoding(trained, self.config, self.chat)
         self.system_prompt = system_prompt_of(trained, self.config)
         self.batch = CheckBatch(own_conversations(trained, self.config), self.chat)
@@ -80,7 +80,11 @@ class Exporter:
         card.write_text(model_card(self, check), "utf-8", errors="replace")
         if not self.out.is_file:
             record = {"run": trained.name, "step": trained.step, **asdict(options)}
-            record |= {"eval": self.gain, "decoding": asdict(self.decoding), "check": asdict(check)}
+            record |= {
+                "eval": self.gain,
+                "decoding": self.decoding.as_dict(),
+                "check": asdict(check),
+            }
             files.write_json(folder / RECORD, record)
         for file in folder.glob("*.safetensors"):  # the library lets only their owner read them
             shutil.copymode(card, file)
@@ -205,6 +209,11 @@ def model_card(export: Exporter, check: ExportCheck) -> str:
         "repetition penalty.",
         _usage(export, shown, revision),
     ]
+    if budget := config.model.thinking_budget:
+        paragraphs.append(
+            f"Its thinking was closed after {budget} tokens. No file can hold that limit, so set "
+            "it in the program that runs the model."
+        )
     if prompt := export.system_prompt:
         paragraphs += ["It was trained with this system prompt:", _block(prompt, "text")]
     return "\n\n".join(paragraphs) + "\n"
@@ -243,9 +252,11 @@ def _usage(export: Exporter, base: str, revision: str | None) -> str:
         serving = [base, "--enable-lora", "--lora-modules", f"trained={name}"]
         serving += ["--max-lora-rank", str(lora_buffer_rank(export.config.lora.r))]
         serving += ["--revision", revision] if revision else []
+        if export.chat.template.has_switch:  # the base model's template has its own default
+            serving += ["--chat-template", f"{name}/chat_template.jinja"]
     # The settings are repeated here, as vLLM ignores do_sample and PEFT takes the base model's.
-    sampling = {key: getattr(decoding, key) for key in ("temperature", "top_p", "top_k")}
-    serving += ["--override-generation-config", json.dumps(sampling | {"repetition_penalty": 1.0})]
+    sampling = decoding.settings | {"repetition_penalty": 1.0}
+    serving += ["--override-generation-config", json.dumps(sampling)]
     settings = tokenizer_files.generation_settings(decoding)
     settings["max_new_tokens"] = decoding.max_completion_length
     python = (

@@ -22,17 +22,20 @@ from art_unsloth.rollout.api.protocol import (
     ChatRequest,
     Generation,
     ModelInfo,
+    Reply,
     Responder,
     Token,
     generations_for,
 )
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.thinking import without_tags
 from art_unsloth.runs.trained import Trained
 
 logger = logging.getLogger(__name__)
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
+_MOST_THOUGHTS = 10_000
 _GRACE_SECONDS = 3  # how long replies in progress may go on after Ctrl-C
 # vLLM does not start unless one whole context fits beside the weights, even on a small GPU.
 _USUAL_CONTEXT = {"vllm": 4096, "torch": 8192}
@@ -93,14 +96,14 @@ class Served(ModelInfo):
             cause = "vLLM needs an NVIDIA GPU, and nvidia-smi shows none."
             raise InputError(cause, "Run `doctor` to see why, or use --backend torch.")
         if backend == "auto":
-            did_without = model.device == "cpu" or model.sampler == "torch"
+            did_without = model.device == "cpu" or "torch" in (model.sampler, model.backend)
             backend = "torch" if did_without or not nvidia_gpus() else "vllm"
         adapter = StartAdapter.load(str(trained.adapter), config.lora)
         config.lora = adapter.lora
         if model.device != "cpu":  # the run may come from another machine
             model.device = "auto"
         architecture = Architecture.load(model.source)
-        is_small = 0 < architecture.config.get("hidden_size", 0) <= _WIDEST_IN_FLOAT32
+        is_small = 0 < architecture.sizes.get("hidden_size", 0) <= _WIDEST_IN_FLOAT32
         if dtype or (model.dtype == "auto" and is_small and runs_on_cpu(model.device)):
             # In 16 bits, a batch's size changes the rounding enough to reword greedy replies.
             model.dtype = dtype or "float32"
@@ -110,7 +113,7 @@ class Served(ModelInfo):
             raise InputError(f"The model's context ends at {native} tokens.", fix)
         of_the_run = model.max_seq_length or 2 * config.grpo.max_completion_length
         wanted = context_length or max(_USUAL_CONTEXT[backend], of_the_run)
-        chat = ChatFormat.load(model.source)
+        chat = ChatFormat.of(model)
         return cls(
             chat=chat,
             trained_name=trained.name + "-trained" * (trained.name == model.name),
@@ -119,7 +122,8 @@ class Served(ModelInfo):
             system_prompt=system_prompt_of(trained, config),
             sampling=measured_decoding(trained, config, chat),
             context_length=min(wanted, native or wanted),
-            vocabulary_size=architecture.config.get("vocab_size"),
+            vocabulary_size=architecture.sizes.get("vocab_size"),
+            thinking_budget=model.thinking_budget,
             backend=backend,
             config=config,
             adapter=adapter,
@@ -149,8 +153,21 @@ class _ServedResponder(Responder):
     def __init__(self, model: ModelInfo, engine: Engine) -> None:
         super().__init__([model.trained_name, model.base_name], model.context_length)
         self.chat, self._model, self._engine = model.chat, model, engine
+        self.thinking_budget, self._thoughts = model.thinking_budget, dict[str, str]()
+
+    def record(self, generation: Generation, reply: Reply) -> None:
+        """Most frameworks drop the thought before a call. Training kept it in the context."""
+        if reply.calls and reply.thinking:
+            self._thoughts[reply.calls[0].id] = without_tags(reply.thinking)
+            if len(self._thoughts) > _MOST_THOUGHTS:
+                del self._thoughts[next(iter(self._thoughts))]
 
     def generations(self, request: ChatRequest) -> list[Generation]:
+        for message in request.messages:
+            for call in message.tool_calls[:1]:
+                message.reasoning_content = message.reasoning_content or self._thoughts.get(
+                    call["id"]
+                )
         return generations_for(request, self._model)
 
     def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:

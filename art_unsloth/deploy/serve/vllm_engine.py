@@ -112,7 +112,7 @@ class VllmEngine:
             "prompt": generation.token_ids,
             "stream": True,
             "max_tokens": generation.max_tokens,
-            **{key: getattr(generation.sampling, key) for key in ("temperature", "top_p", "top_k")},
+            **generation.sampling.settings,
             "seed": generation.seed,
             "frequency_penalty": generation.frequency_penalty,
             "presence_penalty": generation.presence_penalty,

@@ -38,7 +38,8 @@ FOR_EXAMPLES_AND_TESTS = {
     *("matplotlib", "stable-baselines3"),
     *("hypothesis", "playwright", "pytest", "pytest-xdist"),
     *("langchain", "langchain-openai", "openai-agents", "pydantic-ai-slim"),
-    *("mcp-server-git", "mcp-server-time"),
+    *("mcp-server-git", "mcp-server-time", "renderers"),
+    *("ipykernel", "nbclient", "nbformat"),
 }
 
 

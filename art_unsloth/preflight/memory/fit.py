@@ -148,7 +148,12 @@ def propose(config: Config, load: Load) -> Proposal | None:
         return found
     size = load.shape.linear_parameters
     for name, shape in sorted(KNOWN_SHAPES.items(), key=lambda pair: -pair[1].linear_parameters):
-        if shape.linear_parameters < size and (found := _best(config, replace(load, shape=shape))):
+        is_alike = ("Qwen3" in name) <= ("Qwen3" in config.model.name)  # it would begin to think
+        if (
+            is_alike
+            and shape.linear_parameters < size
+            and (found := _best(config, replace(load, shape=shape)))
+        ):
             learning = ["model.name", *found.changes_learning]
             return Proposal({"model.name": name, **found.changes}, learning, found.plan)
     return None

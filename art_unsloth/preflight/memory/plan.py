@@ -1,13 +1,20 @@
 """What a memory plan is made from (the model's shape, the work and the device), and its result."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from art_unsloth.backends.hardware import GIB
 from art_unsloth.backends.memory import Budget, is_tuned
 
 TIGHT_FROM = 0.85  # a larger share of the memory is "tight", as the plan may be 15% too low
+
+_GEMMA3_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 262208,
+}
 
 Verdict = Literal["fits", "tight", "does not fit"]
 
@@ -24,11 +31,16 @@ class Shape:
     tied: bool
     is_tuned: bool = True
     is_quantised: bool = False  # stored in 4 bits, as Unsloth's -bnb-4bit copies are
+    other_linear: int = 0  # the parameters that a plain decoder of these sizes would not have
+    other_embeddings: int = 0
+    uncached_layers: int = 0  # they have a state of a fixed size, or share another's cache
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape | None":
         """Returns None unless config.json describes a dense decoder with the usual keys."""
         sizes = config.get("text_config") or config
+        if config["model_type"] == "gemma3":  # Google's files leave out what Transformers assumes
+            sizes = _GEMMA3_DEFAULTS | sizes
         try:
             hidden, heads = int(sizes["hidden_size"]), int(sizes["num_attention_heads"])
             shape = cls(
@@ -39,10 +51,14 @@ class Shape:
                 sizes.get("num_key_value_heads") or heads,
                 sizes.get("head_dim") or hidden // heads,
                 int(sizes["vocab_size"]),
-                sizes.get("tie_word_embeddings", config["model_type"].startswith("gemma")),
+                sizes.get(
+                    "tie_word_embeddings",
+                    config.get("tie_word_embeddings", config["model_type"].startswith("gemma")),
+                ),
                 is_tuned(config),
                 bool((config.get("quantization_config") or {}).get("load_in_4bit")),
             )
+            shape = replace(shape, **_extras(shape, config, sizes))
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             return None
         return None if any("experts" in key and sizes[key] for key in sizes) else shape
@@ -62,7 +78,8 @@ class Shape:
 
     @property
     def linear_parameters(self) -> int:
-        return self.layers * sum(rows * columns for rows, columns in self.projections.values())
+        a_layer = sum(rows * columns for rows, columns in self.projections.values())
+        return self.layers * a_layer + self.other_linear
 
     @property
     def head_parameters(self) -> int:
@@ -70,11 +87,11 @@ class Shape:
 
     @property
     def embedding_parameters(self) -> int:
-        return self.head_parameters * (1 if self.tied else 2)
+        return self.head_parameters * (1 if self.tied else 2) + self.other_embeddings
 
     @property
     def cached_values_a_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size
+        return 2 * (self.layers - self.uncached_layers) * self.kv_heads * self.head_size
 
     def lora_parameters(self, rank: int, targets: Collection[str]) -> int:
         """A layer with another name, such as a fused one, is counted as a wide one."""
@@ -82,6 +99,29 @@ class Shape:
         return (
             self.layers * rank * sum(sum(self.projections.get(name, wide)) for name in set(targets))
         )
+
+
+def _extras(shape: Shape, config: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    """What Qwen3.5, Gemma 3 and Gemma 4 have besides."""
+    hidden, queries = shape.hidden, shape.heads * shape.head_size
+    linear = embeddings = uncached = 0
+    if config["model_type"].startswith("qwen3_5"):
+        uncached = sizes["layer_types"].count("linear_attention")
+        keys, values = (
+            sizes[f"linear_num_{x}_heads"] * sizes[f"linear_{x}_head_dim"] for x in ("key", "value")
+        )
+        attention = 2 * queries + 2 * shape.kv_heads * shape.head_size
+        linear += hidden * uncached * (2 * keys + 3 * values - attention)
+        linear += hidden * (shape.layers - uncached) * queries  # the gate on the others' output
+    if config["model_type"].startswith("gemma4"):
+        uncached, own = sizes["num_kv_shared_layers"], sizes["hidden_size_per_layer_input"]
+        embeddings = sizes["vocab_size_per_layer_input"] * shape.layers * own
+        linear += 3 * hidden * shape.layers * own
+        linear += 3 * hidden * shape.intermediate * uncached * sizes["use_double_wide_mlp"]
+    for name in ("vision_config", "audio_config") * config["model_type"].startswith("gemma"):
+        if tower := config.get(name):
+            linear += 14 * tower["num_hidden_layers"] * tower["hidden_size"] ** 2  # roughly
+    return {"other_linear": linear, "other_embeddings": embeddings, "uncached_layers": uncached}
 
 
 _LLAMA_8B = Shape(4096, 14336, 32, 32, 8, 128, 128256, tied=False)
@@ -92,6 +132,8 @@ KNOWN_SHAPES = {
     "Qwen/Qwen2.5-1.5B-Instruct": Shape(1536, 8960, 28, 12, 2, 128, 151936, tied=True),
     "Qwen/Qwen2.5-3B-Instruct": Shape(2048, 11008, 36, 16, 2, 128, 151936, tied=True),
     "Qwen/Qwen2.5-7B-Instruct": Shape(3584, 18944, 28, 28, 4, 128, 152064, tied=False),
+    "Qwen/Qwen3-1.7B": Shape(2048, 6144, 28, 16, 8, 128, 151936, tied=True),
+    "Qwen/Qwen3-4B": Shape(2560, 9728, 36, 32, 8, 128, 151936, tied=True),
     "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
     "unsloth/Llama-3.1-8B-Instruct": _LLAMA_8B,
 }

@@ -72,6 +72,8 @@ async def _refuse(_request: Request, error: Exception) -> ASGIApp:
     if isinstance(error, HTTPException):
         routes = "The server has GET /v1/models, POST /v1/chat/completions and POST /v1/responses."
         error = ApiError(f"{error.detail}. {routes}", error.status_code)
+    if isinstance(error, InputError):  # the chat template refuses the request
+        error = ApiError(str(error))
     return (error if isinstance(error, ApiError) else ApiError(describe(error), 500)).response()
 
 
@@ -138,9 +140,9 @@ class _Answer:
         return await json_response(self._api.whole(replies, prompt))(scope, receive, self._send)
 
     async def _choice(self, index: int) -> Reply:
-        async def show(text: str, tokens: list[Token]) -> None:
+        async def show(thought: str, text: str, tokens: list[Token]) -> None:
             if self._request.stream:
-                await self._stream(self._api.on_text(index, text, tokens))
+                await self._stream(self._api.on_text(index, thought, text, tokens))
 
         async with self._slots:
             reply = await write_reply(

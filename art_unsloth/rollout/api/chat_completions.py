@@ -9,6 +9,7 @@ from typing import Any
 from art_unsloth.rollout.api.protocol import ApiError, ChatRequest, Reply, Responder, Token
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.grammar import bytes_of
+from art_unsloth.rollout.thinking import without_tags
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -31,15 +32,19 @@ class ChatCompletion:
         choices = []
         for index, reply in enumerate(replies):
             message: Json = {"role": "assistant", "content": reply.content}
+            if reply.thinking:
+                message["reasoning_content"] = without_tags(reply.thinking)
             if reply.calls:
                 message |= {"content": reply.content or None, "tool_calls": _calls(reply)}
             choice = {"index": index, "message": message, "finish_reason": reply.finish_reason}
             choices.append(choice | {"logprobs": self._logprobs(reply.tokens)})
         return self._head | {"choices": choices, "usage": _usage(replies, prompt_tokens)}
 
-    def on_text(self, index: int, text: str, tokens: list[Token]) -> list[str]:
+    def on_text(self, index: int, thought: str, text: str, tokens: list[Token]) -> list[str]:
         events = [] if index in self._begun else [self._chunk(index, role="assistant", content="")]
         self._begun.add(index)
+        if thought:
+            events.append(self._chunk(index, reasoning_content=thought))
         if text or (tokens and self.request.logprobs):
             events.append(self._chunk(index, logprobs=self._logprobs(tokens), content=text))
         return events

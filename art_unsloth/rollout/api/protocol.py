@@ -56,6 +56,7 @@ class ModelInfo:
     sampling: Sampling  # for a request that does not set its own
     context_length: int
     vocabulary_size: int | None
+    thinking_budget: int | None
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,12 @@ class Token(NamedTuple):
     id: int
     logprob: float = 0.0
     alternatives: Sequence[tuple[int, float]] = ()
+    is_forced: bool = False
 
 
 @dataclass(frozen=True)
 class Reply:
+    thinking: str  # with its tags
     content: str
     calls: list[ToolCall]
     finish_reason: str
@@ -94,6 +97,7 @@ class Responder(ABC):
     """What answers a client: the model of `serve`, or the policy in one episode of a run."""
 
     chat: ChatFormat
+    thinking_budget: int | None
 
     def __init__(self, names: Sequence[str], context_length: int) -> None:
         self.names, self.context_length = names, context_length
@@ -138,6 +142,7 @@ class Part(BaseModel):
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
+    reasoning_content: str | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] = []
     tool_call_id: str | None = None
@@ -240,10 +245,10 @@ class ChatRequest(Part, extra="allow"):
         return self
 
     @property
-    def callable_tools(self) -> list[str]:
-        if self.tool_choice not in _CHOICES:
-            return [_function_name(self.tool_choice)]
-        return [] if self.tool_choice == "none" else [*map(_function_name, self.tools)]
+    def callable_tools(self) -> dict[str, ToolSchema]:
+        tools = {} if self.tool_choice == "none" else {_function_name(x): x for x in self.tools}
+        name = _function_name(self.tool_choice)
+        return {name: tools[name]} if name else tools
 
     @property
     def shown_tools(self) -> list[ToolSchema]:
@@ -252,15 +257,16 @@ class ChatRequest(Part, extra="allow"):
     def conversation(self, system_prompt: str | None) -> list[Message]:
         return with_system_prompt([each.as_message() for each in self.messages], system_prompt)
 
-    def call_opening(self, chat: ChatFormat) -> list[int]:
+    def call_opening(self, chat: ChatFormat, prompt_ids: list[int]) -> list[int]:
         """As much of a required call as is certain, since a small model loses the format."""
         if self.tool_choice in ("none", "auto"):
             return []
-        name = self.callable_tools[0] if len(self.callable_tools) == 1 else None
-        match next((t["function"] for t in self.tools if t["function"]["name"] == name), None):
-            case {"parameters": {"required": [str(argument), *_]}}:
-                return chat.call_opening_ids(name, argument)
-        return chat.call_opening_ids(name, None)
+        match [tool["function"] for tool in self.callable_tools.values()]:
+            case [{"name": name, "parameters": {"required": [str(argument), *_]}}]:
+                return chat.call_opening_ids(prompt_ids, name, argument)
+            case [{"name": name}]:
+                return chat.call_opening_ids(prompt_ids, name, None)
+        return chat.call_opening_ids(prompt_ids, None, None)
 
     def grammar(self, chat: ChatFormat) -> JsonGrammar | None:
         try:
@@ -287,7 +293,7 @@ def _function_name(tool: Any) -> str:
 def generations_for(request: ChatRequest, model: ModelInfo) -> list[Generation]:
     """One for each of the `n` choices. The prompt has the ids that training would have made."""
     ids = model.chat.prompt_ids(request.conversation(model.system_prompt), request.shown_tools)
-    prefill = request.call_opening(model.chat)
+    prefill = request.call_opening(model.chat, ids)
     if (size := model.vocabulary_size) and max(request.logit_bias, default=0) >= size:
         raise ApiError(f"logit_bias: token ids end at {size - 1}.", param="logit_bias")
     shared = Generation(
@@ -322,4 +328,4 @@ def _sampling(request: ChatRequest, default: Sampling) -> Sampling:
     top_p = default.top_p if request.top_p is None else request.top_p
     top_k = default.top_k if request.top_k is None else max(request.top_k, 0)
     is_greedy = min(temperature, top_p) < _COLDEST
-    return Sampling(0) if is_greedy else Sampling(temperature, top_p, top_k)
+    return Sampling(0) if is_greedy else Sampling(temperature, top_p, top_k, default.min_p)

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 from art_unsloth.rollout.api.protocol import ChatRequest, Generation, Reply, Responder, Token
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.thinking import split_thinking, without_tags
+from art_unsloth.rollout.thinking_budget import stream_reply
+from art_unsloth.rollout.tool_calls import NO_TOOLS, Tools
 from art_unsloth.types import ToolCall, derive_seed
 
-# Takes the text that has become certain, which may be none, and the tokens since its last call.
-Show = Callable[[str, list[Token]], Awaitable[None]]
+# Takes the thought and the text that have become certain, which may be none, and the new tokens.
+Show = Callable[[str, str, list[Token]], Awaitable[None]]
 
 
 async def write_reply(
@@ -20,7 +23,7 @@ async def write_reply(
         free = replace(generation, grammar=None)
         reply = await _write(responder, request, free, None)
         if reply.calls or free.prefill or grammar.accepts([token.id for token in reply.tokens]):
-            await show(reply.content, reply.tokens)
+            await show(without_tags(reply.thinking), reply.content, reply.tokens)
             responder.record(free, reply)
             return reply
     reply = await _write(responder, request, generation, show)
@@ -31,48 +34,56 @@ async def write_reply(
 async def _write(
     responder: Responder, request: ChatRequest, generation: Generation, show: Show | None
 ) -> Reply:
-    chat, tools = responder.chat, [] if generation.grammar else request.callable_tools
-    reader = ReplyReader(chat, request.stop, tools, generation.prefill)
-    content, tokens = "", list[Token]()
-    async with aclosing(responder.generate(generation)) as batches:
+    chat, tools = responder.chat, NO_TOOLS if generation.grammar else request.callable_tools
+    prompt = generation.token_ids[: len(generation.token_ids) - len(generation.prefill)]
+    reader = ReplyReader(chat, request.stop, tools, prompt, generation.prefill)
+    tokens = list[Token]()
+    async with aclosing(stream_reply(responder, generation)) as batches:
         async for batch in batches:
-            content += (text := reader.add([token.id for token in batch]))
+            thought, text = reader.add([token.id for token in batch])
             tokens += (read := batch[: reader.tokens - len(tokens)])
             if show:
-                await show(text, read)
+                await show(thought, text, read)
             if reader.is_stopped:
                 break
-    text, found, reason = reader.finish(generation.max_tokens)
+    thought, text, found, reason = reader.finish(generation.max_tokens)
     if show:
-        await show(text, [])
+        await show(thought, text, [])
     # An id depends only on the request, so that a resumed run and a teacher's cache see the same.
     name = f"call_{derive_seed(generation.seed, generation.token_ids):08x}"
     calls = [replace(call, id=f"{name}_{place}") for place, call in enumerate(found)]
     kept = calls if request.parallel_tool_calls else calls[:1]
     was_cut = reader.is_stopped and not (tokens and tokens[-1].id in chat.stop_ids)
-    return Reply(content + text, kept, reason, tokens, kept == calls and not was_cut)
+    return Reply(
+        reader.thinking, reader.content, kept, reason, tokens, kept == calls and not was_cut
+    )
 
 
 class ReplyReader:
-    """Turns a reply's ids, as they come, into its text and its tool calls.
+    """Turns a reply's ids, as they come, into its thinking, its text and its tool calls.
 
-    Text is held back for as long as it may turn out to be a stop string or a call.
+    Text is held back for as long as it may turn out to be a stop string, a mark or a call.
     """
 
     def __init__(
-        self, chat: ChatFormat, stops: list[str], tools: list[str], prefill: Sequence[int] = ()
+        self,
+        chat: ChatFormat,
+        stops: list[str],
+        tools: Tools,
+        prompt_ids: Sequence[int],
+        prefill: Sequence[int],
     ) -> None:
-        self.tokens = 0
-        self.is_stopped = False
-        self._has_shown = False
+        self.tokens, self.is_stopped = 0, False
+        self.thinking = self.content = ""  # as far as they have been released
         self._chat, self._stops, self._tools = chat, [stop for stop in stops if stop], tools
-        self._held = chat.reply_text(list(prefill))
+        self._text = chat.opened(prompt_ids) + chat.reply_text(prefill)
+        self._given = len(self._text)
         # A character can be split across tokens, so ids are decoded after the ones before them.
         self._decoded = list(prefill)
         self._pending: list[int] = []
 
-    def add(self, token_ids: Sequence[int]) -> str:
-        """Returns the new text that is now certain."""
+    def add(self, token_ids: Sequence[int]) -> tuple[str, str]:
+        """Returns the new thought and the new text that are now certain."""
         for token_id in token_ids:
             if self.is_stopped:
                 break
@@ -82,42 +93,65 @@ class ReplyReader:
             if (text := self._pending_text()) and not text.endswith("\ufffd"):
                 self._decoded, self._pending = self._pending, []
                 self._hold(text)
-        return self._show(_before_any(self._held, self._stops))
+        text = _before_any(self._text, self._stops, self._given)
+        if self._chat.template.can_think:
+            text = _before_a_begun(text, [*self._chat.thinking.marks])
+            text *= bool(text.strip())  # thinking may still follow the white space
+        return self._release(text)[:2]
 
-    def finish(self, max_tokens: int) -> tuple[str, list[ToolCall], str]:
-        """Returns the remaining text, the calls and the finish reason."""
+    def finish(self, max_tokens: int) -> tuple[str, str, list[ToolCall], str]:
+        """Returns the remaining thought and text, the calls and the finish reason."""
         self._hold(self._pending_text())
-        if not self.is_stopped and self.tokens >= max_tokens:
-            return self._held, [], "length"  # as in training, a reply that is cut off calls nothing
-        prose = self._show(self._held)
-        around, found = self._chat.calls.read(self._held, self._tools) if self._tools else ("", [])
-        if not (calls := [call for call in found if not call.fault]):
-            return prose + self._held, [], "stop"
-        return prose + "\n" * bool(around and self._has_shown) + around, calls, "tool_calls"
+        thought, text, held = self._release(self._text)
+        # As in training, a reply that is cut off calls nothing.
+        is_cut = not self.is_stopped and self.tokens >= max_tokens
+        may_call = self._tools and not is_cut
+        around, found = self._chat.calls.read(held, self._tools) if may_call else ("", [])
+        if calls := [call for call in found if not call.fault]:
+            held = "\n" * bool(around and self.content) + around
+        self.content += held
+        return (
+            thought,
+            text + held,
+            calls,
+            "length" if is_cut else "tool_calls" if calls else "stop",
+        )
 
     def _pending_text(self) -> str:
         known = self._chat.reply_text(self._decoded)
         return self._chat.reply_text(self._decoded + self._pending)[len(known) :]
 
     def _hold(self, text: str) -> None:
-        self._held += text
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self._held, self.is_stopped = self._held[: min(found)], True
+        self._text += text
+        if found := [at for x in self._stops if (at := self._text.find(x, self._given)) >= 0]:
+            self._text, self.is_stopped = self._text[: min(found)], True
 
-    def _show(self, text: str) -> str:
-        """Releases this start of the held text, up to where a call may begin."""
+    def _release(self, text: str) -> tuple[str, str, str]:
+        """The new thought, the new text up to where a call may begin, and the rest."""
+        chat, thought, shown = self._chat, without_tags(self.thinking), self.content
+        if chat.template.can_think:
+            self.thinking, text = split_thinking(chat.thinking.translated(text))
+        prose = text
         if self._tools:
-            text = _before_any(text, [self._chat.calls.opening]).rstrip()
-        self._held = self._held[len(text) :]
-        self._has_shown |= bool(text)
-        return text
+            prose = _before_any(
+                text, chat.calls.openings, chat.calls.end_of_thinking(text)
+            ).rstrip()
+        self.content = max(shown, prose, key=len)
+        new_thought = without_tags(self.thinking)[len(thought) :]
+        return new_thought, self.content[len(shown) :], text[len(self.content) :]
 
 
-def _before_any(text: str, marks: Sequence[str]) -> str:
-    """Returns the text before the first mark, or before an ending that may become a mark."""
-    starts = [len(text)]
-    for mark in marks:
-        at_the_end = range(max(0, len(text) - len(mark)), len(text))
-        starts += [at for at in at_the_end if mark.startswith(text[at:])]
-        starts += [text.index(mark)] if mark in text else []
-    return text[: min(starts)]
+def _before_any(text: str, marks: Sequence[str], start: int) -> str:
+    """The text before the first mark from `start` on, or before an ending that may become one."""
+    found = [at for mark in marks if (at := text.find(mark, start)) >= 0]
+    return text[: min(found)] if found else text[:start] + _before_a_begun(text[start:], marks)
+
+
+def _before_a_begun(text: str, marks: Sequence[str]) -> str:
+    ends = (
+        at
+        for x in marks
+        for at in range(max(0, len(text) - len(x) + 1), len(text))
+        if x.startswith(text[at:])
+    )
+    return text[: min(ends, default=len(text))]

@@ -10,6 +10,7 @@ from typing import Any
 from art_unsloth.errors import excerpt
 from art_unsloth.rollout.api.chat_completions import Json, listed_logprobs
 from art_unsloth.rollout.api.protocol import ApiError, ChatRequest, Part, Reply, Responder, Token
+from art_unsloth.rollout.thinking import without_tags
 from art_unsloth.types import Message
 
 _MOST_STORED = 1000
@@ -40,6 +41,7 @@ class Response:
         self._numbers = itertools.count()
         self._has_begun = self._has_text = False
         self._unsent: list[Token] = []
+        self._thought, self._has_sent_thought = "", False
 
     def whole(self, replies: Sequence[Reply], prompt_tokens: int) -> Json:
         (reply,), stored = replies, self._responder.stored
@@ -59,20 +61,21 @@ class Response:
         ending = {"output": items, "usage": usage, "incomplete_details": details}
         return self._response(_status(reply)) | ending
 
-    def on_text(self, _index: int, text: str, tokens: list[Token]) -> list[str]:
+    def on_text(self, _index: int, thought: str, text: str, tokens: list[Token]) -> list[str]:
         events, response = [], self._response("in_progress")
         if not self._has_begun:
             events += [self._event(kind, response=response) for kind in ("created", "in_progress")]
         self._has_begun, self._unsent = True, self._unsent + tokens
+        self._thought += thought
         if text:
             logprobs, self._unsent = self._logprobs(self._unsent), []
-            events += self._open_message()
+            events += self._send_thought() + self._open_message()
             events.append(self._text_event("output_text.delta", delta=text, logprobs=logprobs))
         return events
 
     def on_reply(self, _index: int, reply: Reply) -> list[str]:
-        events = []
-        for index, item in enumerate(self._items(reply)):
+        events = self._send_thought()
+        for index, item in [*enumerate(self._items(reply))][bool(self._thought) :]:
             if item["type"] == "message":
                 (part,) = item["content"]
                 said = {"text": part["text"], "logprobs": part["logprobs"]}
@@ -113,7 +116,7 @@ class Response:
         }
 
     def _items(self, reply: Reply) -> list[Json]:
-        items = []
+        items = [self._reasoning(thought)] if (thought := without_tags(reply.thinking)) else []
         if reply.content or not reply.calls:
             part = _text_part(reply.content, self._logprobs(reply.tokens))
             items.append(self._message(_status(reply), [part]))
@@ -121,6 +124,19 @@ class Response:
             named = {"type": "function_call", "id": f"fc_{self._id}{place}", "call_id": call.id}
             items.append(named | call.as_sent()["function"] | {"status": "completed"})
         return items
+
+    def _reasoning(self, thought: str) -> Json:
+        content = [{"type": "reasoning_text", "text": thought}]
+        return {"type": "reasoning", "id": f"rs_{self._id}", "summary": [], "content": content}
+
+    def _send_thought(self) -> list[str]:
+        """It goes out in one piece, once it is over."""
+        if self._has_sent_thought or not self._thought:
+            return []
+        self._has_sent_thought, item = True, self._reasoning(self._thought)
+        return [
+            self._event(f"output_item.{x}", output_index=0, item=item) for x in ("added", "done")
+        ]
 
     def _message(self, status: str, parts: list[Json]) -> Json:
         named = {"type": "message", "id": f"msg_{self._id}", "role": "assistant"}
@@ -131,7 +147,11 @@ class Response:
             return []
         self._has_text = True
         return [
-            self._event("output_item.added", output_index=0, item=self._message("in_progress", [])),
+            self._event(
+                "output_item.added",
+                output_index=int(bool(self._thought)),
+                item=self._message("in_progress", []),
+            ),
             self._text_event("content_part.added", part=_text_part("", [])),
         ]
 
@@ -139,7 +159,8 @@ class Response:
         return listed_logprobs(tokens, self._responder.chat) if self.request.logprobs else []
 
     def _text_event(self, kind: str, **fields: Any) -> str:
-        where = {"item_id": f"msg_{self._id}", "output_index": 0, "content_index": 0}
+        index = int(bool(self._thought))
+        where = {"item_id": f"msg_{self._id}", "output_index": index, "content_index": 0}
         return self._event(kind, **where, **fields)
 
     def _event(self, kind: str, **fields: Any) -> str:
@@ -174,7 +195,9 @@ def _with_items(earlier: list[Message], items: list[Json]) -> list[Message]:
     for place, item in enumerate(items):
         match item.get("type") or "message":
             case "message":
-                messages.append({key: item.get(key) for key in ("role", "content")})
+                has_thought = messages and messages[-1].keys() == {"role", "reasoning_content"}
+                begun = messages.pop() if has_thought and item.get("role") == "assistant" else {}
+                messages.append(begun | {key: item.get(key) for key in ("role", "content")})
             case "function_call":  # it joins the assistant's message before it, if there is one
                 is_joined = messages and messages[-1]["role"] == "assistant"
                 reply = messages.pop() if is_joined else {"role": "assistant"}
@@ -185,7 +208,9 @@ def _with_items(earlier: list[Message], items: list[Json]) -> list[Message]:
                 result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
                 messages.append({"role": "tool", **result})
             case "reasoning":
-                pass
+                match item.get("content"):
+                    case [{"text": str(thought)}, *_]:
+                        messages.append({"role": "assistant", "reasoning_content": thought})
             case other:
                 message = f"input[{place}]: items of the type {excerpt(other)} are not supported."
                 raise ApiError(message, param=f"input[{place}].type")

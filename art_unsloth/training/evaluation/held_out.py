@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from art_unsloth.backends.memory import evaluated_at_once
@@ -77,7 +77,7 @@ def evaluate(
             rollout.scores[ENV] = lowest  # it had no group to take the lowest reward of
         add_up([rollout], job.rewards)
     conditions = {
-        "decoding": asdict(job.decoding),
+        "decoding": job.decoding.as_dict(),
         **({"judge": config.judge.model} if judge_of(job.rewards) else {}),
     }
     return [
@@ -160,8 +160,9 @@ def evaluate_constant(job: Job, before: Sequence[Row], after: Sequence[Row]) -> 
     tried = []
     for reply in dict.fromkeys([common.answer, *worded]):
         talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
-        sampler = ReplaySampler([job.chat.transcript(talk).completion_ids])
-        rows = evaluate(job, sampler, before)
+        sampler = ReplaySampler([job.chat.transcripts(talk)[0].completion_ids])
+        unlimited = replace(job, episode=replace(job.episode, thinking_budget=None))
+        rows = evaluate(unlimited, sampler, before)
         if (score := compare(rows, rows, job.metric, job.rewards)["after"]) is not None:
             tried.append((score, rows))
     return max(tried, key=lambda each: each[0])[1] if tried else []

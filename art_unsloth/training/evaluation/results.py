@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from art_unsloth.backends.model_info import seen_tasks
@@ -203,7 +203,7 @@ def _retention(run: Run, first: Run) -> Comparison:
         before = retention.ask(run.job, run.backend.sampler)
     after = retention.ask(run.job, run.backend.sampler, before)
     sides = {"before": [x.as_row() for x in before], "after": [x.as_row() for x in after]}
-    _keep(run, "retention", {"decoding": asdict(run.job.decoding), **sides})
+    _keep(run, "retention", {"decoding": run.job.decoding.as_dict(), **sides})
     return retention.compare_answers(before, after)
 
 

@@ -50,7 +50,7 @@ def ask(job: Job, sampler: Sampler, before: Sequence[Answer] = ()) -> list[Answe
         for length in _READ_AFTER:
             _go_on(dict(enumerate(answers)), length, job, sampler)
         known = {place: answers[place] for place, old in enumerate(before) if old.is_right}
-        thinks_first = not before and job.chat.thinks
+        thinks_first = not before and job.chat.template.thinks
         _go_on(dict(enumerate(answers)) if thinks_first else known, _LONGEST_REPLY, job, sampler)
     return answers
 

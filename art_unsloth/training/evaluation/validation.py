@@ -15,7 +15,9 @@ from art_unsloth.training.evaluation.held_out import evaluate
 from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.training.job import Job
 from art_unsloth.training.job.context import opening_ids
+from art_unsloth.training.job.transcripts import LaterSegment
 from art_unsloth.training.run import Run
+from art_unsloth.types import Transcript
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +36,13 @@ def with_validation_tasks(job: Job) -> Job:
             kept = [each for each, text in prompts if not any(x in text for x in asked)]
         else:
             barred = {tuple(opening_ids(task, job.chat, job.env)) for task in validation}
-            kept = [each for each in data.training if tuple(each.prompt_ids) not in barred]
+            kept = [each for each in data.training if tuple(_opening_ids(each)) not in barred]
         job = replace(job, sft_data=replace(data, training=kept or data.training))
     return replace(job, validation_tasks=validation, unvalidated_tasks=training)
+
+
+def _opening_ids(transcript: Transcript) -> list[int]:
+    return transcript.opening_ids if isinstance(transcript, LaterSegment) else transcript.prompt_ids
 
 
 def validation_file(folder: RunFolder, step: int) -> Path:

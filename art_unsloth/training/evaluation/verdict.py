@@ -10,7 +10,8 @@ from art_unsloth.errors import excerpt
 from art_unsloth.rewards.rule_based import FIELD
 from art_unsloth.rewards.scoring import mean_of_scored
 from art_unsloth.runs.files import Row
-from art_unsloth.types import TOTAL, Decoding, Reward
+from art_unsloth.training.job.context import Decoding
+from art_unsloth.types import TOTAL, Reward
 
 Comparison = dict[str, Any]  # as summary.json holds it
 Pair = tuple[float | None, float | None]
@@ -81,11 +82,13 @@ def compare_by(
 def parts(
     before: Sequence[Row], after: Sequence[Row], metric: str, rewards: Sequence[Reward]
 ) -> dict[str, Any]:
-    """The comparison for each source of tasks and each field of the answers, if there are any."""
+    """The comparison for each source of tasks, field and reward, where there are several."""
     sources = compare_by(lambda row: row.get("source", ""), before, after, metric, rewards)
     names = [name for name in score_names(after) if name.startswith(FIELD)]
     fields = {name.removeprefix(FIELD): compare(before, after, name, rewards) for name in names}
     found = {"sources": sources if len(sources) > 1 else {}, "fields": fields}
+    if metric == TOTAL and len(rewards) > 1:  # or a gain in format would pass for one in skill
+        found["rewards"] = {x.name: compare(before, after, x.name, rewards) for x in rewards}
     return {key: comparisons for key, comparisons in found.items() if comparisons}
 
 

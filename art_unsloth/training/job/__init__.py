@@ -11,11 +11,11 @@ from art_unsloth.config import Config
 from art_unsloth.envs.live import EnvSpec
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import EpisodeConfig
-from art_unsloth.training.job.context import opening_ids
+from art_unsloth.training.job.context import Decoding, opening_ids
 from art_unsloth.training.job.regression_sets import RegressionSet
 from art_unsloth.training.job.split import Split
 from art_unsloth.training.job.transcripts import SftData
-from art_unsloth.types import Decoding, Kind, Reward, Sampling, Task
+from art_unsloth.types import Kind, Reward, Sampling, Task
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,10 @@ class Job:
     def sampling(self, temperature: float | None = None) -> Sampling:
         grpo = self.config.grpo
         return Sampling(
-            grpo.temperature if temperature is None else temperature, grpo.top_p, grpo.top_k
+            grpo.temperature if temperature is None else temperature,
+            grpo.top_p,
+            grpo.top_k,
+            grpo.min_p,
         )
 
     def check_prompt(self) -> list[int]:

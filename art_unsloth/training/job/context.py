@@ -2,6 +2,8 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from art_unsloth.backends.model_info import Architecture
 from art_unsloth.config import Config
@@ -10,7 +12,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.model_files import read_model_json
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.gateway import first_request
-from art_unsloth.types import Decoding, Message, Task, ToolSchema
+from art_unsloth.types import Message, Sampling, Task, ToolSchema
 
 RETENTION_CONTEXT = 384  # tokens, for the general questions and their answers
 _TRIED = 4
@@ -20,6 +22,22 @@ _TOKENS_A_TOOL = 100
 _UNKNOWN_PROMPT_TOKENS = 256
 _HEADROOM = 256
 _LEAST_ROOM, _MOST_ADDED = 512, 2048  # tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Sampling):
+    """How a model is run when it is evaluated."""
+
+    max_completion_length: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.settings | {"max_completion_length": self.max_completion_length}
+
+    def __str__(self) -> str:
+        cuts = {"top-p": self.top_p % 1, "top-k": self.top_k, "min-p": self.min_p}
+        listed = "".join(f", {name} {value:g}" for name, value in cuts.items() if value)
+        how = f"at temperature {self.temperature:g}{listed}" if self.temperature else "greedily"
+        return f"{how}, with up to {self.max_completion_length} tokens"
 
 
 def fit_context(
@@ -135,10 +153,10 @@ def evaluation_length(config: Config) -> int:
 def choose_decoding(config: Config, chat: ChatFormat, length: int) -> Decoding:
     grpo, asked = config.grpo, config.eval.temperature
     if asked:
-        return Decoding(asked, grpo.top_p, grpo.top_k, max_completion_length=length)
+        return Decoding(asked, grpo.top_p, grpo.top_k, grpo.min_p, max_completion_length=length)
     # Greedy decoding sends models that think into endless loops, and their publishers (Qwen3,
     # QwQ, DeepSeek-R1) warn of it. Other models' settings, such as Qwen2.5's, are only a taste.
-    if asked is None and chat.thinks:
+    if asked is None and chat.template.was_made_to_think:
         own = read_model_json(config.model.source, "generation_config.json")
         if own.get("do_sample") and (temperature := own.get("temperature", 1.0)):
             top_p, top_k = own.get("top_p") or 1.0, max(0, own.get("top_k") or 0)

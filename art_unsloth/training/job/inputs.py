@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from art_unsloth.backends.choice import Choice, choose_backend
+from art_unsloth.backends.launch import Launch
 from art_unsloth.backends.model_info import Architecture, StartAdapter
 from art_unsloth.config import Config
+from art_unsloth.config.training_schema import BY_EPOCHS
 from art_unsloth.data.layout import shared_system_prompt, with_system_prompt
 from art_unsloth.envs.agents import CommandAgent
 from art_unsloth.envs.live import EnvSpec
-from art_unsloth.errors import Problem, UnreachableError, collecting
+from art_unsloth.errors import InputError, Problem, UnreachableError, collecting
 from art_unsloth.model_files import find_model_file, hub_commit
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import EpisodeConfig
@@ -43,6 +45,7 @@ class Inputs:
     problems: list[Problem]
     notes: list[str]
     is_for_another_machine: bool = False  # which may reach what this one cannot
+    was_4bit: bool = False  # the run that is resumed
 
     choice: Choice | None = None
     start: StartAdapter | None = None
@@ -105,7 +108,20 @@ class Inputs:
             self.architecture = Architecture.load(model.source)
             is_wanted = not self.is_for_another_machine
             if is_wanted or find_model_file(model.source, "tokenizer_config.json"):
-                self.chat = ChatFormat.load(model.source)
+                self.chat = ChatFormat.of(model)
+        is_unsloths = self.choice.backend == "unsloth" if self.choice else model.backend != "torch"
+        if is_unsloths and self.architecture and self.architecture.needs_portable_backend:
+            with self.reading("model.backend"):
+                self._avoid_unsloth(self.architecture.family)
+
+    def _avoid_unsloth(self, family: str) -> None:
+        model = self.config.model
+        if model.backend == "unsloth":
+            raise InputError(f"The unsloth backend does not train {family}.", "Set it to auto.")
+        model.backend = "torch"
+        self.notes.append(f"{family} trains on the slower torch backend, without Unsloth and vLLM.")
+        if self.choice:
+            self.choice = replace(choose_backend(self.config), reason=f"the model is {family}")
 
     def read_env(self) -> None:
         with self.reading():
@@ -121,6 +137,10 @@ class Inputs:
             self._read_rewards(evaluation)
             with self.reading("data.train"):
                 self._hold_out(evaluation)
+        is_by_epochs = config.grpo.max_steps == BY_EPOCHS
+        config.grpo.count_steps(len(self.tasks) / Launch.current().processes)
+        if is_by_epochs and self.tasks and not self.problems:
+            self._read_rewards(evaluation)  # TRL's reward functions are told the number of steps
         if self.kind == "sft" or config.sft.data or objects.transcripts is not None:
             with self.reading("sft.data" if has_tasks else "data.train"):
                 self._read_transcripts(has_tasks)
@@ -251,7 +271,14 @@ class Inputs:
             config,
             self.choice,
             self.architecture,
-            EpisodeConfig(self.chat, self.env, self.rewards, completion, self.episode_tokens),
+            EpisodeConfig(
+                self.chat,
+                self.env,
+                self.rewards,
+                completion,
+                self.episode_tokens,
+                thinking_budget=config.model.thinking_budget,
+            ),
             self.tasks,
             self.eval_tasks,
             self.metric,

@@ -21,6 +21,7 @@ from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.envs.tools import as_result, by_name
 from art_unsloth.errors import InputError, suggest
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.history import REWRITTEN
 from art_unsloth.runs.files import Row, read_rows
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.job.context import opening_of
@@ -29,6 +30,11 @@ from art_unsloth.training.job.workload import PythonObjects
 from art_unsloth.types import Task, ToolSchema, Transcript
 
 _DEMONSTRATIONS = 512
+
+
+@dataclass(kw_only=True)
+class LaterSegment(Transcript):
+    opening_ids: list[int]  # of its conversation, which tell the task that it answers
 
 
 @dataclass(frozen=True)
@@ -199,7 +205,7 @@ def prepare_sft_data(
         )
 
     def fitting(candidates: list[Conversation]) -> list[Transcript]:
-        made = [chat.transcript(c.messages, tools_of(c)) for c in candidates]
+        made = [each for c in candidates for each in _segments(c, tools_of(c), chat)]
         short = [t for t in made if not limit or len(t.prompt_ids + t.completion_ids) <= limit]
         if dropped := len(made) - len(short):
             notes.append(
@@ -216,12 +222,21 @@ def prepare_sft_data(
     return SftData(training, sft.max_steps or steps, fitting(held), (kept, held))
 
 
+def _segments(talk: Conversation, tools: list[ToolSchema], chat: ChatFormat) -> list[Transcript]:
+    opening = chat.prompt_ids(talk.task.prompt, tools)
+    return [
+        each if each.prompt_ids == opening else LaterSegment(**vars(each), opening_ids=opening)
+        for each in chat.transcripts(talk.messages, tools)
+    ]
+
+
 def _is_run(source: str) -> bool:
     return is_file_source(source) and Path(source, "run.json").is_file()
 
 
 def _is_clean(row: Row) -> bool:
-    is_one_whole = row["stop_reason"] == "done" and not row.keys() & {"failure", "breaks"}
+    is_one_whole = row["stop_reason"] == "done" and "failure" not in row
+    is_one_whole &= all(cause == REWRITTEN for cause in row.get("breaks", ()))
     return is_one_whole and not any(m.get("error") for m in row["completion"])
 
 

@@ -109,7 +109,7 @@ def data_from_references(job: Job) -> SftData:
     def written(tasks: list[Task]) -> list[Transcript]:
         replies = ((task, reply_of(task, form)) for task in tasks) if form else ()
         talks = ([*task.prompt, *as_messages(text, "assistant")] for task, text in replies if text)
-        made = [job.chat.transcript(talk) for talk in talks]
+        made = [job.chat.transcripts(talk)[-1] for talk in talks]
         kept = [x for x in made if len(x.prompt_ids + x.completion_ids) <= job.context_length]
         if len(kept) < len(made):
             said = "%d of %d references do not fit into %d tokens, and are not imitated. %s"

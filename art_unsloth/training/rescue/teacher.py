@@ -31,7 +31,6 @@ from art_unsloth.types import (
     Task,
     ToolCall,
     after_thinking,
-    as_messages,
 )
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def teacher_episodes(
     assert settings
     teacher, played = _Teacher(job, settings), list[Rollout]()
     rewards = [reward for reward in job.rewards if not reward.relative]  # each plays alone
-    episode = replace(job.episode, rewards=rewards)
+    episode = replace(job.episode, rewards=rewards, thinking_budget=None)
     for start in range(0, len(tasks), _TASKS_AT_ONCE):
         some = tasks[start : start + _TASKS_AT_ONCE]
         played += [x for (x,) in play(some, 1, episode, teacher, Sampling(), 0, first_index=start)]
@@ -111,8 +110,9 @@ class _Teacher(StreamingSampler):
         try:
             reply = await self._reply(request.rollout, request.grammar and request.grammar.schema)
             reply["content"] = after_thinking(reply["content"]).strip()
-            ids = self._chat.transcript([*as_messages("?"), reply]).completion_ids
-            if ids[: len(begun := request.rollout.completion_ids * self._is_agent)] != begun:
+            begun, prompt = request.rollout.completion_ids * self._is_agent, request.token_ids
+            ids = self._chat.reply_ids(reply, prompt[: len(prompt) - len(begun)])
+            if ids[: len(begun)] != begun:
                 raise NoReplyError("it is not the call that the agent demands")
             ids = ids[len(begun) :]
         except (NoReplyError, InputError):  # as a reply that never ends, it is not accepted

@@ -21,7 +21,7 @@ def run(dashboard, tiny_qwen):
     """Its model answers with markup, and then with what shows that it saw its own first answer."""
     said = ["Hi.", MARKUP, "More.", "No."]
     lesson = [{"role": ["user", "assistant"][i % 2], "content": t} for i, t in enumerate(said)]
-    lessons = [ChatFormat.load(str(tiny_qwen)).transcript(lesson)]
+    lessons = [ChatFormat.load(str(tiny_qwen)).transcripts(lesson)[0]]
     return save_run(dashboard.runs / "mine", tiny_qwen, lessons, grpo={"max_completion_length": 4})
 
 
