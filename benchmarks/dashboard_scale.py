@@ -16,11 +16,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from art_unsloth.dashboard.runs import read_run
-from art_unsloth.dashboard.tabs.plots import draw_plots
-from art_unsloth.dashboard.tabs.rollouts import draw_step
-from art_unsloth.dashboard.tabs.runs import run_table
-from art_unsloth.training.distributed import follow
+from art_unsloth.dashboard.metrics import watchlist_of
+from art_unsloth.dashboard.server import answer
 from tests.dashboard.page.conftest import _OFFLINE, running_dashboard
 from tests.written_runs import rollout, write_run
 
@@ -51,20 +48,18 @@ def open_in_browser(home, name, steps):
             executable_path=shutil.which("chromium"), args=_OFFLINE
         )
         page = browser.new_page()
-        page.goto(dashboard.url)
-        page.get_by_role("tab", name="Metrics").click()
-        expect(page.locator("#metric-sources")).to_contain_text("tiny", timeout=60_000)
-        page.get_by_label("Runs to plot").click()
+        page.goto(f"{dashboard.url}/?tab=metrics")
+        expect(page.locator(".plot .point").first).to_be_visible(timeout=60_000)
         began = time.perf_counter()
-        page.get_by_role("option", name=name).click()
+        page.get_by_label("Add a run to the plots").select_option(name)
         page.wait_for_function(  # the file's last row
             "document.querySelector('#metric-plots').textContent.includes('Evaluation: total')"
         )
         plotted = time.perf_counter() - began
         page.get_by_role("tab", name="Rollouts").click()
-        page.get_by_label("Run to read").click()
+        page.get_by_label("Run to read").wait_for()
         began = time.perf_counter()
-        page.get_by_role("option", name=name).click()
+        page.get_by_label("Run to read").select_option(name)
         page.wait_for_function(
             f"document.querySelector('#rollout-step').textContent.includes('Step {steps:,}')"
         )
@@ -75,20 +70,16 @@ def open_in_browser(home, name, steps):
 
 def refresh_seconds(folder, steps):
     """Each refresh follows a new step, so that nothing can be answered from a cache."""
-    follower, seconds = follow(folder.path), []
-    while not follower.series("eval/total", 1)[0]:
-        time.sleep(0.05)
+    runs, name = folder.path.parent, folder.path.name
+    follower, seconds = watchlist_of(runs).follower(name), []
     for step in range(steps + 1, steps + 21):
-        version = follower.version
         folder.log_metrics(step, {key: random.random() for key in KEYS})
-        while follower.version == version:
+        while follower.whole_series()["reward"][0][-1] < step:
             time.sleep(0.01)
         began = time.process_time()
-        run_table([read_run(folder.path)], None)
-        draw_plots([follower], 0.6)
-        draw_step(folder.path, None, "all")
+        for tab in ("runs", "metrics", "rollouts"):
+            json.dumps(answer(runs, runs, {"id": "", "state": {"tab": tab, "run": name}}))
         seconds.append(time.process_time() - began)
-    follower.close()
     return statistics.median(seconds)
 
 

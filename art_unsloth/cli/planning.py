@@ -11,6 +11,7 @@ from art_unsloth.cli.options import SharedOptions, shared_options
 from art_unsloth.cli.output import aligned, chatter_to_stderr, describe_result
 from art_unsloth.config.loading import parse_assignment
 from art_unsloth.errors import InputError, excerpt
+from art_unsloth.preflight.probe import probe_findings
 from art_unsloth.runs.files import to_json
 from art_unsloth.sweeps import continue_sweep, describe_trial, start_sweep
 from art_unsloth.training.terminal import as_plain_text, program_name, say
@@ -28,35 +29,7 @@ def probe(shared: SharedOptions, as_json: bool, force: bool) -> None:
 
 
 def describe_probe(found: dict[str, Any]) -> str:
-    greedy, needed = found["greedy_score"], found["needed_length"]
-    score = "nothing" if greedy is None else f"{greedy:.2f}"
-    roughly = "up to" if found["is_automatic"] else "about"  # a rescue ends once it has learned
-    lines = [
-        f"On {found['metric']}, {found['model']} now scores {score} with its likeliest reply, and "
-        f"{found['pass_rate']:.2f} with the sampled replies that training sees.",
-        f"In {found['live_groups']:.0%} of the tasks its attempts differ in score, which is what "
-        "GRPO learns from.",
-        f"Nine in ten of the replies that end need at most {needed} tokens."
-        if needed is not None
-        else "None of its replies came to an end.",
-        f"The cap of {found['max_completion_length']} tokens cuts off {found['cut_off']:.0%} of "
-        "the sampled ones.",
-        f"A step takes {_duration(found['seconds_per_step'])} here. The whole run of "
-        f"{found['steps']} steps should take {roughly} {_duration(found['seconds_per_run'])}.",
-    ]
-    if thinking := found["thinking"]:
-        lines.append(
-            f"Thinking takes {thinking['tokens']:.0f} tokens an episode, which is "
-            f"{thinking['share']:.0%} of all that are sampled. In {thinking['unfinished']:.0%} of "
-            "the episodes it never gets to an answer. model.thinking_budget limits it."
-        )
-    if found["breaks"]:
-        lines.append(
-            f"An episode has {found['segments']:.1f} segments on average. One is the cheapest to "
-            "train. A new one began where the history did not continue the last request:"
-        )
-        lines += [f"  {each['count']} times like this: {each['cause']}" for each in found["breaks"]]
-    lines += [f"{x['count']} episodes failed like this: {x['cause']}" for x in found["failures"]]
+    lines = probe_findings(found)
     for example in found["examples"]:
         scores = (
             f"{name} {'unscored' if x is None else f'{x:g}'}"
@@ -66,12 +39,6 @@ def describe_probe(found: dict[str, Any]) -> str:
         lines += [f"  Reply:  {excerpt(example['reply'], 200)}", f"  Scores: {', '.join(scores)}"]
     automatic = " `train` does that by itself." * found["is_automatic"]
     return "\n".join([*lines, "", f"Plan: {found['advice']}{automatic}"])
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
 
 
 @click.command()

@@ -104,7 +104,7 @@ def assemble(
         model = None if model in _FAMILY_PRESETS else model
     settings: Settings = {}
     for source in sources:
-        settings = _merge(settings, _read(source))
+        settings = merge(settings, _read(source))
     if test_mode and (sources != ["qwen-test"] or model):
         settings = _as_smoke_test(settings)
     if model in _FAMILY_PRESETS:
@@ -114,7 +114,7 @@ def assemble(
     for key, value in overrides.items():
         top = key.partition(".")[0]
         change = _with_absolute_paths(_overridden(settings, key, value), top, Path.cwd())
-        settings = _merge(settings, from_trl({top: change}))
+        settings = merge(settings, from_trl({top: change}))
     return validate(settings)
 
 
@@ -124,7 +124,7 @@ def _read(source: Source) -> Settings:
     return expand(as_settings(source, "The config"), Path.cwd())
 
 
-def _merge(base: Settings, over: Settings) -> Settings:
+def merge(base: Settings, over: Settings) -> Settings:
     """Sections are merged key by key. Lists and single values are replaced."""
     merged = dict(base)
     for key, value in over.items():
@@ -151,10 +151,10 @@ def _as_smoke_test(settings: Settings) -> Settings:
             if not invalid & {section, f"{section}.{name}"}:  # capping would hide the mistake
                 value = getattr(getattr(config, section), name)
                 capped = cap if value in (None, BY_EPOCHS) else min(value, cap)
-                settings = _merge(settings, {section: {name: capped}})
+                settings = merge(settings, {section: {name: capped}})
     if config.sft.teacher:  # its replies may cost money
         capped = min(config.sft.teacher.max_tasks, _SMOKE_TEST_TEACHER_TASKS)
-        settings = _merge(settings, {"sft": _overridden(settings, "sft.teacher.max_tasks", capped)})
+        settings = merge(settings, {"sft": _overridden(settings, "sft.teacher.max_tasks", capped)})
     return settings
 
 
@@ -296,10 +296,10 @@ def expand(settings: Settings, folder: Path, extended_by: tuple[Path, ...] = ())
     }
     parent = own.pop("extends", None)
     if parent is None:
-        return _merge({}, own)
+        return merge({}, own)
     if not isinstance(parent, str | Path):
         raise InputError("Only one preset can be extended.", "Give a name or a path.", "extends")
-    return _merge(read_preset(find_preset(parent, folder, "extends"), extended_by), own)
+    return merge(read_preset(find_preset(parent, folder, "extends"), extended_by), own)
 
 
 def _with_absolute_paths(value: Any, key: str, folder: Path) -> Any:

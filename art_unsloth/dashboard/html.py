@@ -1,15 +1,15 @@
 """Putting text from a model, a task or a log on the page: it is escaped, and its keys are hidden.
 
-Such text must not reach gr.Markdown, gr.Chatbot, gr.Info, gr.Error or a widget's `info`, which all
-render markup. The functions here escape every argument that is not of the type `Html`.
+The functions here escape every argument that is not of the type `Html`.
 """
 
 import html
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any, Literal
 
 from art_unsloth.errors import Problem
 
@@ -36,14 +36,16 @@ def without_keys(text: str, stand_in: Callable[[str], str] = lambda _: "[hidden]
 
 
 class KeyMask:
-    """Replaces keys with placeholders in text that the user edits, and puts them back after."""
+    """Replaces the keys of `original` with placeholders in text that the user edits, and back."""
 
-    def __init__(self) -> None:
-        self._stand_ins: dict[str, str] = {}
+    def __init__(self, original: str) -> None:
+        known = self._stand_ins = dict[str, str]()
+        without_keys(original, lambda key: known.setdefault(key, f"<hidden key {len(known) + 1}>"))
 
     def hide(self, text: str) -> str:
-        known = self._stand_ins
-        return without_keys(text, lambda k: known.setdefault(k, f"<hidden key {len(known) + 1}>"))
+        for key, stand_in in self._stand_ins.items():
+            text = text.replace(key, stand_in)
+        return text
 
     def reveal(self, text: str) -> str:
         for key, stand_in in self._stand_ins.items():
@@ -76,15 +78,22 @@ def join(*parts: object) -> Html:
     return Html("".join(map(escape, parts)))
 
 
-def tag(name: str, *content: object, classes: str = "", style: str = "", pick: str = "") -> Html:
-    """In a `tabs.clickable_html`, a click on the element reports `pick`."""
-    attributes = {"class": classes, "style": style, "data-pick": pick}
-    written = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items() if value)
-    return Html(f"<{name}{written}>{join(*content)}</{name}>")
+def tag(name: str, /, *content: object, classes: str = "", **attributes: object) -> Html:
+    """`data_set` is written as data-set. An attribute that is None or False is left out."""
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape("" if value is True else value)}"'
+        for key, value in {"class": classes or None, **attributes}.items()
+        if value is not None and value is not False
+    )
+    return Html(f"<{name}{written}>" + ("" if name == "input" else f"{join(*content)}</{name}>"))
 
 
 def div(classes: str, *content: object) -> Html:
     return tag("div", *content, classes=classes)
+
+
+def muted(*content: object) -> Html:
+    return div("muted", *content)
 
 
 def block(*content: object) -> Html:
@@ -97,6 +106,10 @@ def log_tail(text: str) -> Html:
 
 def heading(title: str, explanation: str) -> Html:
     return div("section-heading", tag("h2", title), tag("p", explanation))
+
+
+def card(title: str, explanation: str, *content: object, id: str | None = None) -> Html:
+    return tag("section", heading(title, explanation), *content, classes="card", id=id)
 
 
 def notice(text: object, tone: Tone = "plain") -> Html:
@@ -116,18 +129,29 @@ def empty(text: str) -> Html:
     return div("empty-state", text)
 
 
+def problem(found: Problem, tone: Tone = "bad", *buttons: Html) -> Html:
+    key = tag("b", f"{found.key}: ") if found.key else ""
+    return notice(join(key, found.cause, div("fix", found.fix), *buttons), tone)
+
+
 def problems(found: Iterable[Problem], tone: Tone = "bad") -> Html:
-    def one(problem: Problem) -> Html:
-        key = tag("b", f"{problem.key}: ") if problem.key else ""
-        return notice(join(key, problem.cause, div("fix", problem.fix)), tone)
-
-    return join(*map(one, found))
+    return join(*(problem(each, tone) for each in found))
 
 
-def table_row(cells: Iterable[object], **attributes: str) -> Html:
-    return tag("tr", *(tag("td", cell) for cell in cells), **attributes)
-
-
-def table(header: Sequence[object], rows: Iterable[Html]) -> Html:
+def table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    attributes: Sequence[Mapping[str, Any]] = (),
+) -> Html:
+    """`attributes` are those of each row. On a narrow screen, every cell shows its own heading."""
+    body = []
+    for cells, own in zip(rows, chain(attributes, repeat({})), strict=False):
+        pairs = zip(header, cells, strict=True)
+        body.append(tag("tr", *(tag("td", div("", x), data_label=h) for h, x in pairs), **own))
     head = tag("thead", tag("tr", *(tag("th", cell) for cell in header)))
-    return div("text-table", tag("table", head, tag("tbody", *rows)))
+    return div("text-table", tag("table", head, tag("tbody", *body)))
+
+
+def duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h " * bool(hours) + f"{minutes} min"

@@ -1,98 +1,77 @@
-"""The work that runs the user's code, and `call`, which does it in a fresh child process.
+"""The work that runs the user's code. `results` calls each function in a fresh child process."""
 
-That code may hang, exit or load torch, and the dashboard must not. A fresh process also reads
-every edited file again.
-"""
-
-import faulthandler
-import json
-import os
 import re
-import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from pathlib import Path
+import secrets
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 from art_unsloth import api
-from art_unsloth.children import Child, ChildEndedError, ChildError
 from art_unsloth.config import Config
 from art_unsloth.config.loading import Settings
-from art_unsloth.dashboard.runs import last_text
+from art_unsloth.data.layout import Layout
+from art_unsloth.data.sources import is_file_source, source_rows
 from art_unsloth.envs.live import EnvSpec
-from art_unsloth.errors import ExplainedError, InputError, Problem, RunError, collecting
+from art_unsloth.errors import InputError, Problem, collecting
 from art_unsloth.preflight.checking import check_job
+from art_unsloth.preflight.preview import preview
 from art_unsloth.preflight.sampling import sample_groups
 from art_unsloth.rewards.building import ENV, closing_models
-from art_unsloth.runs.files import Row, to_json
+from art_unsloth.rollout import episodes
+from art_unsloth.rollout.replay import ReplaySampler
+from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import rollout_row, task_row
 from art_unsloth.training.job import workload
-from art_unsloth.types import Reward, Rollout, Task
+from art_unsloth.types import Message, Reward, Rollout, Task
+from art_unsloth.user_code import load_object
 
-_START_SECONDS = 60  # for imports on a busy machine, which the time limit does not count
-_LIBRARIES = (str(Path(__file__).parents[1]), f"{sys.base_prefix}/lib", "<")
-
-
-def call(function: Callable[..., Any], seconds: float, *arguments: Any) -> Any:
-    # A __pycache__ beside the user's files could hide an edit made within the same second.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-    with tempfile.TemporaryFile() as output:
-        try:
-            with closing(Child(environment, output)) as child:
-                reply = child.submit(_within_limit, function, seconds, arguments)
-                return json.loads(reply.result(seconds + _START_SECONDS))
-        except (ChildEndedError, TimeoutError):
-            raise _explain_exit(last_text(output), child.process.returncode, seconds) from None
-        except ChildError as error:
-            fix = "Run the preset from the command line, which shows the whole traceback."
-            raise InputError(str(error), fix) from None
+TASKS_OFFERED = 50
+_ROWS_FOR_COLUMNS = 100
 
 
-def _within_limit(function: Callable[..., Any], seconds: float, arguments: Sequence[Any]) -> str:
-    """Only JSON and our own error type go back, as unpickling could import the user's code."""
-    # This timer needs no interpreter lock, so it also ends a runaway regular expression.
-    faulthandler.dump_traceback_later(seconds, exit=True)
-    try:
-        return to_json(function(*arguments))
-    except ExplainedError as error:
-        raise InputError.of(error.problems) from None
+def check(settings: Settings, vram: float | None) -> Row:
+    return api.check_settings(Config(**settings), vram=vram, fit=True).as_dict()
 
 
-def _explain_exit(output: str, status: int, seconds: float) -> RunError:
-    _, timed_out, stacks = output.rpartition("Timeout (")
-    if not timed_out:
-        last_lines = "\n".join(output.splitlines()[-5:])[-1000:]
-        return RunError(
-            f"The process ended without a result, with status {status}.\n{last_lines}".strip(),
-            "Look for an exit or a crash in your code. Status -9 means that memory ran out.",
-        )
-    cause = f"There was no result after {seconds:g} seconds, so it was stopped."
-    for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', stacks):
-        if "site-packages" not in file and not file.startswith(_LIBRARIES):
-            cause += f" It hung in {function} ({Path(file).name}, line {line})."
-            break
-    return RunError(cause, "Look for an endless loop, or a call that never returns.")
-
-
-def check(settings: Settings) -> dict[str, Any]:
-    return api.check_settings(Config(**settings)).as_dict()
-
-
-def audit(settings: Settings) -> dict[str, Any]:
+def audit(settings: Settings) -> Row:
     return api.audit_settings(Config(**settings)).as_dict()
 
 
-def first_tasks(settings: Settings, count: int) -> tuple[list[Row], int]:
-    config, problems = api.with_tasks(Config(**settings)), list[Problem]()
-    with collecting(problems, "data.train"):
-        tasks = workload.read_training_tasks(config)
+def probe(settings: Settings) -> Row:
+    return api.probe(Config(**settings))
+
+
+def find_functions(references: Settings) -> None:
+    """Raises unless each file has its function."""
+    problems = list[Problem]()
+    for key, (file, name) in references.items():
+        with collecting(problems, key):
+            load_object(file, name)
     if problems:
         raise InputError.of(problems)
-    return [task_row(task) for task in tasks[:count]], len(tasks)
 
 
-def score(settings: Settings, task: Row, completions: list[Row]) -> dict[str, Any]:
+def read_tasks(settings: Settings) -> Row:
+    """The columns are listed even if no task can be made of them, so that one can be picked."""
+    config, problems = api.with_tasks(Config(**settings)), list[Problem]()
+    data, found = config.data, dict[str, Any](tasks=[], columns=[])
+    with collecting(problems, "data.train"):
+        tasks = workload.read_training_tasks(config)
+        found |= preview(config, tasks, EnvSpec(), None) | {"count": len(tasks)}
+        found["tasks"] = [task_row(task) for task in tasks[:TASKS_OFFERED]]
+    with suppress(InputError):
+        if is_file_source(source := data.sources[0].source):
+            rows = [*islice(source_rows(source, data, data.train_split), _ROWS_FOR_COLUMNS)]
+            found["columns"] = [*dict.fromkeys(str(name) for row in rows for name in row.values)]
+            for layout in (Layout.of(row, data) for row in rows[:1]):
+                found |= {"prompt_column": layout.prompts[:1], "answer_column": layout.answers[:1]}
+    return found | {"problems": [asdict(each) for each in problems]}
+
+
+def score(settings: Settings, task: Row, completions: list[Row]) -> Row:
     """No environment is played, so its scores are those that a run recorded, if any."""
     config, asked = api.with_tasks(Config(**settings)), Task(**task)
     rollouts, env = [_replayed(asked, row) for row in completions], workload.choose_env(config)
@@ -107,11 +86,39 @@ def score(settings: Settings, task: Row, completions: list[Row]) -> dict[str, An
     return _scored_group(rollouts, rewards, env)
 
 
-def sample(settings: Settings, task: Row) -> dict[str, Any]:
+def play(settings: Settings, task: Row, completions: list[Row]) -> Row:
+    """Each completion's replies take the model's place in an episode."""
     job = check_job(api.with_tasks(Config(**settings)), force=True).require_job()
+    opening = job.chat.prompt_ids([{"role": "user", "content": ""}])
+    players = [
+        ReplaySampler([job.chat.reply_ids(reply, opening) for reply in _replies(row["completion"])])
+        for row in completions
+    ]
+    sampler: Any = SimpleNamespace(
+        session=nullcontext,
+        sample=lambda asked, how: [players[x.episode].sample([x], how)[0] for x in asked],
+    )
+    with closing_models(job.rewards):
+        [group] = episodes.play(
+            [Task(**task)], len(players), job.episode, sampler, job.sampling(), seed=0
+        )
+    return _scored_group(group, job.rewards, job.env)
+
+
+def sample(settings: Settings, task: Row) -> Row:
+    config = api.with_tasks(Config(**settings))
+    config.grpo.seed = secrets.randbits(31)  # so that each group is a new one
+    job = check_job(config, force=True).require_job()
     with closing_models(job.rewards):
         [group] = sample_groups(job, [Task(**task)])
     return _scored_group(group, job.rewards, job.env)
+
+
+def _replies(completion: str | list[Message]) -> list[Message]:
+    if isinstance(completion, str):
+        texts = re.split(r"\n---\n", completion)
+        return [{"role": "assistant", "content": text} for text in texts]
+    return [each for each in completion if each["role"] == "assistant"] or _replies("")
 
 
 def _replayed(task: Task, row: Row) -> Rollout:
@@ -122,7 +129,7 @@ def _replayed(task: Task, row: Row) -> Rollout:
     return rollout
 
 
-def _scored_group(group: list[Rollout], rewards: Sequence[Reward], env: EnvSpec) -> dict[str, Any]:
+def _scored_group(group: list[Rollout], rewards: Sequence[Reward], env: EnvSpec) -> Row:
     return {
         "weights": {reward.name: reward.weight for reward in rewards},
         "fixed": [reward.name for reward in env.rewards],

@@ -1,184 +1,197 @@
-"""The reward lab: one task, a group of completions, and what a preset's rewards make of them."""
+"""The reward lab: one task, a group of completions, and what the rewards make of them."""
 
 import json
-import threading
-from collections.abc import Callable
-from pathlib import Path
+import math
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from art_unsloth.dashboard import jobs
+from art_unsloth.config.loading import Settings
+from art_unsloth.dashboard import jobs, launch, results, runs
 from art_unsloth.dashboard.html import KeyMask, as_text
-from art_unsloth.dashboard.presets import TASK_SECONDS, Draft
+from art_unsloth.dashboard.page import Page
+from art_unsloth.dashboard.presets import Draft
+from art_unsloth.dashboard.results import Job, Result
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.scoring import add_up, assign_advantages
 from art_unsloth.runs.files import Row
 from art_unsloth.types import Reward, Rollout, Task
 
-_TASKS_OFFERED = 50
+OF_RUN = "run/"  # before the name of a run whose own settings the lab uses
+# In the page's state: the boxes that were typed in, and where the others get their text.
+TYPED_TASK, TYPED_COMPLETIONS = "lab/task/", "lab/completion/"
+GROUP, SAMPLED = "lab/group", "lab/sampled"  # the place of a run's group, and the id of a result
+
 _SAMPLING_SECONDS = 1800  # the weights may have to be downloaded
 _AUDIT_FACTOR = 10  # the audit scores a few hundred replies
 _MOST_SECONDS = 3600
 _BLANK_TASK: Row = {"prompt": [], "answer": None, "info": {}, "seed": 0}
+_IN_BOXES = ("prompt", "answer")
+
+
+def loading(run: str, step: int, group: int) -> dict[str, str | None]:
+    """The changes that open a run's group in the lab, with the run's own rewards."""
+    cleared = dict.fromkeys((TYPED_TASK, TYPED_COMPLETIONS, SAMPLED, "result/lab", "task"))
+    return {**cleared, GROUP: json.dumps([run, step, group]), "lab": OF_RUN + run, "tab": "lab"}
 
 
 class Lab:
-    """One page's lab. It keeps what the text boxes leave out of a row, until they are edited."""
+    """It is made anew for each request, so it never holds on to an earlier task or preset."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._mask = folder, KeyMask()
-        self.busy = threading.Lock()
-        self.preset: str | None = None
-        self.tasks: list[Row] = []
-        self.task = _BLANK_TASK
-        self.completions: list[Row] = [{"completion": ""} for _ in range(4)]
-        self.is_own_work = False  # once the user has typed or loaded something, it is kept
-        self.scored: list[Row] = []
-        self._numbers: list[int] = []  # of the boxes that the scored rows came from
-        self.weights: dict[str, float] = {}
-        self._saved_weights: dict[str, float] = {}
-        self._fixed: list[str] = []  # the environment's own rewards, which `rewards` cannot name
-        self._tasks_from: Draft | None = None
-        self._scored_with: Draft | None = None
+    def __init__(self, page: Page, source: str) -> None:
+        self.page, self.source = page, source
+        self.tasks: list[Row] = []  # those of the settings, once they are read
+        self.draft = self._read_draft()
+        self.settings: Settings = self.draft.usable_settings()
+        self.of_run = self._group_of_run()
+        sampled = results.read(page.get(SAMPLED), None)
+        self.loaded: list[Row] = sampled.value["rows"] if sampled and sampled.value else self.of_run
 
-    def __deepcopy__(self, _: object) -> "Lab":
-        """Gradio gives each page a copy of a blank lab, and a lock cannot be copied."""
-        return Lab(self.folder)
+    @cached_property
+    def picked_task(self) -> Row:
+        """As it was before anything was typed."""
+        if self.of_run:
+            return {key: self.of_run[0].get(key, blank) for key, blank in _BLANK_TASK.items()}
+        index = int(self.page.get("task")) if self.page.get("task").isdecimal() else 0
+        if self.tasks:
+            return self.tasks[min(index, len(self.tasks) - 1)]
+        system = self.settings["data"]["system_prompt"]
+        return _BLANK_TASK | {"prompt": [{"role": "system", "content": system}] * bool(system)}
 
-    def open_preset(self, name: str) -> None:
-        self.preset, self.tasks, self.scored = name, [], []
-        self.weights, self._saved_weights, self._tasks_from = {}, {}, None
-        draft = self._read_preset()
-        settings = draft.usable_settings()
-        self.tasks, _ = jobs.call(jobs.first_tasks, TASK_SECONDS, settings, _TASKS_OFFERED)
-        self._tasks_from = draft
+    @cached_property
+    def mask(self) -> KeyMask:
+        return KeyMask(f"{self.picked_task} {self.loaded}")
 
-    @property
-    def has_current_tasks(self) -> bool:
-        return self._tasks_from is not None and not self._tasks_from.is_stale
+    def task_texts(self) -> dict[str, str]:
+        task = self.picked_task
+        texts = {
+            "prompt": Task(task["prompt"]).question,
+            "answer": "" if task["answer"] is None else task["answer"],
+            "columns": {k: v for k, v in task["info"].items() if k not in _IN_BOXES},
+        }
+        return {name: self.mask.hide(as_text(value)) for name, value in texts.items()}
 
-    def pick_task(self, index: int) -> None:
-        self.task, self.scored = self.tasks[index], []
+    def typed(self) -> dict[str, str]:
+        """The task's boxes that differ from the picked task."""
+        old, boxes = self.task_texts(), self.page.under(TYPED_TASK)
+        return {k: self.mask.reveal(v) for k, v in boxes.items() if v != old.get(k, v)}
 
-    def load_group(self, rows: list[Row]) -> None:
-        """The rows are those of rollouts.jsonl."""
-        self.task = {key: rows[0].get(key, blank) for key, blank in _BLANK_TASK.items()}
-        self.completions, self.scored, self.is_own_work = list(rows), [], True
-
-    def task_texts(self) -> list[str]:
-        """The question, the answer and the other columns."""
-        question, answer = Task(self.task["prompt"]).question, self.task["answer"]
-        others = {k: v for k, v in self.task["info"].items() if k not in ("prompt", "answer")}
-        values = (question, "" if answer is None else answer, others)
-        return [self._mask.hide(as_text(value)) for value in values]
-
-    def edit_task(self, question: str, answer: str, columns: str) -> None:
-        old_question, old_answer, _ = self.task_texts()
-        task = {**self.task, "info": {**self.task["info"]}}
-        if question != old_question:
-            prompt = list(task["prompt"])
+    def task(self) -> Row:
+        task, typed = {**self.picked_task}, self.typed()
+        if "prompt" in typed:
+            prompt = task["prompt"] = list(task["prompt"])
             asked = [i for i, message in enumerate(prompt) if message["role"] == "user"]
             last = asked[-1] if asked else len(prompt)
-            prompt[last : last + 1] = [{"role": "user", "content": self._mask.reveal(question)}]
-            task["prompt"] = prompt
-        if answer != old_answer:
-            answer = self._mask.reveal(answer)
-            was_text = isinstance(task["answer"], str | None)
-            task["answer"] = (answer or None) if was_text else _json_or(answer, answer or None)
-        others = _json_or(self._mask.reveal(columns.strip() or "{}"), None)
-        if not isinstance(others, dict):
+            prompt[last : last + 1] = [{"role": "user", "content": typed["prompt"]}]
+        if "answer" in typed:
+            answer, was_text = typed["answer"] or None, isinstance(task["answer"], str | None)
+            task["answer"] = answer if was_text else _json_or(typed["answer"], answer)
+        others = task["info"]
+        if "columns" in typed and not isinstance(
+            others := _json_or(typed["columns"].strip() or "{}", None), dict
+        ):
             fix = 'Write them as {"name": "value"}, or leave the box empty.'
             raise InputError("The other columns are not a JSON object.", fix)
-        own = {k: v for k, v in task["info"].items() if k in ("prompt", "answer")}
-        task["info"] = others | {
-            k: v if task[k] == self.task[k] else task[k] for k, v in own.items()
-        }
-        self.is_own_work |= task != self.task
-        self.task = task
+        own = {k: task[k] if k in typed else v for k, v in task["info"].items() if k in _IN_BOXES}
+        return task | {"info": others | own}
 
     def completion_texts(self) -> list[str]:
-        return [self._mask.hide(_completion_text(row["completion"])) for row in self.completions]
+        """What each box shows until it is typed in."""
+        texts = [self.mask.hide(_completion_text(row["completion"])) for row in self.loaded]
+        count = max([len(texts) or 4, *map(int, self.page.under(TYPED_COMPLETIONS))])
+        return texts + [""] * (count - len(texts))
 
-    def edit_completions(self, texts: list[str]) -> None:
-        for index, (text, old) in enumerate(zip(texts, self.completion_texts(), strict=False)):
-            if text != old:
-                self.completions[index] = {"completion": _as_completion(self._mask.reveal(text))}
-                self.is_own_work = True
+    def completions(self) -> dict[int, Row]:
+        """By their boxes' numbers. An empty box does not count, but a model's empty reply does."""
+        rows, typed = dict(enumerate(self.loaded, 1)), self.page.under(TYPED_COMPLETIONS)
+        for number, old in enumerate(self.completion_texts(), 1):
+            if (text := typed.get(str(number), old)) != old:
+                rows[number] = {"completion": _as_completion(self.mask.reveal(text))}
+        return {number: rows[number] for number in sorted(rows) if rows[number]["completion"] != ""}
 
-    def score(self, seconds: float | None) -> None:
-        """Boxes that were left empty do not count. An empty reply from a model does."""
-        self.scored = []
-        filled = {n: row for n, row in enumerate(self.completions, 1) if row["completion"] != ""}
-        if not filled:
+    def job(self, kind: str) -> Job:
+        """`kind` is score, play, sample or audit."""
+        if kind == "sample":
+            gpu = launch.gpu_for(self.settings["model"]["device"])
+            return Job(jobs.sample, _SAMPLING_SECONDS, self.settings, (self.task(),), gpu)
+        if kind == "audit":
+            draft = self.with_weights() if self.moved_weights() else self.draft
+            return Job(jobs.audit, _AUDIT_FACTOR * self._time_limit(), draft.usable_settings())
+        if not (completions := list(self.completions().values())):
             raise InputError("There is nothing to score.", "Type a completion, or load a group.")
-        self._score_with(jobs.score, _time_limit(seconds), list(filled.values()))
-        self._numbers = list(filled)
+        function, factor = (jobs.play, _AUDIT_FACTOR) if kind == "play" else (jobs.score, 1)
+        seconds = factor * self._time_limit()
+        return Job(function, seconds, self.settings, (self.task(), completions))
 
-    def sample(self) -> None:
-        self._score_with(jobs.sample, _SAMPLING_SECONDS)
-        self._numbers = list(range(1, len(self.scored) + 1))
-        self.completions, self.is_own_work = list(self.scored), True
+    def result(self, name: str, kind: str) -> Result | None:
+        job = None
+        with suppress(InputError):
+            job = self.job(kind)
+        return self.page.result(name, job)
 
-    def audit(self, seconds: float | None) -> dict[str, Any]:
-        """Uses the weights as they stand here, and returns what `audit --json` prints."""
-        draft = self.with_weights() if self.has_moved_weights else self._read_preset()
-        return jobs.call(jobs.audit, _AUDIT_FACTOR * _time_limit(seconds), draft.usable_settings())
-
-    def ranking(self) -> list[tuple[int, Rollout]]:
-        """Each box's number and rollout, best first by the present weights. It calls no reward."""
-        group = []
-        for row in self.scored:
-            rollout = Rollout.of(Task(row["prompt"]), row["completion"])
-            rollout.scores, rollout.reasons = row["scores"], row["reasons"]
-            group.append(rollout)
-        rewards = [
-            Reward(name=name, weight=self.weights.get(name, 1.0), function=list)
-            for name in group[0].scores
-        ]
-        add_up(group, rewards)
-        assert self._scored_with and self._scored_with.config
-        assign_advantages([group], self._scored_with.config.grpo.scale_rewards)
-        return sorted(zip(self._numbers, group, strict=True), key=lambda place: -place[1].total)
+    @cached_property
+    def scored(self) -> Result | None:
+        """The last group that was scored, played or sampled."""
+        kind = self.page.get("lab/kind", "score")
+        is_edited = kind == "sample" and [*self.completions().values()] != self.loaded
+        return self.page.result("lab", None) if is_edited else self.result("lab", kind)
 
     @property
-    def movable_weights(self) -> dict[str, float]:
-        return {name: weight for name, weight in self.weights.items() if name not in self._fixed}
+    def weights_prefix(self) -> str:
+        """Weights were moved for one list of rewards, and mean nothing for another."""
+        return f"lab/weight/{results.digest([self.source, self.draft.rewards()])}/"
 
-    @property
-    def has_moved_weights(self) -> bool:
-        return self.weights != self._saved_weights
+    def moved_weights(self) -> dict[str, float]:
+        moved: dict[str, float] = {}
+        for name, typed in self.page.under(self.weights_prefix).items():
+            with suppress(ValueError):
+                moved |= {name: float(typed)} if math.isfinite(float(typed)) else {}
+        return moved
 
     def with_weights(self) -> Draft:
         """The preset with the present weights, not yet saved."""
-        draft = self._read_preset()
-        if not (self._scored_with and self.weights):
+        if not ((scored := self.scored) and scored.value):
             raise InputError("There are no weights yet.", "Score some completions first.")
-        if draft.rewards() != self._scored_with.rewards():
-            raise InputError("The preset's rewards changed after scoring.", "Score again.")
-        draft.set_weights(self.movable_weights)
+        if self.page.get("lab/scored-with") != self.weights_prefix:
+            raise InputError("The rewards have changed since they scored.", "Score again.")
+        weights, draft = scored.value["weights"] | self.moved_weights(), self._read_draft()
+        draft.set_weights({k: v for k, v in weights.items() if k not in scored.value["fixed"]})
         return draft
 
-    def adopt(self, saved: Draft) -> None:
-        self.preset, self._saved_weights = saved.name, dict(self.weights)
-        self._scored_with = self._tasks_from = saved
+    def ranking(self, scored: Row) -> list[tuple[int, Rollout]]:
+        """Each row's place and rollout, best first by the present weights. It calls no reward."""
+        group, weights = [], scored["weights"] | self.moved_weights()
+        for row in scored["rows"]:
+            rollout = Rollout.of(Task(row["prompt"]), row["completion"])
+            rollout.scores, rollout.reasons = row["scores"], row["reasons"]
+            rollout.error = row.get("error")
+            group.append(rollout)
+        names = dict.fromkeys(name for rollout in group for name in rollout.scores)
+        add_up(group, [Reward(name=x, weight=weights.get(x, 1.0), function=list) for x in names])
+        assign_advantages([group], self.settings["grpo"]["scale_rewards"])
+        return sorted(enumerate(group), key=lambda place: -place[1].total)
 
-    def _score_with(self, job: Callable[..., Any], seconds: float, *arguments: Any) -> None:
-        draft = self._read_preset()
-        reply = jobs.call(job, seconds, draft.usable_settings(), self.task, *arguments)
-        if reply["weights"] != self._saved_weights:  # otherwise, sliders stay where they were moved
-            self.weights, self._saved_weights = reply["weights"], dict(reply["weights"])
-        self.scored, self._scored_with, self._fixed = reply["rows"], draft, reply["fixed"]
+    def _read_draft(self) -> Draft:
+        if self.source.startswith(OF_RUN):
+            run = runs.run_path(self.page.runs, self.source.removeprefix(OF_RUN))
+            return Draft.of_run(self.page.presets, run)
+        return Draft(self.page.presets, self.source)
 
-    def _read_preset(self) -> Draft:
-        if self.preset is None:
-            raise InputError("No preset is chosen.", "Choose the preset whose rewards to try.")
-        return Draft(self.folder, self.preset)
+    def _group_of_run(self) -> list[Row]:
+        with suppress(InputError, IndexError):  # the run was removed, or resumed from before it
+            if place := self.page.get(GROUP):
+                run, step, number = json.loads(place)
+                return runs.read_groups(runs.run_path(self.page.runs, run), step)[number]
+        return []
 
-
-def _time_limit(seconds: float | None) -> float:
-    if seconds is None or not 0 < seconds <= _MOST_SECONDS:
-        fix = f"Give a number of seconds above 0, and at most {_MOST_SECONDS}."
-        raise InputError("The time limit cannot be used.", fix)
-    return seconds
+    def _time_limit(self) -> int:
+        if (
+            seconds := self.page.number("lab/seconds", "a number of seconds") or 30
+        ) > _MOST_SECONDS:
+            raise InputError(
+                "The time limit is too long.", f"Give at most {_MOST_SECONDS} seconds."
+            )
+        return seconds
 
 
 def _json_or(text: str, fallback: Any) -> Any:

@@ -3,6 +3,7 @@
 A training run outlives the dashboard. A `Command` (serve, eval or export) ends with it.
 """
 
+import json
 import os
 import re
 import secrets
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -21,15 +22,15 @@ import psutil
 
 from art_unsloth.backends.hardware import nvidia_gpus
 from art_unsloth.config import load_config
-from art_unsloth.dashboard import runs, tether
+from art_unsloth.dashboard import results, runs, tether
 from art_unsloth.dashboard.presets import Draft
+from art_unsloth.dashboard.products import EXPORTS
 from art_unsloth.dashboard.runs import LaunchRecord
 from art_unsloth.deploy.exports import FORMATS
 from art_unsloth.deploy.serve import KEY_VARIABLE
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.runs.trained import Trained
-from art_unsloth.types import Kind
 
 CommandName = Literal["serve", "eval", "export"]
 
@@ -49,8 +50,8 @@ class GpuInUseError(InputError):
 def start_run(
     folder: Path,
     preset: Path,
-    kind: Kind = "grpo",
-    max_steps: int | None = None,
+    command: Literal["train", "sft", "sweep"] = "train",
+    options: Sequence[str] = (),
     share_gpu: bool = False,
 ) -> str:
     """Returns the run's name at once. The run itself makes the opening check."""
@@ -59,34 +60,50 @@ def start_run(
     name = re.sub(r"[^\w-]+", "-", preset.stem) + f"-{datetime.now():%Y%m%d-%H%M%S}"
     with _run_lock:
         if not share_gpu:
-            _require_free_gpu(folder, device)
+            require_free_gpu(folder, device)
         path, number = folder.resolve() / name, 1
         while path.exists():
             number += 1
             path = path.with_name(f"{name}-{number}")
-        options = ["--config", str(preset.resolve()), "--output-dir", str(path)]
-        _train(path, kind, options, max_steps, device)
+        places = ["--config", str(preset.resolve()), "--output-dir", str(path)]
+        _train(path, [command, *places, *options], device, preset.stem)
     return path.name
 
 
-def resume_run(path: Path, max_steps: int | None = None, share_gpu: bool = False) -> None:
+def resume_run(
+    folder: Path,
+    name: str,
+    changes: Mapping[str, Any],
+    force: bool = False,
+    share_gpu: bool = False,
+) -> None:
+    """`changes` are new values of settings, by their dotted keys."""
     with _run_lock:
-        run = runs.read_run(path)
+        run = runs.read_run(path := runs.run_path(folder, name).resolve())
         if run.is_alive:
             raise InputError(f"{run.name} is still {run.status}.", "Wait for it, or stop it.")
         if not run.has_begun:
             raise InputError(f"{run.name} never began.", "Start a new run from its preset.")
-        if run.status == "finished" and run.stage == runs.PROBLEMS:
-            fix = f"For more problems, run `adapt --resume {path} --max-samples N`."
+        if runs.is_sweep(path.parent) and runs.read_run(path.parent).status != "finished":
+            raise InputError(f"{run.name} is part of a sweep.", f"Resume {path.parent.name}.")
+        if run.status == "finished" and not changes:
+            fix = {
+                runs.PROBLEMS: "For more problems, raise benchmark.max_problems.",
+                runs.SWEEP: "To train its winner for longer, pick that trial.",
+            }.get(run.stage, f"To train it for longer, ask for more than {run.step} steps.")
             raise InputError(f"{run.name} has finished.", fix)
-        if run.status == "finished" and (max_steps or 0) <= run.step:
-            fix = f"To train it for longer, ask for more than {run.step} steps."
-            raise InputError(f"{run.name} has finished.", fix)
-        folder = RunFolder.existing(path)
-        device = load_config(folder.config).model.device
+        if run.sweep:
+            device, arguments = run.sweep["settings"]["model"]["device"], ["sweep"]
+        else:
+            existing = RunFolder.existing(path)
+            device = load_config(existing.config).model.device
+            arguments = ["sft" if existing.kind == "sft" else "train", *["--force"] * force]
+            arguments += [
+                f"--set={k}={json.dumps(v, ensure_ascii=False)}" for k, v in changes.items()
+            ]
         if not share_gpu:
-            _require_free_gpu(path.parent, device)
-        _train(folder.path, folder.kind, ["--resume", str(folder.path)], max_steps, device)
+            require_free_gpu(folder, device)
+        _train(path, [*arguments, "--resume", str(path)], device)
 
 
 def stop_run(path: Path) -> None:
@@ -102,25 +119,24 @@ def stop_run(path: Path) -> None:
             process.terminate()  # psutil checks again that the pid is still this process
 
 
-def _train(path: Path, kind: str, options: list[str], max_steps: int | None, device: str) -> None:
+def _train(path: Path, arguments: list[str], device: str, preset: str | None = None) -> None:
     def record_exit() -> None:
         status = process.wait()
         with _run_lock, suppress(OSError):
             _update_launch(path, process.pid, exit_status=status)
 
-    arguments = ["art_unsloth", "sft" if kind == "sft" else "train", *options]
-    arguments += ["--max-steps", str(max_steps)] if max_steps else []
     previous_pid = RunFolder(path).info().get("pid")
     try:
         path.mkdir(parents=True, exist_ok=True)
         (path / runs.LAUNCH_LOG).unlink(missing_ok=True)
         with (path / runs.LAUNCH_LOG).open("xb") as log:
-            process = _run_module(arguments, {}, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = _run_module(["art_unsloth", *arguments], {}, **streams)
     except OSError as error:
         fix = "Check the disk's space and the folder's permissions, or give another --runs."
         raise InputError(f"Cannot start a run in {path}: {error.strerror}.", fix) from error
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    LaunchRecord(process.pid, previous_pid, started, device).write(path)
+    LaunchRecord(process.pid, previous_pid, started, device, preset=preset).write(path)
     threading.Thread(target=record_exit, daemon=True).start()
 
 
@@ -158,9 +174,10 @@ class Command:
 
     def __init__(self, name: CommandName, pick: PickedAdapter, options: list[str]) -> None:
         self.name, self.trained, self._was_stopped = name, pick.find(), False
+        self.weights = weights_of(self.trained)
         self.api_key = secrets.token_hex(16)
         device = "cpu" if self.trained.config().model.device == "cpu" else "auto"
-        self.gpu = _gpu_for(device)
+        self.gpu = gpu_for(device)
         if self.trained.adapter != self.trained.folder.adapter:
             options = [*options, f"--checkpoint={pick.checkpoint}"]
         with _command_lock:
@@ -168,7 +185,7 @@ class Command:
                 cause = f"`{name}` is still at work on {earlier.trained.name}."
                 raise InputError(cause, "Wait for it, or stop it.")
             if not pick.share_gpu:
-                _require_free_gpu(pick.folder, device)
+                require_free_gpu(pick.folder, device)
             # These files have no names, so nothing is left behind however the dashboard ends.
             self.stdout, self.stderr = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
             self.process = _run_module(
@@ -198,32 +215,37 @@ class Command:
         self.process.stdin.close()
 
 
+def weights_of(trained: Trained) -> str:
+    """It differs for a run that was replaced or trained further, although its name is the same."""
+    return results.digest([trained.adapter, results.stamp(trained.adapter)])
+
+
 def chat_server(pick: PickedAdapter) -> Command:
     """The server for this adapter, which may still be loading. Any other is stopped first."""
     with _command_lock:
         trained = pick.find()
         if server := latest.get("serve"):
-            loaded = (server.trained.adapter, server.trained.step)
-            if server.status == "running" and loaded == (trained.adapter, trained.step):
+            if server.status == "running" and server.weights == weights_of(trained):
                 return server
             server.stop()
             server.process.wait()
         return Command("serve", pick, ["--port=0"])
 
 
-def start_export(pick: PickedAdapter, format_: str, quantization: str) -> None:
+def start_export(pick: PickedAdapter, format_: str, quantization: str, base_weights: str) -> None:
     """It writes to a new name in the run's own folder, so the page can overwrite nothing."""
     trained = pick.find()
     if format_ not in FORMATS:
         raise InputError(f"There is no format {format_}.", f"Choose from: {', '.join(FORMATS)}.")
     name = f"{trained.name}-{format_}-{datetime.now():%Y%m%d-%H%M%S}{'.gguf' * (format_ == 'gguf')}"
-    options = [f"--format={format_}", f"--out={trained.folder.path / 'exports' / name}"]
+    options = [f"--format={format_}", f"--out={trained.folder.path / EXPORTS / name}"]
     options += [f"--quantization={quantization}"] if format_ in QUANTIZED_FORMATS else []
+    options += [f"--base-weights={base_weights}"] if format_ != "adapter" else []
     Command("export", pick, options)
 
 
-def _require_free_gpu(folder: Path, device: str) -> None:
-    if (wanted := _gpu_for(device)) is None:
+def require_free_gpu(folder: Path, device: str) -> None:
+    if (wanted := gpu_for(device)) is None:
         return
     for command in [*latest.values()]:
         if command.is_alive and command.gpu == wanted:
@@ -231,6 +253,12 @@ def _require_free_gpu(folder: Path, device: str) -> None:
             raise GpuInUseError(
                 f"{user} {command.trained.name} is using the same GPU, and both may not fit.",
                 "Unload or stop it in the Use tab. If the GPU has room, go ahead anyway.",
+            )
+    for job in results.running():
+        if job.gpu == wanted:
+            raise GpuInUseError(
+                f"A {job.function.__name__} is using the same GPU, and both may not fit.",
+                "Wait for it, or stop it in its tab. If the GPU has room, go ahead anyway.",
             )
     for run in runs.list_runs(folder):
         if run.is_alive and _gpu_of_run(run.path) == wanted:
@@ -248,10 +276,10 @@ def _gpu_of_run(path: Path) -> str | None:
         device = device or (launch.device if launch else load_config(folder.config).model.device)
         if process := runs.find_process(path):
             environment = process.environ()
-    return _gpu_for(device or "auto", environment)
+    return gpu_for(device or "auto", environment)
 
 
-def _gpu_for(device: str, environment: Mapping[str, str] = os.environ) -> str | None:
+def gpu_for(device: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """A name that two processes share if they take the same GPU. It is None on a CPU."""
     if device in ("auto", "cuda") and (gpus := nvidia_gpus(environment)):
         return gpus[0].uuid

@@ -1,7 +1,9 @@
 """Following a run's metrics as they arrive, from its metrics.jsonl or from W&B."""
 
+import functools
 import logging
 import math
+import os
 import threading
 import time
 from collections import defaultdict
@@ -13,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from pydantic_core import from_json  # several times as fast as `json` on rows of floats
 
+from art_unsloth.dashboard.runs import is_sweep, run_names, run_path
 from art_unsloth.dashboard.wandb_api import WandbReader, wandb_path
 from art_unsloth.errors import InputError
 from art_unsloth.runs.files import Row, last_step
@@ -21,39 +24,31 @@ from art_unsloth.runs.wandb_log import EVAL_STEP, STEP
 
 log = logging.getLogger(__name__)
 
-MAX_POINTS = 300  # about a plot's width in pixels
+WARM_START = " (warm start)"
 PIECE_BYTES = 2**21  # small enough that the page's threads get their turns while a file is read
 _POLL_SECONDS, _AFTER_FAILURE_SECONDS = 0.2, 5.0
 
 
-class Curve:
-    """One metric, summed into at most MAX_POINTS bins. When they are full, neighbours merge."""
+Points = tuple[np.ndarray, np.ndarray]  # a metric's steps, which rise, and its logged values
 
+_TRL, _TRL_STEP = "train/", "train/global_step"
+_TRL_NAMES = {"frac_reward_zero_std": "dead_groups"}
+
+
+class Curve:
     def __init__(self) -> None:
-        self._sums = np.zeros((3, MAX_POINTS))  # of each bin's steps, values and count
-        self._count, self._bin_width, self._last_step = 0, 1, -math.inf
+        self._room = np.empty((2, 0))
+        self.points: Points = self._room[0], self._room[1]
 
     def extend(self, steps: np.ndarray, values: np.ndarray) -> None:
         """Only the first value at a step is kept."""
-        furthest = np.maximum.accumulate(np.append(self._last_step, steps))
-        is_new, self._last_step = steps > furthest[:-1], furthest[-1]
-        places = self._count + np.arange(is_new.sum())
-        self._count += len(places)
-        sums = self._sums
-        while self._count > self._bin_width * MAX_POINTS:
-            self._bin_width *= 2
-            sums = _binned(np.arange(MAX_POINTS) // 2, sums)
-        points = np.stack([steps, values, np.ones_like(steps)])[:, is_new]
-        self._sums = sums + _binned(places // self._bin_width, points)
-
-    def points(self) -> tuple[list[float], list[float]]:
-        sums = self._sums  # read once, as another thread may replace it
-        steps, values, counts = sums[:, sums[2] > 0]
-        return (steps / counts).tolist(), (values / counts).tolist()
-
-
-def _binned(bins: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return np.stack([np.bincount(bins, row, MAX_POINTS) for row in rows])
+        known, count = self.points[0], len(self.points[0])
+        furthest = np.maximum.accumulate(np.append(known[-1] if count else -math.inf, steps))
+        new = np.stack([steps, values])[:, steps > furthest[:-1]]
+        if (end := count + new.shape[1]) > self._room.shape[1]:
+            self._room = np.pad(self._room[:, :count], ((0, 0), (0, end * 3 // 2 - count)))
+        self._room[:, count:end] = new
+        self.points = self._room[0, :end], self._room[1, :end]
 
 
 class MetricHistory:
@@ -64,22 +59,24 @@ class MetricHistory:
 
     def extend(self, rows: Sequence[Row]) -> None:
         steps = _numbers(rows, STEP)
-        steps = np.where(np.isnan(steps), _numbers(rows, "_step"), steps)  # W&B's row number
+        for other in (_TRL_STEP, "_step"):  # the latter is W&B's row number
+            if np.isnan(steps).any():
+                steps = np.where(np.isnan(steps), _numbers(rows, other), steps)
         eval_steps = _numbers(rows, EVAL_STEP)
         eval_steps = np.where(np.isnan(eval_steps), steps, eval_steps)
-        for key in set().union(*rows) - {STEP, EVAL_STEP}:
+        for key in set().union(*rows) - {STEP, EVAL_STEP, _TRL_STEP}:
             axis, values = eval_steps if key.startswith("eval/") else steps, _numbers(rows, key)
             known = np.isfinite(axis) & np.isfinite(values)
             if known.any() and not key.startswith("_"):
-                self._curves[key].extend(axis[known], values[known])
+                name = key.removeprefix(_TRL)
+                self._curves[_TRL_NAMES.get(name, name)].extend(axis[known], values[known])
 
     def clear(self) -> None:
         self._curves.clear()
 
-    def series(self) -> dict[str, tuple[list[float], list[float]]]:
-        """Each metric's steps and values."""
+    def series(self) -> dict[str, Points]:
         curves = sorted(self._curves.copy().items())
-        return {key: points for key, curve in curves if (points := curve.points())[0]}
+        return {key: curve.points for key, curve in curves if len(curve.points[0])}
 
 
 def _numbers(rows: Sequence[Row], key: str) -> np.ndarray:
@@ -130,6 +127,7 @@ class Follower(threading.Thread):
         self._folder = RunFolder(target) if isinstance(target, Path) else None
         self._wandb = None if isinstance(target, Path) else WandbReader(wandb_path(target))
         self._failure: str | None = None
+        self.has_read = threading.Event()  # once it has been through the whole of a folder
         self.start()
 
     @property
@@ -150,6 +148,10 @@ class Follower(threading.Thread):
         wandb = self._wandb
         return self._failure or (wandb.problem if wandb else None)
 
+    def whole_series(self) -> dict[str, Points]:
+        self.has_read.wait(60)
+        return self.history.series()
+
     def run(self) -> None:
         tail = self._folder and MetricsTail(self._folder.metrics)
         while time.monotonic() < self.expires_at:
@@ -160,6 +162,7 @@ class Follower(threading.Thread):
                 folder = self._folder
                 self._failure = self._read_folder(folder, tail) if folder and tail else None
                 self.history.extend(rows)
+                self.has_read.set()
                 time.sleep(0 if rows else _POLL_SECONDS)
             except Exception as error:  # a dead thread would look like a quiet run
                 if not self._failure:
@@ -193,3 +196,43 @@ class Follower(threading.Thread):
         if self._wandb:
             self._wandb.close()
         self._wandb = reader
+
+
+class Watchlist:
+    """Open pages share a run's follower. One that no page has asked for lately ends by itself."""
+
+    def __init__(self, runs: Path, idle_seconds: float = 120.0) -> None:
+        self._runs, self._idle_seconds, self._lock = runs, idle_seconds, threading.Lock()
+        self._followers: dict[str, Follower] = {}
+
+    def names(self) -> list[str]:
+        """A warm start has steps of its own, so it is listed apart from its run."""
+        names = []
+        for name in run_names(self._runs):
+            has_warm_start = RunFolder(self._runs / name).warm_start.path.is_dir()
+            names += [name] * (not is_sweep(self._runs / name))
+            names += [name + WARM_START] * has_warm_start
+        return names
+
+    def follower(self, name: str) -> Follower:
+        """`name` is one of `names`, or a W&B path or URL."""
+        with self._lock:
+            self._followers = {n: each for n, each in self._followers.items() if each.is_alive()}
+            if name not in self._followers:
+                self._followers[name] = Follower(self.target(name))
+            self._followers[name].expires_at = time.monotonic() + self._idle_seconds
+            return self._followers[name]
+
+    def target(self, name: str) -> Path | str:
+        if name.count("/") < 2:
+            if name.endswith(WARM_START) and not (self._runs / name).exists():
+                run = run_path(self._runs, name.removesuffix(WARM_START))
+                return RunFolder(run).warm_start.path
+            return run_path(self._runs, name)
+        if os.path.isdir(name):  # noqa: PTH112 (Path's own raises on an odd name)
+            fix = "Pick a run from the list, or start the dashboard with another --runs."
+            raise InputError("The page cannot open folders by their path.", fix)
+        return name
+
+
+watchlist_of = functools.cache(Watchlist)

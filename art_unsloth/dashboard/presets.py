@@ -1,27 +1,31 @@
 """The presets on disk, and the `Draft` of one that is being edited."""
 
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.config import Config, loading
+from art_unsloth.config import Config, load_config, loading
 from art_unsloth.config.loading import MAX_PRESET_BYTES, PRESETS, Settings, preset_names
-from art_unsloth.config.schema import SandboxSettings
+from art_unsloth.config.schema import UNUSABLE, SandboxSettings
 from art_unsloth.config.validation import validate
-from art_unsloth.config.yaml_text import parse_yaml
-from art_unsloth.dashboard import html, jobs
+from art_unsloth.config.yaml_text import parse_yaml, to_yaml
+from art_unsloth.dashboard import html, jobs, results
+from art_unsloth.dashboard.results import Job, digest, stamp
 from art_unsloth.dashboard.yaml_edits import edited, on_one_line, put
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
-from art_unsloth.errors import ExplainedError, InputError, Problem, excerpt, suggest
-from art_unsloth.rewards.building import ENV
+from art_unsloth.errors import ExplainedError, InputError, Problem, collecting, excerpt, suggest
+from art_unsloth.rewards.building import ENV, checked_options
 from art_unsloth.runs.files import write_text
+from art_unsloth.runs.folder import RunFolder
 from art_unsloth.text_files import read_text
 from art_unsloth.types import Reward
+from art_unsloth.user_code import split_reference
 
-TASK_SECONDS = 300  # a data set from the hub has to be downloaded first
-_CONFIG_FILE_SECONDS = 30
+_IMPORT_SECONDS = 30
 _saving = threading.Lock()
 
 
@@ -46,18 +50,27 @@ def _preset_paths(folder: Path) -> dict[str, Path]:
 class Draft:
     """A preset that is being edited. Only its text is kept, and the form is a view of it."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name, self.mask = folder.resolve(), name, html.KeyMask()
-        self.path = preset_path(folder, name)
-        self._on_disk = _contents(self.path)
-        self.saved_text = read_text(self.path, max_bytes=MAX_PRESET_BYTES).replace("\r\n", "\n")
+    def __init__(self, folder: Path, name: str, text: str | None = None) -> None:
+        """With `text`, it has no file until it is saved."""
+        self.folder, self.name = folder.resolve(), name
+        self.path = preset_path(folder, name) if text is None else None
+        self.saved_text = _read(self.path) if self.path else text or ""
+        self.version = digest(self.saved_text)  # of the file that the edits were made on
         self.config: Config | None = None  # None while the text cannot be read
         self.problems: list[Problem] = []
+        self.written: Settings = {}
+        self._settings: Settings = {}
         self.set_text(self.saved_text)
+        self.mask = html.KeyMask(f"{self.saved_text}\n{self._settings}")
+
+    @classmethod
+    def of_run(cls, folder: Path, run: Path) -> "Draft":
+        config = load_config(RunFolder(run).config_source())
+        return cls(folder, config.name, to_yaml(config))
 
     @property
     def is_shipped(self) -> bool:
-        return self.path.parent == PRESETS
+        return self.path is not None and self.path.parent == PRESETS
 
     @property
     def is_edited(self) -> bool:
@@ -65,21 +78,27 @@ class Draft:
 
     @property
     def is_stale(self) -> bool:
-        return _contents(self.path) != self._on_disk
+        with suppress(InputError):
+            return self.path is not None and digest(_read(self.path)) != self.version
+        return True
 
     @property
     def name_to_save_as(self) -> str:
-        if not self.is_shipped:
-            return self.name
-        taken = list_presets(self.folder)
-        numbered = (f"my-{self.name}-{number}" for number in range(2, len(taken) + 3))
-        return next(name for name in (f"my-{self.name}", *numbered) if name not in taken)
+        return self.name if self.path and not self.is_shipped else self.unused_name(self.name)
+
+    def unused_name(self, like: str) -> str:
+        stem, taken = re.sub(r"[^\w.]+", "-", like)[:50].strip("-."), list_presets(self.folder)
+        stem = f"my-{stem}" if stem in ("", *preset_names()) else stem
+        numbered = (f"{stem}-{number}" for number in range(2, len(taken) + 3))
+        return next(name for name in (stem, *numbered) if name not in taken)
 
     def set_text(self, text: str) -> None:
         self.text = text
         try:
-            self._settings = _expanded(text, self.name, self.folder)
+            self.written = _parsed(text)
+            self._settings = _expanded({"name": self.name, **self.written}, self.folder)
             self.config, self.problems = validate(self._settings)
+            self.problems += self._reward_problems()
             html.secret_variables.add(self.config.judge.api_key_env or "")
         except ExplainedError as error:
             self.config, self.problems = None, error.problems
@@ -87,26 +106,33 @@ class Draft:
     def value(self, key: str) -> Any:
         """The value as written here, else as inherited, else the default. It may be invalid."""
         section, name = key.split(".")
-        for settings in (parse_yaml(self.text, "The preset"), self._settings):
+        for settings in (self.written, self._settings):
             if isinstance(settings.get(section), dict) and name in settings[section]:
                 return settings[section][name]
         return getattr(getattr(self.config, section), name)
 
     def set_value(self, key: str, value: Any) -> None:
         def change(mapping: Settings) -> None:
-            if not isinstance(mapping.get(section), dict):
+            if name and not isinstance(mapping.get(section), dict):
                 mapping[section] = {}
-            put(mapping[section], name, value)
+            put(mapping[section] if name else mapping, name or section, value)
 
-        section, name = key.split(".")
+        section, _, name = key.partition(".")
         self._edit(section, change)
 
     def rewards(self) -> list[Settings]:
         """The rewards as written here, else as inherited, else the built-in task's own."""
-        listed = parse_yaml(self.text, "The preset").get("rewards") or self._settings.get("rewards")
+        listed = self.written.get("rewards") or self._settings.get("rewards")
         if not (listed and isinstance(listed, list)):
-            listed = _own_rewards(self.config.data.train_name if self.config else "")
+            listed = self.own_rewards()
         return [_as_entry(each) for each in listed]
+
+    def own_rewards(self) -> list[Any]:
+        source = self.config.data.train_name if self.config else ""
+        if not (task := BUILT_IN_TASKS.get(source)):
+            return ["correctness"]
+        has_no_answers = task.env == "gym" or source == "seeds"
+        return [ENV] if has_no_answers else list(task.rewards(SandboxSettings()))
 
     def set_reward(self, index: int, key: str, value: Any) -> None:
         self._edit_rewards(self.rewards(), lambda listed: _set_in_entry(listed, index, key, value))
@@ -131,6 +157,8 @@ class Draft:
         entries = self.rewards()
         if self.config and self.config.rewards is None:
             entries = [each for each in entries if each.get("name", each["use"]) in weights]
+            own = [ENV, *(each.get("name", each["use"]) for each in entries)]
+            weights = {name: weight for name, weight in weights.items() if name in own}
         self._edit_rewards(entries, change)
 
     def usable_settings(self) -> Settings:
@@ -140,7 +168,9 @@ class Draft:
         return self.config.model_dump(mode="json")
 
     def save(self, name: str) -> None:
-        self.usable_settings()
+        listed = enumerate(self.usable_settings()["rewards"] or ())
+        if own := {f"rewards.{n}": at for n, x in listed if (at := split_reference(x["use"]))}:
+            results.call(Job(jobs.find_functions, _IMPORT_SECONDS, own))
         with _saving:
             path = self._destination(name)
             try:
@@ -150,12 +180,22 @@ class Draft:
                 fix = "Start the dashboard with a --presets folder that you can write to."
                 raise InputError(f"Cannot write {path}: {error.strerror}.", fix) from error
             self.name, self.path, self.saved_text = name, path, self.text
-            self._on_disk = self.text.encode()
+            self.version = digest(self.text)
+
+    def _reward_problems(self) -> list[Problem]:
+        """Those that can be found without running anything."""
+        problems = list[Problem]()
+        own = [UNUSABLE, *(each.name for each in self.own_rewards() if isinstance(each, Reward))]
+        for index, each in enumerate((self.config and self.config.rewards) or ()):
+            if not (each.use in own or split_reference(each.use)):
+                with collecting(problems, f"rewards.{index}"):
+                    checked_options(each)
+        return problems
 
     def _destination(self, name: str) -> Path:
-        if name == self.name and not self.is_shipped:
+        if name == self.name and self.path and not self.is_shipped:
             if self.is_stale:
-                fix = "Save under another name, or reload it and make your changes again."
+                fix = "Save under another name, or discard your changes and make them again."
                 raise InputError(f"{self.path.name} changed on disk after it was opened.", fix)
             return self.path
         if name in preset_names():
@@ -186,17 +226,12 @@ class Draft:
         self._edit("rewards", change_list)
 
 
-def _own_rewards(source: str) -> list[Any]:
-    if not (task := BUILT_IN_TASKS.get(source)):
-        return ["correctness"]
-    has_no_answers = task.env == "gym" or source == "seeds"
-    return [ENV] if has_no_answers else list(task.rewards(SandboxSettings()))
-
-
 def _set_in_entry(listed: list[Any], index: int, key: str, value: Any) -> None:
     if not isinstance(listed[index], dict):
         listed[index] = on_one_line({"use": listed[index]})
-    listed[index][key] = value
+    put(listed[index], key, value)
+    if key == "options" and not value:
+        del listed[index][key]
 
 
 def _as_entry(source: Any) -> Settings:
@@ -207,31 +242,36 @@ def _as_entry(source: Any) -> Settings:
     return dict(source) if isinstance(source, dict) else {"use": source}
 
 
-def _contents(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_PRESET_BYTES + 1)
-    except OSError:
-        return None
+def _read(path: Path) -> str:
+    return read_text(path, max_bytes=MAX_PRESET_BYTES).replace("\r\n", "\n")
 
 
-def _expanded(text: str, name: str, folder: Path) -> Settings:
-    content = parse_yaml(text, "The preset")
-    if content is None:
+def _parsed(text: str) -> Settings:
+    if (content := parse_yaml(text, "The preset")) is None:
         raise InputError("The preset holds no settings.", "Start it with `extends: smol-demo`.")
-    settings = {"name": name, **loading.as_settings(content, "The preset")}
-    if _extends_code(settings, folder):
-        return jobs.call(loading.expand, _CONFIG_FILE_SECONDS, settings, folder)
+    return loading.as_settings(content, "The preset")
+
+
+def _expanded(settings: Settings, folder: Path) -> Settings:
+    """A Python file that it extends is run in a child process, and again only once it changes."""
+    parents, parent, within = list[Path](), settings, folder
+    while isinstance(parent, dict) and isinstance(parent.get("extends"), str):
+        if (path := loading.find_preset(parent["extends"], within, "extends")) in parents:
+            break
+        parents.append(path)
+        if path.suffix == ".py":
+            inherited = _inherited(parents[0], tuple(map(stamp, parents)))
+            if isinstance(inherited, InputError):
+                raise InputError.of(inherited.problems)
+            return loading.merge(inherited, loading.expand(settings | {"extends": None}, folder))
+        parent, within = parse_yaml(_read(path), str(path)), path.parent
     return loading.expand(settings, folder)
 
 
-def _extends_code(settings: Any, folder: Path) -> bool:
-    seen = set()
-    while isinstance(settings, dict) and isinstance(settings.get("extends"), str):
-        path = loading.find_preset(settings["extends"], folder, "extends")
-        if path.suffix == ".py" or path in seen:
-            return path.suffix == ".py"
-        seen.add(path)
-        settings = parse_yaml(read_text(path, max_bytes=MAX_PRESET_BYTES), str(path))
-        folder = path.parent
-    return False
+@functools.lru_cache(maxsize=32)
+def _inherited(parent: Path, _stamps: tuple[str, ...]) -> Settings | InputError:
+    try:
+        job = Job(loading.expand, _IMPORT_SECONDS, {"extends": str(parent)}, (parent.parent,))
+        return results.call(job)
+    except InputError as error:
+        return error

@@ -22,11 +22,13 @@ import psutil
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.runs.files import Row, offset_of_first, parse_row, read_rows, write_json
 from art_unsloth.runs.folder import RunFolder
+from art_unsloth.sweeps import RECORD as SWEEP_RECORD
 from art_unsloth.testtime.report import conclusions
 
 Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 
 PROBLEMS = "problems"  # the stage of an `adapt` run, which counts problems instead of steps
+SWEEP = "trials"  # the stage of a sweep, which is listed as a run, and so is each of its trials
 # These start with a dot, because a new run refuses a folder that holds any other file.
 LAUNCH, LAUNCH_LOG, _LOCK = ".launch.json", ".launch.log", ".lock"
 _TIMED_STEPS = 10
@@ -42,6 +44,7 @@ class LaunchRecord:
     device: str  # the setting model.device
     exit_status: int | None = None  # stays unknown if the dashboard ends first
     was_stopped: bool = False
+    preset: str | None = None  # the name of the one that a new run was started from
 
     @classmethod
     def read(cls, path: Path) -> "LaunchRecord | None":
@@ -58,8 +61,9 @@ class RunState:
     path: Path
     status: Status
     cause: str | None = None  # why it failed, with the fix
+    refusal: str | None = None  # why its last resume did not begin, which changed nothing
     started: str = ""  # ISO 8601
-    stage: str = ""  # GRPO, supervised, warm start or PROBLEMS
+    stage: str = ""  # GRPO, supervised, warm start, PROBLEMS or SWEEP
     step: int = 0  # this and the next two count within the stage
     steps: int | None = None
     seconds_left: float | None = None
@@ -70,10 +74,11 @@ class RunState:
     conclusions: list[str] = field(default_factory=list)  # the result of `adapt`, in words
     has_begun: bool = False  # whether it has ever passed its opening check
     log: Path = Path(os.devnull)
+    sweep: Row = field(default_factory=dict)  # a sweep's record
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return run_name(self.path)
 
     @property
     def is_alive(self) -> bool:
@@ -89,34 +94,56 @@ class RunState:
 
 
 def list_runs(folder: Path) -> list[RunState]:
-    """The newest comes first."""
-    runs = (read_run(path) for path in folder.glob("*") if _is_run(path))
-    return sorted(runs, key=lambda run: (run.started, run.name), reverse=True)
+    return [read_run(folder / name) for name in run_names(folder)]
 
 
 def run_names(folder: Path) -> list[str]:
-    return [run.name for run in list_runs(folder)]
+    """The newest comes first, and a sweep's trials follow it."""
+    names = []
+    for path in sorted(filter(_is_run, folder.glob("*")), key=_started, reverse=True):
+        trials = filter(_is_run, path.glob("trial-*")) if is_sweep(path) else ()
+        names += [path.name, *map(run_name, sorted(trials, key=lambda x: (len(x.name), x)))]
+    return names
+
+
+def run_name(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}" if is_sweep(path.parent) else path.name
 
 
 def run_path(folder: Path, name: str | None) -> Path:
     """The name comes from the page, so it is not allowed to lead out of `folder`."""
-    if name is None:
-        raise InputError("No run is picked.", "Pick one, or start one in the Runs tab.")
-    if name in ("", "..") or Path(name).name != name or not _is_run(folder / name):
+    if not name:
+        raise InputError("No run is picked.", "Pick one, or start one in the Start tab.")
+    top, *trial = parts = name.split("/")
+    is_inside = not {"", ".", ".."} & {*parts} and len(parts) <= 2 and _is_run(folder / top)
+    if not (is_inside and (not trial or (is_sweep(folder / top) and _is_run(folder / name)))):
         raise InputError(f"There is no run {excerpt(name)}.", "Pick one from the list.")
     return folder / name
 
 
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_RECORD).is_file()
+
+
 def _is_run(path: Path) -> bool:
     with suppress(OSError):
-        return not path.is_symlink() and any((path / n).is_file() for n in ("run.json", LAUNCH))
+        marks = ("run.json", LAUNCH, SWEEP_RECORD)
+        return not path.is_symlink() and any((path / name).is_file() for name in marks)
     return False
+
+
+def _started(path: Path) -> tuple[str, str]:
+    with suppress(InputError, OSError):
+        info = RunFolder(path / "trial-1" if is_sweep(path) else path).info()
+        launch = LaunchRecord.read(path)
+        return str(info.get("started") or (launch.started if launch else "")), path.name
+    return "", path.name
 
 
 def read_run(path: Path) -> RunState:
     """A damaged run is shown as failed, so that it does not hide the others."""
     try:
-        return _read(path)
+        return _read_sweep(path) if is_sweep(path) else _read(path)
     except InputError as error:
         return RunState(path, "failed", str(error))
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
@@ -126,7 +153,7 @@ def read_run(path: Path) -> RunState:
 def _read(path: Path) -> RunState:
     folder, launch = RunFolder(path), LaunchRecord.read(path)
     # The lock is probed before and after run.json is read, as a run may end or begin in between.
-    was_alive = _is_locked(path) or _launched_process(path, launch)
+    was_alive = is_locked(path) or _launched_process(path, launch)
     info = folder.info()
     is_opening = launch is not None and info.get("pid") == launch.previous_pid
     if launch and not is_opening and info.get("pid") != launch.pid:
@@ -134,7 +161,7 @@ def _read(path: Path) -> RunState:
     run = RunState(
         path,
         "starting" if is_opening else info.get("status", "failed"),
-        started=str(info.get("started") or (launch.started if launch else "")),
+        started=_started(path)[0],
         alarms=[*read_rows(folder.warm_start.alarms), *read_rows(folder.alarms)],
         has_begun=bool(info),
         log=path / LAUNCH_LOG if launch else folder.log,
@@ -142,19 +169,39 @@ def _read(path: Path) -> RunState:
     was_stopped = launch and launch.was_stopped
     if not run.is_alive:
         run.cause = info.get("error")
-    elif was_alive or _is_locked(path):
+    elif was_alive or is_locked(path):
         run.status = "stopping" if was_stopped else run.status
-    elif was_stopped and is_opening:
-        run.status = "stopped"
     else:
         status = launch.exit_status if launch else None
-        run.status, run.cause = "failed", cause_of_exit(run.log_tail(), status, is_opening)
+        cause = cause_of_exit(run.log_tail(), status, is_opening)
+        if is_opening and info.get("status") in ("finished", "stopped", "failed"):
+            run.status, run.cause = info["status"], info.get("error")
+            run.refusal, run.log = None if was_stopped else cause, folder.log
+        elif is_opening and was_stopped:
+            run.status = "stopped"
+        else:
+            run.status, run.cause = "failed", cause
     if run.status == "finished" and folder.summary.is_file():
         run.summary = json.loads(folder.summary.read_bytes())
     if info.get("kind") == "adapt":
         _add_problems(run, folder, info)
     elif info:
         _add_progress(run, folder, info)
+    return run
+
+
+def _read_sweep(path: Path) -> RunState:
+    record, launch = json.loads((path / SWEEP_RECORD).read_bytes()), LaunchRecord.read(path)
+    run = RunState(path, "stopped", started=_started(path)[0], stage=SWEEP, sweep=record)
+    run.has_begun, run.log = True, path / LAUNCH_LOG
+    run.step, run.steps = len(record["rounds"][0]["scores"]), len(record["trials"])
+    winner = read_run(path / record["winner"]) if "winner" in record else None
+    if is_locked(path) or _launched_process(path, launch):
+        run.status = "stopping" if launch and launch.was_stopped else "running"
+    elif winner and winner.status == "finished":
+        run.status, run.result = "finished", winner.result
+    elif launch and launch.exit_status and not launch.was_stopped:
+        run.status, run.cause = "failed", cause_of_exit(run.log_tail(), launch.exit_status)
     return run
 
 
@@ -219,12 +266,12 @@ def _holder(pid: int | None, file: Path) -> psutil.Process | None:
     return None
 
 
-def _is_locked(path: Path) -> bool:
+def is_locked(path: Path) -> bool:
     """This holds the lock for microseconds. A starting run retries for a second, so it gets it."""
     try:
         with (path / _LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         return isinstance(error, BlockingIOError)
     return False
 

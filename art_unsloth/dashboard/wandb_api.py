@@ -5,6 +5,7 @@ key that it finds. Each retry starts a new process, and so notices a new `wandb 
 """
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -18,6 +19,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.runs.files import Row
 
 _POLL_SECONDS, _REQUEST_SECONDS, _PAGE_ROWS = 1.5, 15, 1000
+_IDLE_POLL_SECONDS, _ENDED_POLL_SECONDS = 30, 60
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 60
 _SILENCE_SECONDS = 120  # a finished run's history is downloaded whole before its first row
 
@@ -116,9 +118,11 @@ def _pages(path: str, next_row: int) -> Iterator[list[Row] | str]:
         yield _WRONG_KEY
     defaults = {"entity": path.partition("/")[0]}  # or it asks the server for one
     run = wandb.Api(defaults, timeout=_REQUEST_SECONDS).run(path)
-    while True:
+    grew_at, has_ended = time.monotonic(), run.state in ("finished", "failed", "crashed", "killed")
+    for turn in itertools.count():
         rows = []
         if run.lastHistoryStep >= next_row:  # this is one small request, and a scan is several
+            grew_at, has_ended = time.monotonic(), has_ended and not turn  # it may be resumed
             for row in run.scan_history(min_step=next_row, page_size=_PAGE_ROWS):
                 rows.append(row)
                 next_row = int(row["_step"]) + 1
@@ -126,7 +130,13 @@ def _pages(path: str, next_row: int) -> Iterator[list[Row] | str]:
                     yield rows
                     rows = []
         yield rows
-        time.sleep(_POLL_SECONDS)
+        time.sleep(poll_seconds(time.monotonic() - grew_at, has_ended))
+
+
+def poll_seconds(idle_seconds: float, has_ended: bool) -> float:
+    """The longer a run has logged nothing, the less often it is asked."""
+    waiting = min(max(_POLL_SECONDS, idle_seconds / 4), _IDLE_POLL_SECONDS)
+    return _ENDED_POLL_SECONDS if has_ended else waiting
 
 
 def _problem_of(error: BaseException | None) -> str:

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import sys
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -20,12 +19,12 @@ from art_unsloth.envs.tasks import BUILT_IN_TASKS, DEFAULT_COUNT
 from art_unsloth.errors import InputError, Problem, RunError, collecting, excerpt, suggest
 from art_unsloth.preflight.checking import check_job
 from art_unsloth.rewards.building import closing_models, judge_of
-from art_unsloth.rewards.rule_based import GIVEN_LABEL
 from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import RunFolder, kept_tasks
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.alarms import judge_down
+from art_unsloth.training.evaluation.classes import classes
 from art_unsloth.training.evaluation.held_out import (
     evaluate,
     evaluate_constant,
@@ -62,7 +61,6 @@ Sides = tuple[list[Row], list[Row]]  # before and after
 _SEEN = "used in training, or to pick the best checkpoint"
 _GIVE_TASKS = "Give other tasks with --eval-file."
 Rows = Sequence[Row]  # every attempt at every task, in the same order for both models
-_CONFUSIONS = 10
 
 
 def compare_models(
@@ -294,25 +292,10 @@ def summarise(job: Job, before: Rows, after: Rows, constant: Rows) -> dict[str, 
         "verdict": verdict(gains[metric]),
         **parts(before, after, metric, rewards),
         "rewards": gains,
-        **(_classes(job, before, after) if any(task.labels for task in job.eval_tasks) else {}),
+        **classes(job, before, after),
         "better": [each for each in changes if each["after"] > each["before"]],
         "worse": [each for each in changes if each["after"] < each["before"]],
     }
-
-
-def _classes(job: Job, before: Rows, after: Rows) -> dict[str, Any]:
-    """The result for each label, and the labels that were most often confused."""
-
-    def confused(rows: Rows) -> Counter[tuple[str, str | None]]:
-        wrong = (row for row in rows if row["scores"].get("correctness") == 0)
-        return Counter((str(row["answer"]), row["reasons"].get(GIVEN_LABEL)) for row in wrong)
-
-    earlier = confused(before)
-    confusions = [
-        {"answer": answer, "given": given, "before": earlier[answer, given], "after": count}
-        for (answer, given), count in confused(after).most_common(_CONFUSIONS)
-    ]
-    return {"classes": by_column(job, before, after, "answer"), "confusions": confusions}
 
 
 def require_column(tasks: Sequence[Task], column: str) -> None:

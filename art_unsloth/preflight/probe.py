@@ -190,3 +190,43 @@ def _examples(groups: Groups, metric: str) -> list[Row]:
         }
         for each in (ranked[place] for place in places)
     ]
+
+
+def probe_findings(found: dict[str, Any]) -> list[str]:
+    """What `probe_job` returned, in words, apart from its examples and its plan."""
+    greedy, needed = found["greedy_score"], found["needed_length"]
+    score = "nothing" if greedy is None else f"{greedy:.2f}"
+    roughly = "up to" if found["is_automatic"] else "about"  # a rescue ends once it has learned
+    lines = [
+        f"On {found['metric']}, {found['model']} now scores {score} with its likeliest reply, and "
+        f"{found['pass_rate']:.2f} with the sampled replies that training sees.",
+        f"In {found['live_groups']:.0%} of the tasks its attempts differ in score, which is what "
+        "GRPO learns from.",
+        f"Nine in ten of the replies that end need at most {needed} tokens."
+        if needed is not None
+        else "None of its replies came to an end.",
+        f"The cap of {found['max_completion_length']} tokens cuts off {found['cut_off']:.0%} of "
+        "the sampled ones.",
+        f"A step takes {_duration(found['seconds_per_step'])} here. The whole run of "
+        f"{found['steps']} steps should take {roughly} {_duration(found['seconds_per_run'])}.",
+    ]
+    if thinking := found["thinking"]:
+        lines.append(
+            f"Thinking takes {thinking['tokens']:.0f} tokens an episode, which is "
+            f"{thinking['share']:.0%} of all that are sampled. In {thinking['unfinished']:.0%} of "
+            "the episodes it never gets to an answer. model.thinking_budget limits it."
+        )
+    if found["breaks"]:
+        lines.append(
+            f"An episode has {found['segments']:.1f} segments on average. One is the cheapest to "
+            "train. A new one began where the history did not continue the last request:"
+        )
+        lines += [f"  {each['count']} times like this: {each['cause']}" for each in found["breaks"]]
+    lines += [f"{x['count']} episodes failed like this: {x['cause']}" for x in found["failures"]]
+    return lines
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

@@ -50,6 +50,8 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "reward_model": reward_model,
     ENV: env_return,
 }
+# A built-in reward gets one of these by naming it as a parameter. Users cannot set them.
+_SUPPLIED = ("get_judge", "sandbox", "tasks")
 _RESERVED_NAMES = ("total", "mean_length")  # evaluation logs these beside the rewards
 
 
@@ -71,8 +73,7 @@ def build_rewards(
         raise InputError(cause, "List at least one, or leave it unset.", "rewards")
     by_name = {each.name: each for each in own if isinstance(each, Reward)}
     get_judge = functools.cache(lambda: Judge.of(judge or JudgeSettings(), max_judge_failures))
-    # A built-in reward gets one of these by naming it as a parameter. Users cannot set them.
-    supplied = {"get_judge": get_judge, "sandbox": sandbox or SandboxSettings(), "tasks": tasks}
+    supplied = dict(zip(_SUPPLIED, (get_judge, sandbox or SandboxSettings(), tasks), strict=True))
     rewards: list[Reward] = []
     problems: list[Problem] = []
     for index, source in enumerate(sources):
@@ -142,14 +143,7 @@ def _build(
 def _built_in(
     settings: RewardSettings, tasks: Sequence[Task] | None, supplied: dict[str, Any]
 ) -> Reward:
-    if settings.use.startswith(FROM_PYTHON):
-        raise InputError(
-            f"The reward {settings.name!r} was handed over as a Python object.",
-            "Pass it again with au.train(..., rewards=[...]), or name it as file.py:function.",
-        )
-    if settings.use not in BUILT_IN:
-        fix = f"{suggest(settings.use, BUILT_IN)} Name your own as file.py:function."
-        raise InputError(f"There is no built-in reward called {settings.use!r}.", fix)
+    options = checked_options(settings)
     needs_answers = settings.use == "correctness" and settings.weight != 0
     if needs_answers and tasks and all(task.answer is None for task in tasks):
         raise InputError(
@@ -158,18 +152,30 @@ def _built_in(
             "Name the column in data.answer_column, or set rewards that need no answer.",
         )
     factory = BUILT_IN[settings.use]
-    parameters = dict(inspect.signature(factory, eval_str=True).parameters)
-    wanted = {name: value for name, value in supplied.items() if parameters.pop(name, None)}
-    made = factory(**_checked_options(parameters, settings), **wanted)
+    wanted = supplied.keys() & inspect.signature(factory).parameters
+    made = factory(**options, **{name: supplied[name] for name in wanted})
     built = made if isinstance(made, Reward) else reward(made)
     span = None if settings.use in (ENV, "reward_model") else 1.0
     return dataclasses.replace(built, name=settings.use, span=span, is_built_in=True)
 
 
-def _checked_options(
-    parameters: dict[str, inspect.Parameter], settings: RewardSettings
-) -> dict[str, Any]:
-    options = {}
+def options_of(use: str) -> dict[str, inspect.Parameter]:
+    """The options that users can give a built-in reward."""
+    parameters = inspect.signature(BUILT_IN[use], eval_str=True).parameters
+    return {name: each for name, each in parameters.items() if name not in _SUPPLIED}
+
+
+def checked_options(settings: RewardSettings) -> dict[str, Any]:
+    """Raises unless it is a built-in reward with options of its own."""
+    if settings.use.startswith(FROM_PYTHON):
+        raise InputError(
+            f"The reward {settings.name!r} was handed over as a Python object.",
+            "Pass it again with au.train(..., rewards=[...]), or name it as file.py:function.",
+        )
+    if settings.use not in BUILT_IN:
+        fix = f"{suggest(settings.use, BUILT_IN)} Name your own as file.py:function."
+        raise InputError(f"There is no built-in reward called {settings.use!r}.", fix)
+    parameters, options = options_of(settings.use), {}
     for name, value in settings.options.items():
         if name not in parameters:
             raise InputError(f"{settings.use} has no option {name!r}.", suggest(name, parameters))

@@ -31,7 +31,7 @@ from art_unsloth.types import Reward, Task
 logger = logging.getLogger(__name__)
 
 # The settings that a resume may change.
-_MAY_CHANGE = (
+ADAPT_MAY_CHANGE = (
     *MAY_CHANGE,
     *("benchmark.name", "benchmark.data_path", "benchmark.max_problems", "adapt.max_workers"),
     *("adapt.log_level", "adapt.log_triples", "adapt.log_tasks", "adapt.log_training_metrics"),
@@ -66,7 +66,7 @@ def run_adaptation(
 
 
 def _require_same(folder: RunFolder, config: Config, problems: list[CodingProblem]) -> None:
-    if faults := changed_settings(folder, config, _MAY_CHANGE):
+    if faults := changed_settings(folder, config, ADAPT_MAY_CHANGE):
         raise InputError.of(faults)
     done = [result["sha256"] for result in folder.problem_results()]
     if len(done) > len(problems):

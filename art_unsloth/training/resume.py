@@ -138,7 +138,7 @@ def changed_settings(folder: RunFolder, config: Config, free: Collection[str]) -
     for key in sorted(recorded.keys() & digests):
         differences.pop(key, None)  # it may move
         if digests[key] != recorded[key]:
-            cause = f"{_flat(config)[key]} does not hold what it held when the run started."
+            cause = f"{flat_settings(config)[key]} does not hold what it held when the run started."
             problems.append(Problem(cause, "Restore it, or start a new run.", key))
     return problems + [
         Problem(f"The run has {excerpt(old)}, not {excerpt(new)}.", _KEEP_IT, key)
@@ -170,11 +170,12 @@ def _start_from(adapter: Path) -> str:
 
 
 def _differences(stored: Config, config: Config) -> dict[str, tuple[object, object]]:
-    old, new = _flat(stored), _flat(config)
+    old, new = flat_settings(stored), flat_settings(config)
     return {key: (old[key], new[key]) for key in old if old[key] != new[key]}
 
 
-def _flat(config: Config) -> dict[str, object]:
+def flat_settings(config: Config) -> dict[str, object]:
+    """By their dotted keys. Code is named without its folder, as it may move."""
     flat: dict[str, object] = {}
     for name, value in without_folders(config.model_dump(mode="json"), []).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}

@@ -1,46 +1,54 @@
-import re
+import math
 import threading
 import time
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from art_unsloth.dashboard.tabs.metrics import Watchlist
-from art_unsloth.dashboard.tabs.plots import draw_plots, plot, smooth
+from art_unsloth.dashboard.metrics import Watchlist
+from art_unsloth.dashboard.tabs.plots import charts, smoothed
 from art_unsloth.errors import InputError
-from tests.dashboard.waiting import points, wait_until
+from tests.dashboard.waiting import wait_until
 from tests.written_runs import write_run
+
+EVERYWHERE = (-math.inf, math.inf)
+
+
+def curve(*values):
+    return np.arange(len(values), dtype=float), np.array(values, float)
 
 
 def test_smoothing_starts_at_the_first_value():
-    assert smooth([4, 1], 0.5) == [4, 2]
-    assert smooth([4, 1], 0) == [4, 1]
+    assert smoothed(np.array([4.0, 1.0]), np.arange(2), 0.5) == pytest.approx([4, 2])
 
 
-def test_runs_are_overlaid_and_absent_metrics_are_named(tmp_path):
-    write_run(tmp_path / "plain")
-    rich = write_run(tmp_path / "rich", steps_taken=0)
-    rich.log_metrics(0, {"eval/total": 0.0})
-    rich.log_metrics(1, {"reward": 1.0, "rewards/brief/mean": 1.0, "memory/peak_gib": 2.0})
-    rich.log_metrics(1, {"eval/total": 1.0})
-    watchlist = Watchlist(tmp_path, idle_seconds=5)
-    followers = [watchlist.follower(name) for name in ("plain", "rich")]
-    wait_until(lambda: points(followers[0])[0] and len(points(followers[1], "eval/total")[0]) == 2)
-    page = draw_plots([follower.history.series() for follower in followers], 0.9)
-    figures = dict(re.findall(r"<h3>(.*?)</h3>(.*?)</figure>", page))
-    runs_in = {title: re.findall(r"smoothed series-(\d)", svg) for title, svg in figures.items()}
-    assert runs_in["Reward"] == ["0", "1"]
-    assert runs_in["Reward: brief"] == runs_in["Memory"] == ["1"]
-    assert "<title>1 at step 1</title>" in figures["Evaluation: total"]  # it is not smoothed
-    absent = page.partition("Not logged so far:")[2]
-    assert "KL" in absent and "Memory" not in absent
+def test_runs_are_overlaid_and_absent_metrics_are_named():
+    rich = {"reward": curve(1), "rewards/brief/mean": curve(1), "eval/total": curve(0, 1)}
+    drawn, absent = charts({"plain": {"reward": curve(1, 2)}, "rich": rich}, 0.9, EVERYWHERE)
+    lines = {chart["title"]: chart["lines"] for chart in drawn}
+    assert [line["run"] for line in lines["Reward"]] == [0, 1]
+    assert [line["run"] for line in lines["Reward: brief"]] == [1]
+    assert lines["Reward"][0]["last"] == 2
+    assert lines["Evaluation: total"][0]["trend"] is None
+    assert "KL" in absent and "Reward" not in absent
 
 
-@pytest.mark.parametrize("values", [[0], [0, 0], [5, 5], [-3, 1e-12], [1e-300, 0], [-1e100, 1e100]])
-def test_every_point_falls_inside_the_picture(values):
-    drawn = plot("Reward", "", {0: (list(range(len(values))), values)}, 0)
-    dots = re.findall(r'cx="([^"]+)" cy="([^"]+)"', drawn)
-    assert len(dots) == len(values)
-    assert all(0 < float(x) < 300 and 0 < float(y) < 150 for x, y in dots)
+@given(st.integers(1, 20_000), st.integers(1, 20_000), st.floats(0, 1), st.integers(0, 20_000))
+def test_a_long_run_shows_only_logged_values_and_keeps_its_spike(length, other, place, start):
+    steps, values = np.arange(length, dtype=float), np.sin(np.arange(length))
+    values[spike := int(place * (length - 1))] = 100
+    runs = {
+        "a": {"kl": (steps, values)},
+        "b": {"kl": (np.arange(other, dtype=float), np.ones(other))},
+    }
+    [chart], _ = charts(runs, 0.6, (start, math.inf))
+    first, second = chart["lines"]
+    assert first["values"] == values[np.array(first["steps"], int)].tolist()
+    assert (100 in first["values"]) == (spike >= start)
+    assert len(first["steps"]) < 1000
+    assert [x for x in first["steps"] if x < other] == [x for x in second["steps"] if x < length]
 
 
 def test_a_warm_start_is_followed_apart(tmp_path):

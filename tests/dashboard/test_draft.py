@@ -4,9 +4,10 @@ import pytest
 
 from art_unsloth.config import load_config
 from art_unsloth.config.loading import PRESETS, preset_names
+from art_unsloth.dashboard.forms.fields import option_fields, setting_fields
 from art_unsloth.dashboard.presets import Draft, list_presets, preset_path
-from art_unsloth.dashboard.tabs.settings_form import FormField
 from art_unsloth.errors import InputError
+from art_unsloth.rewards.building import BUILT_IN, options_of
 
 COMMENTED = """\
 # Mine.
@@ -33,7 +34,7 @@ def draft(tmp_path):
 
 
 def type_in(draft, key, typed):
-    draft.set_value(key, FormField(key).parsed(typed))
+    draft.set_value(key, setting_fields()[key].parsed(typed))
 
 
 def test_edits_keep_comments_order_and_indentation(draft):
@@ -63,7 +64,7 @@ def test_a_copy_of_a_shipped_preset_means_the_same(tmp_path, name):
         "---\nlora:\n  # r: 8\n...\n",
         "lora: 5",
         "extends:\tsmol-demo\t\nlora:\n  r:\t8\t# small\n\t\n  lora_alpha: 16\n",
-        "data:\n  system_prompt: |\n    # EpisodeConfig\n",
+        "data:\n  system_prompt: |\n    # Rules\n",
     ],
 )
 def test_the_form_edits_any_layout(draft, text):
@@ -96,9 +97,9 @@ def test_the_form_leaves_unreadable_yaml_alone(draft):
 
 
 def test_help_and_bounds_come_from_the_schema():
-    assert FormField("lora.r").help.endswith("needs more memory. At least 1, at most 512.")
-    assert FormField("model.max_seq_length").help.endswith("At least 2.")
-    assert FormField("model.backend").choices == ["auto", "unsloth", "torch"]
+    assert setting_fields()["lora.r"].help.endswith("needs more memory. At least 1, at most 512.")
+    assert setting_fields()["model.max_seq_length"].help.endswith("At least 2.")
+    assert setting_fields()["model.backend"].choices == ["auto", "unsloth", "torch"]
 
 
 @pytest.mark.parametrize(("name", "own"), [("qwen-7b", "correctness"), ("smol-frozenlake", "env")])
@@ -152,9 +153,30 @@ def test_an_extended_python_file_runs_in_another_process(draft, tmp_path):
     assert draft.config.grpo.seed not in (0, os.getpid())
 
 
-def test_a_key_in_a_preset_is_hidden_and_comes_back(draft, monkeypatch):
+def test_a_key_in_a_preset_is_hidden_and_comes_back(tmp_path, monkeypatch):
     monkeypatch.setenv("ODDLY_NAMED", "made-up-key-42")
-    draft.set_text("judge: {api_key_env: ODDLY_NAMED, base_url: 'http://x/?k=made-up-key-42'}")
-    shown = draft.mask.hide(draft.text)
+    text = "judge: {api_key_env: ODDLY_NAMED, base_url: 'http://x/?k=made-up-key-42'}"
+    (tmp_path / "keyed.yaml").write_text(text)
+    shown = Draft(tmp_path, "keyed").mask.hide(text)
     assert "made-up-key" not in shown
-    assert draft.mask.reveal(shown) == draft.text
+    assert Draft(tmp_path, "keyed").mask.reveal(shown) == text
+
+
+def test_every_option_of_a_reward_has_a_box():
+    assert all(option_fields(use).keys() == options_of(use).keys() for use in BUILT_IN)
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("env.command", "python 'my agent.py' {prompt}", ["python", "my agent.py", "{prompt}"]),
+        ("env.options", "{id: Taxi-v3}", {"id": "Taxi-v3"}),
+        ("data.labels", '["yes, please", "no"]', ["yes, please", "no"]),
+        ("data.labels", "", None),
+        ("data.answer_column", "[a, b]", ["a", "b"]),
+        ("data.decimal_comma", "true", True),
+        ("model.thinking", "auto", "auto"),
+    ],
+)
+def test_a_box_takes_each_kind_of_value(key, typed, value):
+    assert setting_fields()[key].parsed(typed) == value

@@ -6,18 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from art_unsloth.dashboard import metrics
-from art_unsloth.dashboard.metrics import MAX_POINTS, Follower, MetricHistory, MetricsTail
-from art_unsloth.dashboard.wandb_api import wandb_path
+from art_unsloth.dashboard.metrics import Follower, MetricHistory, MetricsTail
+from art_unsloth.dashboard.wandb_api import poll_seconds, wandb_path
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
 from tests.dashboard import waiting
@@ -99,24 +97,17 @@ def test_the_tail_holds_the_whole_lines_however_the_file_changes(actions, piece_
                 assert seen == [json.loads(line) for line in written.split(b"\n")[:-1]]
 
 
+def as_lists(history):
+    return {key: tuple(x.tolist() for x in curve) for key, curve in history.series().items()}
+
+
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=8))
-def test_thinning_averages_neighbours(batch_sizes):
+def test_every_logged_value_is_kept(batch_sizes):
     history, count = MetricHistory(), 0
     for size in batch_sizes:
         history.extend([{"step": n, "x": math.sin(n)} for n in range(count, count + size)])
         count += size
-    steps, values = history.series()["x"]
-    assert min(count, MAX_POINTS) / 2 <= len(steps) <= MAX_POINTS
-    width = round(2 * steps[0]) + 1
-    groups = np.split(np.arange(count), range(width, count, width))
-    assert steps == pytest.approx([group.mean() for group in groups])
-    assert values == pytest.approx([np.sin(group).mean() for group in groups])
-
-
-def test_a_huge_value_spoils_only_its_own_point():
-    history = MetricHistory()
-    history.extend([{"step": n, "kl": 1e30 if n == 0 else 0.5} for n in range(1000)])
-    assert set(history.series()["kl"][1][1:]) == {0.5}
+    assert as_lists(history) == {"x": ([*range(count)], [*map(math.sin, range(count))])}
 
 
 def test_each_key_has_its_own_axis_and_each_step_once():
@@ -125,17 +116,12 @@ def test_each_key_has_its_own_axis_and_each_step_once():
         [{"_step": 0, "step": 5, "reward": 1}, {"_step": 1, "eval/step": 5, "eval/a": 2}]
     )
     history.extend([{"_step": 2, "step": 5, "reward": 9}, {"_step": 3, "loss": 3, "table": {}}])
-    assert history.series() == {"reward": ([5], [1]), "eval/a": ([5], [2]), "loss": ([3], [3])}
+    assert as_lists(history) == {"reward": ([5], [1]), "eval/a": ([5], [2]), "loss": ([3], [3])}
 
 
-def test_thinning_a_long_run_does_not_go_through_it():
-    history = MetricHistory()
-    history.extend([{"step": n, "x": 1.0} for n in range(200_000)])
-    tracemalloc.start()
-    history.series()
-    _, peak_bytes = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak_bytes < 50_000
+def test_a_run_that_logs_nothing_is_asked_less_and_less_often():
+    waits = [poll_seconds(idle, has_ended=False) for idle in (0, 20, 100, 10_000)]
+    assert waits == [1.5, 5, 25, 30] and poll_seconds(0, has_ended=True) == 60
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import pytest
 
 from art_unsloth.config.schema import WandbSettings
 from art_unsloth.dashboard import wandb_api
-from art_unsloth.dashboard.metrics import MetricHistory
 from art_unsloth.runs.wandb_log import WandbLog
 from tests.dashboard.waiting import points, wait_until
 from tests.wandb_server import API_KEY, ENTITY, WandbServer, isolate_wandb
@@ -48,12 +47,7 @@ def start(server, folder):
 
 
 def wait_for_steps(follower, steps, seconds=30):
-    def has_arrived():
-        history = MetricHistory()
-        history.extend([{"step": step, "reward": 0} for step in steps])
-        return points(follower)[0] == history.series()["reward"][0]  # a long run is thinned
-
-    wait_until(has_arrived, seconds)
+    wait_until(lambda: points(follower)[0] == [*steps], seconds)
 
 
 def wait_for_problem(follower, words):

@@ -66,14 +66,14 @@ def test_a_run_that_fails_its_opening_check_shows_why(tmp_path, preset, monkeypa
 def test_so_does_a_resume_which_cannot_be_launched_twice(tmp_path, preset):
     folder = write_run(tmp_path / "run")
     folder.config.write_text(preset.read_text())
-    resume_run(folder.path)
+    resume_run(tmp_path, "run", {})
     with pytest.raises(InputError, match="still starting"):
-        resume_run(folder.path)
+        resume_run(tmp_path, "run", {})
     run = ended(folder.path)
-    assert (run.status, run.step, run.can_resume) == ("failed", 3, True)
-    assert "absent.jsonl" in run.cause
+    assert (run.status, run.step, run.can_resume) == ("stopped", 3, True)
+    assert "absent.jsonl" in run.refusal
     folder.record(pid=1, status="stopped")  # as after a resume from the command line
-    assert read_run(folder.path).status == "stopped"
+    assert read_run(folder.path).refusal is None
 
 
 def test_a_stop_and_a_kill_during_the_check_are_told_apart(tmp_path, preset):
@@ -102,7 +102,7 @@ def test_an_extended_python_file_does_not_run_in_the_dashboard(tmp_path, preset,
 
 def test_a_finished_run_resumes_only_with_more_steps(tmp_path):
     with pytest.raises(InputError, match="more than 3 steps"):
-        resume_run(write_run(tmp_path / "run", status="finished").path, max_steps=3)
+        resume_run(tmp_path, write_run(tmp_path / "run", status="finished").path.name, {})
 
 
 def test_only_the_process_that_holds_the_run_is_signalled(tmp_path, hold):

@@ -7,7 +7,7 @@ import pytest
 
 from art_unsloth.dashboard import launch
 from art_unsloth.dashboard.launch import Command, GpuInUseError, PickedAdapter
-from art_unsloth.dashboard.tabs import whole_number
+from art_unsloth.dashboard.page import Page
 from art_unsloth.errors import InputError
 from tests.deploy.serving import ROOT, eventually, save_run
 
@@ -47,8 +47,11 @@ def test_whatever_holds_the_gpu_is_named_before_more_is_put_on_it(pick, gpus_lis
 
 def test_what_the_page_sends_is_checked_before_anything_starts(pick):
     for start, expected in [
-        (lambda: whole_number("-1", "a number of samples"), "not a number of samples"),
-        (lambda: launch.start_export(pick, "../up", "F16"), "no format"),
+        (
+            lambda: Page(ROOT, ROOT, {"n": "-1"}).number("n", "a number of samples"),
+            "not a number of samples",
+        ),
+        (lambda: launch.start_export(pick, "../up", "F16", "trained"), "no format"),
         (
             lambda: launch.chat_server(PickedAdapter(pick.folder, "../mine", None)),
             "There is no run",

@@ -9,4 +9,5 @@ def wait_until(condition, seconds=30):
 
 
 def points(follower, key="reward"):
-    return follower.history.series().get(key, ([], []))
+    found = follower.history.series().get(key)
+    return tuple(each.tolist() for each in found) if found else ([], [])

@@ -1,16 +1,13 @@
 """The Rollouts tab: what the model wrote at a step, and how it was scored."""
 
-import json
-import time
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-import gradio as gr
-
-from art_unsloth.dashboard import html, tabs
-from art_unsloth.dashboard.runs import read_groups, run_names, run_path, step_range
-from art_unsloth.dashboard.tabs import PageState, Updates, on
+from art_unsloth.dashboard import controls, html, lab
+from art_unsloth.dashboard.controls import box, button, select
+from art_unsloth.dashboard.page import Page, action
+from art_unsloth.dashboard.runs import read_groups, run_name, run_names, run_path, step_range
+from art_unsloth.dashboard.tabs import picked_run
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.scoring import DEAD_SPREAD
 from art_unsloth.runs.files import Row
@@ -27,54 +24,47 @@ _STOPS: dict[str, tuple[str, html.Tone]] = {
 }
 
 
-def build(page: PageState, tab: gr.Tab) -> None:
-    with gr.Row(elem_classes="controls"):
-        picked = gr.Dropdown([], label="Run to read", allow_custom_value=True, scale=3)
-        wanted = gr.Radio(list(get_args(Filter)), value="all", label="Show", scale=4, min_width=480)
-        step = gr.Textbox(label="Step", placeholder="newest", max_lines=1, scale=1, min_width=100)
-        earlier = gr.Button("Earlier", scale=0, min_width=90)
-        later = gr.Button("Later", scale=0, min_width=90)
-    position, message = gr.HTML(elem_id="rollout-step"), gr.HTML(elem_classes="message")
-    groups = tabs.clickable_html("rollout-groups")
+def view(page: Page) -> html.Html:
+    name, heading = page.get("read") or picked_run(page), html.Html()
+    body = html.empty("There are no runs yet. Start one in the Start tab.")
+    try:
+        if name:
+            heading, body = draw_step(run_path(page.runs, name), _step(page), _filter(page))
+    except InputError as error:
+        body = html.problems(error.problems)
+    page.refresh_in(2)
+    return html.div(
+        "stack",
+        controls.row(
+            select("read", "Run to read", run_names(page.runs), name, sets={"step": None}),
+            select("show", "Show", get_args(Filter), "all"),
+            box("step", "Step", placeholder="newest"),
+            button("Earlier", move, -1),
+            button("Later", move, 1),
+        ),
+        html.tag("div", heading, id="rollout-step"),
+        page.message(move),
+        html.tag("div", body, id="rollout-groups"),
+    )
 
-    def view(name: str | None, typed: str | None, show: Filter) -> Updates:
-        heading, body = "", html.empty("Pick a run above, or start one in the Runs tab.")
-        try:
-            if name:
-                heading, body = draw_step(run_path(page.runs, name), typed, show)
-        except InputError as error:
-            body = html.problems(error.problems)
-        return {picked: gr.update(choices=run_names(page.runs)), position: heading, groups: body}
 
-    def on_move(direction: int, name: str | None, typed: str | None, show: Filter) -> Any:
-        try:
-            path = run_path(page.runs, name)
-            here = _step(typed, (step_range(path) or (0, 0))[1])
-        except InputError:
-            return gr.skip()  # the view says what is wrong
-        if (found := find_step(path, here + direction, direction, show)) is None:
-            side = "after" if direction > 0 else "before"
-            return gr.skip(), html.notice(f"No match within {_SEARCH_STEPS} steps {side} {here}.")
-        return str(found), ""
+@action
+def move(page: Page, direction: int) -> None:
+    path, typed = run_path(page.runs, page.get("read") or picked_run(page)), _step(page)
+    here = (step_range(path) or (0, 0))[1] if typed is None else typed
+    if (found := find_step(path, here + direction, direction, _filter(page))) is None:
+        side = "after" if direction > 0 else "before"
+        cause = f"There is no match within {_SEARCH_STEPS} steps {side} {here}."
+        raise InputError(cause, "Type another step, or show all.")
+    page.set("step", str(found))
 
-    def on_send(event: gr.SelectData) -> tuple[Any, ...]:
-        name, at, place = json.loads(event.value)  # the group as drawn, as the run may have gone on
-        try:
-            group = read_groups(run_path(page.runs, name), at)[place]
-        except (InputError, IndexError):
-            gone = html.notice("That group is gone: its run was resumed or removed.", "warn")
-            return gr.skip(), gr.skip(), gone
-        # The lab hears only of a change, and the same group may be sent twice.
-        return [{**row, "sent": time.time()} for row in group], gr.Tabs(selected="lab"), ""
 
-    choice = [picked, step, wanted]
-    on(earlier.click, partial(on_move, -1), choice, [step, message])
-    on(later.click, partial(on_move, 1), choice, [step, message])
-    on(groups.select, on_send, None, [page.lab_group, page.tabs, message])
-    on(page.run.change, lambda name: name, page.run, picked)
-    on(picked.change, lambda: ("", ""), None, [step, message])
-    on([wanted.change, step.input], lambda: "", None, message)
-    tabs.keep_fresh(page, tab, 2, view, choice, [picked, position, groups])
+def _step(page: Page) -> int | None:
+    return page.number("step", "a step", least=0)
+
+
+def _filter(page: Page) -> Filter:
+    return next((each for each in get_args(Filter) if each == page.get("show")), "all")
 
 
 def matching(group: list[Row], wanted: Filter) -> list[Row]:
@@ -103,15 +93,15 @@ def find_step(path: Path, start: int, direction: int, wanted: Filter) -> int | N
     return None
 
 
-def draw_step(path: Path, typed: str | None, show: Filter) -> tuple[str, html.Html]:
+def draw_step(path: Path, typed: int | None, show: Filter) -> tuple[html.Html, html.Html]:
     """Returns a heading, and the groups below it."""
     if not (span := step_range(path)):
-        return "", html.empty(_NO_ROLLOUTS)
-    step = _step(typed, newest=span[1])
-    hint = "Clear Step to follow the newest." if typed else "Following the newest step."
+        return html.Html(), html.empty(_NO_ROLLOUTS)
+    step = span[1] if typed is None else typed
+    hint = "Following the newest step." if typed is None else "Clear Step to follow the newest."
     heading, groups = html.heading(f"Step {step:,} of {span[1]:,}", hint), read_groups(path, step)
     views = [
-        _group(group, shown, json.dumps([path.name, step, place]))
+        _group(group, shown, lab.loading(run_name(path), step, place))
         for place, group in enumerate(groups)
         if (shown := matching(group, show))
     ]
@@ -120,22 +110,22 @@ def draw_step(path: Path, typed: str | None, show: Filter) -> tuple[str, html.Ht
     return heading, html.join(*views) or html.empty(onward)
 
 
-def _group(group: list[Row], shown: list[Row], address: str) -> html.Html:
+def _group(group: list[Row], shown: list[Row], to_lab: dict[str, str | None]) -> html.Html:
     first, dead = group[0], html.badge("dead: equal totals teach nothing", "warn")
     title = html.div(
         "group-title",
         html.tag("h3", f"Group {first.get('group', 0) + 1}"),
         html.tag("span", f"{len(shown)} of {len(group)} rollouts", classes="muted"),
         dead if matching(group, "dead") else "",
-        html.tag("button", "Send to the lab", classes="send", pick=address),
+        button("Send to the lab", sets=to_lab, kind="small"),
     )
     answer = "" if first.get("answer") is None else _labelled("expected answer", first["answer"])
     task = html.div("group-task", *map(_turn, first.get("prompt", [])), answer)
-    cards = html.div("rollout-cards", *map(_rollout, shown))
+    cards = html.div("rollout-cards", *map(rollout_card, shown))
     return html.tag("section", title, task, cards, classes="rollout-group")
 
 
-def _rollout(row: Row) -> html.Html:
+def rollout_card(row: Row) -> html.Html:
     stop, reasons = str(row.get("stop_reason")), row.get("reasons") or {}
     head = html.tag(
         "header",
@@ -148,9 +138,19 @@ def _rollout(row: Row) -> html.Html:
         reason = html.tag("span", f" {reasons.get(name, '')}", classes="muted")
         scores.append(html.div("", f"{name} ", html.tag("b", _number(score)), reason))
     turns = html.div("turns", *map(_turn, row.get("completion", [])))
-    error = html.notice(row["error"], "bad") if row.get("error") else ""
+    fault = row.get("error") or row.get("failure")
+    error = html.join(html.notice(fault, "bad") if fault else "", _segments(row.get("breaks", [])))
     foot = html.tag("footer", *scores, html.div("muted", f"{row.get('tokens')} tokens"))
     return html.tag("article", head, turns, error, foot, classes="rollout")
+
+
+def _segments(breaks: list[str]) -> html.Html:
+    """A segment is a stretch of the episode that is trained as one sequence."""
+    if not breaks:
+        return html.Html()
+    causes = (html.tag("li", f"Segment {n} began here: {why}") for n, why in enumerate(breaks, 2))
+    title = html.badge(f"{len(breaks) + 1} segments", "warn")
+    return html.div("segments", title, html.tag("ul", *causes))
 
 
 def _turn(message: Message) -> html.Html:
@@ -168,11 +168,6 @@ def _turn(message: Message) -> html.Html:
 def _labelled(label: object, content: object, classes: str = "") -> html.Html:
     body = html.div("", html.as_text(content))
     return html.div(f"turn {classes}", html.tag("small", label), body)
-
-
-def _step(typed: str | None, newest: int) -> int:
-    step = tabs.whole_number(typed, "a step", least=0)
-    return newest if step is None else step
 
 
 def _total(row: Row) -> float:

@@ -1,273 +1,266 @@
-"""The Use tab: chat with a run's model, evaluate it and export it."""
+"""The Use tab: chat with a run's model, evaluate it, export it and download the results."""
 
-import re
-import secrets
-import threading
-import time
-from collections.abc import Callable, Iterator
+import json
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
-
-import gradio as gr
+from urllib.parse import urlencode
 
 from art_unsloth.config.loading import absolute_path
-from art_unsloth.dashboard import html, launch, runs, tabs
+from art_unsloth.dashboard import chat, html, launch, products, runs
+from art_unsloth.dashboard.controls import box, button, download, fold, grid, row, select, upload
+from art_unsloth.dashboard.html import Html
 from art_unsloth.dashboard.launch import Command, CommandName, PickedAdapter
-from art_unsloth.dashboard.tabs import PageState, RefusalPanel, Updates, card, on
-from art_unsloth.deploy.exports import FORMATS, QUANTIZATIONS
+from art_unsloth.dashboard.page import BUSY_SECONDS, Page, action
+from art_unsloth.dashboard.products import FORMAT_NAMES, Product
+from art_unsloth.dashboard.tabs import gains, picked_run
+from art_unsloth.dashboard.transfers import MAX_DOWNLOAD_BYTES
+from art_unsloth.data.files import SUFFIXES
+from art_unsloth.deploy.exports import QUANTIZATIONS
 from art_unsloth.errors import InputError
+from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import BEST, RunFolder
 
-_STREAM_SECONDS = 0.2
 _TONES = dict[str, html.Tone](loaded="good", finished="good", stopping="warn", failed="bad")
-
-Monitor = tuple[gr.Button, gr.HTML]  # a command's Stop button, and the view of how it is doing
-
-
-@dataclass
-class ChatReply:
-    thought: str = ""
-    text: str = ""
-    finish_reason: str | None = None
-    error: str | None = None
+_BASE_WEIGHTS = {"trained": "the weights that training saw", "original": "the original weights"}
 
 
-@dataclass
-class SideBySideChat:
-    # Each turn is a question, the base model's reply and the trained model's reply.
-    turns: list[tuple[str, ChatReply, ChatReply]] = field(default_factory=list)
-    is_over: bool = False  # the page has begun another chat, perhaps in the middle of a reply
+def view(page: Page) -> Html:
+    if not (name := _run(page)):
+        return html.empty("There are no runs yet. Start one in the Start tab.")
+    names = [each for each in runs.run_names(page.runs) if not runs.is_sweep(page.runs / each)]
+    picker = select("use", "Run to use", names, name, sets={"checkpoint": None})
+    try:
+        adapters = _adapters(page)
+    except InputError as error:
+        return html.div("stack", row(picker), html.problems(error.problems))
+    if page.get("checkpoint") not in adapters:
+        page.set("checkpoint", None)
+    if any(command.is_alive for command in [*launch.latest.values()]):
+        page.refresh_in(1)
+    checkpoints = select("checkpoint", "Checkpoint", adapters, next(iter(adapters), ""))
+    results = html.div("columns even", _export(page), _evaluation(page))
+    return html.div("stack", row(picker, checkpoints), results, _chat(page))
 
 
-def build(page: PageState, tab: gr.Tab) -> None:
-    with gr.Row(elem_classes="controls"):
-        run = gr.Dropdown([], label="Run to use", allow_custom_value=True, scale=3)
-        adapter = gr.Dropdown([], label="Checkpoint", allow_custom_value=True, scale=1)
-    choice = [run, adapter]
-    monitors: dict[CommandName, Monitor] = {}
-    with card("Chat", "Both models get the run's system prompt, and no tools.", "chat"):
-        monitors["serve"] = _chat(page, choice)
-    with gr.Row():
-        explanation = "The run's own rewards score the base and the trained model."
-        with gr.Column(), card("Evaluation", explanation, "evaluation"):
-            monitors["eval"] = _evaluation(page, choice)
-        explanation = "The model is written to exports/ in the run's folder, and then checked."
-        with gr.Column(), card("Export", explanation, "export"):
-            monitors["export"] = _export(page, choice)
-
-    def view(name: str | None, picked: str | None) -> Updates:
-        adapters = []
-        with suppress(InputError):
-            folder = RunFolder(runs.run_path(page.runs, name))
-            adapters = [launch.FINAL] * folder.adapter.is_dir() + [BEST] * folder.best.is_dir()
-            adapters += map(str, reversed(folder.checkpoint_steps()))
-        updates: Updates = {run: gr.update(choices=runs.run_names(page.runs))}
-        updates[adapter] = gr.update(choices=adapters)
-        if picked not in adapters:
-            updates[adapter]["value"] = next(iter(adapters), None)
-        for kind, (stop, report) in monitors.items():
-            command = launch.latest.get(kind)
-            updates[stop] = gr.update(interactive=bool(command and command.status == "running"))
-            updates[report] = _server_view(command) if kind == "serve" else _command_view(command)
-        return updates
-
-    def on_stop(kind: CommandName) -> None:
-        if command := launch.latest.get(kind):
-            command.stop()
-
-    for kind, (stop, _) in monitors.items():
-        on(stop.click, partial(on_stop, kind))
-    on(page.run.change, lambda name: name, page.run, run)
-    outputs = [*choice, *(widget for each in monitors.values() for widget in each)]
-    tabs.keep_fresh(page, tab, 1, view, choice, outputs)
+def _run(page: Page) -> str:
+    return page.get("use") or picked_run(page)
 
 
-def _chat(page: PageState, choice: list[gr.Dropdown]) -> Monitor:
-    history = gr.State(SideBySideChat())
-    shown = gr.HTML(_conversation(SideBySideChat()), elem_id="conversation")
-    with gr.Row(elem_classes="toolbar"):
-        typed = gr.Textbox(label="Message", max_lines=8, scale=8)
-        temperature = gr.Number(0, label="Temperature", step=0.1, scale=1, min_width=110)
-        tokens = gr.Number(256, label="Token limit", precision=0, scale=1, min_width=110)
-        send = gr.Button("Send", variant="primary", scale=0, min_width=90)
-        clear = gr.Button("New chat", scale=0, min_width=110)
-        unload = gr.Button("Unload", variant="stop", interactive=False, scale=0, min_width=90)
-    refusal = RefusalPanel("Send")
-
-    def on_send(share_gpu: bool, *values: Any) -> Iterator[Updates]:
-        run, adapter, chat, question, heat, most = values
-        if not (question or "").strip():
-            raise InputError("The message is empty.", "Type one, then press Send.")
-        server = launch.chat_server(PickedAdapter(page.runs, run, adapter, share_gpu))
-        chat.turns.append((question, ChatReply(), ChatReply()))
-        # With one seed, the two replies differ only where the adapter makes them differ.
-        options = {"temperature": heat, "max_tokens": most, "seed": secrets.randbits(31)}
-        return stream(chat, [_start_reply(server, chat, side, options) for side in (0, 1)])
-
-    def stream(chat: SideBySideChat, threads: list[threading.Thread]) -> Iterator[Updates]:
-        yield {typed: ""}
-        while not chat.is_over and any(thread.is_alive() for thread in threads):
-            yield {shown: _conversation(chat)}
-            time.sleep(_STREAM_SECONDS)
-        yield {shown: _conversation(chat)}
-
-    def on_clear(chat: SideBySideChat) -> Updates:
-        chat.is_over = True  # Gradio's own `cancels` would leave the replies running
-        return {history: SideBySideChat(), shown: _conversation(chat), **refusal.shown()}
-
-    inputs = [*choice, history, typed, temperature, tokens]
-    sending = [send.click, typed.submit]
-    refusal.connect(sending, on_send, inputs, [shown, typed], concurrency_limit=None)
-    clearing = [clear.click, *(each.change for each in choice)]
-    on(clearing, on_clear, history, [history, shown, *refusal.outputs])
-    return unload, gr.HTML(_server_view(None))
+def _adapters(page: Page) -> list[str]:
+    folder = RunFolder(runs.run_path(page.runs, _run(page)))
+    named = [launch.FINAL] * folder.adapter.is_dir() + [BEST] * folder.best.is_dir()
+    return [*named, *map(str, reversed(folder.checkpoint_steps()))]
 
 
-def _base_url(server: Command) -> str | None:
-    """None until the model is loaded."""
-    printed = re.search(r"^http://127\.0\.0\.1:.*", runs.last_text(server.stdout), re.MULTILINE)
-    return printed[0] if printed else None
+def _pick(page: Page) -> PickedAdapter:
+    checkpoint = page.get("checkpoint") or next(iter(_adapters(page)), None)
+    return PickedAdapter(page.runs, _run(page), checkpoint, page.share_gpu)
 
 
-def _start_reply(
-    server: Command, chat: SideBySideChat, side: int, options: dict[str, Any]
-) -> threading.Thread:
-    """Fills in one reply of the last turn. Each model sees only its own earlier replies."""
-    *earlier, (question, *replies) = chat.turns
-    reply, messages = replies[side], list[Any]()
-    for asked, *answers in earlier:
-        if answers[side].finish_reason:
-            messages.append({"role": "user", "content": asked})
-            messages.append({"role": "assistant", "content": answers[side].text})
-    messages.append({"role": "user", "content": question})
+@action
+def stop(page: Page, name: CommandName) -> None:
+    if command := launch.latest.get(name):
+        command.stop()
 
-    def ask() -> None:
-        import openai
 
-        while not (url := _base_url(server)):
-            if chat.is_over or not server.is_alive:
-                reply.error = "The model was not loaded."
-                return
-            time.sleep(_STREAM_SECONDS)
-        direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy for loopback
-        client = openai.OpenAI(
-            base_url=url, api_key=server.api_key, max_retries=0, http_client=direct
+def _export(page: Page) -> Html:
+    format_ = page.get("export/format", "merged")
+    options = [select("export/format", "Format", FORMAT_NAMES, format_)]
+    if format_ in launch.QUANTIZED_FORMATS:
+        options.append(
+            select("export/quantization", "Quantization", QUANTIZATIONS, QUANTIZATIONS[0])
         )
-        try:
-            trained, base = client.models.list()
-            for chunk in client.chat.completions.create(
-                model=(base, trained)[side].id, messages=messages, stream=True, **options
-            ):
-                reply.thought += getattr(chunk.choices[0].delta, "reasoning_content", None) or ""
-                reply.text += chunk.choices[0].delta.content or ""
-                reply.finish_reason = chunk.choices[0].finish_reason
-                if chat.is_over:
-                    break
-        except openai.APIStatusError as error:
-            reply.error = error.body["message"] if isinstance(error.body, dict) else error.message
-        except Exception as error:  # a stream that breaks raises the HTTP library's own errors
-            reply.error = f"The reply broke off: {error}"
-        finally:
-            client.close()
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    return thread
-
-
-def _evaluation(page: PageState, choice: list[gr.Dropdown]) -> Monitor:
-    with gr.Row(elem_classes="toolbar"):
-        file = gr.Textbox(label="Task file", placeholder="the held-out tasks", max_lines=1, scale=3)
-        samples = gr.Textbox(
-            label="Samples per task", placeholder="for pass@k", max_lines=1, min_width=120
+    if format_ != "adapter":
+        options.append(
+            select("export/base", "After 4-bit training, merge into", _BASE_WEIGHTS, "trained")
         )
-
-    def start(pick: PickedAdapter, typed: str | None, count: str | None) -> None:
-        options = []
-        if typed := (typed or "").strip():
-            options.append(f"--eval-file={absolute_path(typed, page.presets)}")
-        if number := tabs.whole_number(count, "a number of samples"):
-            options.append(f"--samples={number}")
-        Command("eval", pick, options)
-
-    return _command_controls(page, "Evaluate", start, [*choice, file, samples])
-
-
-def _export(page: PageState, choice: list[gr.Dropdown]) -> Monitor:
-    def on_format(name: str) -> Any:
-        return gr.update(interactive=name in launch.QUANTIZED_FORMATS)
-
-    with gr.Row(elem_classes="toolbar"):
-        format_ = gr.Dropdown(list(FORMATS), value="merged", label="Format")
-        quantization = gr.Dropdown(list(QUANTIZATIONS), label="Quantization", interactive=False)
-    on(format_.change, on_format, format_, quantization)
-    return _command_controls(page, "Export", launch.start_export, [*choice, format_, quantization])
+    listed = [_exported(page, each) for each in products.exports(page.runs / _run(page))]
+    return html.card(
+        "Export and download",
+        f"An export is checked against the trained model. A download may have up to "
+        f"{MAX_DOWNLOAD_BYTES >> 30} GiB.",
+        grid(*options),
+        row(button("Export", export, kind="primary")),
+        page.message(export),
+        _progress(page, "export"),
+        html.div("stack", *listed),
+        id="export",
+    )
 
 
-def _command_controls(
-    page: PageState, label: str, start: Callable[..., None], inputs: list[Any]
-) -> Monitor:
-    """`inputs` begin with the run and its checkpoint, which reach `start` as a PickedAdapter."""
-
-    def on_start(share_gpu: bool, run: str, adapter: str, *values: Any) -> None:
-        start(PickedAdapter(page.runs, run, adapter, share_gpu), *values)
-
-    with gr.Row(elem_classes="toolbar"):
-        button = gr.Button(label, variant="primary", scale=0, min_width=110)
-        stop = gr.Button("Stop", variant="stop", interactive=False, scale=0, min_width=90)
-    RefusalPanel(label).connect(button.click, on_start, inputs)
-    return stop, gr.HTML()
+@action
+def export(page: Page) -> None:
+    quantization, base = page.get("export/quantization", QUANTIZATIONS[0]), page.get("export/base")
+    launch.start_export(
+        _pick(page), page.get("export/format", "merged"), quantization, base or "trained"
+    )
 
 
-def _conversation(chat: SideBySideChat) -> html.Html:
-    if chat.is_over or not chat.turns:
+def _exported(page: Page, product: Product) -> Html:
+    facts = product.facts
+    about = [FORMAT_NAMES.get(facts.get("format", ""), "An export")]
+    about += [f"In {facts['precision']}, from step {facts['step']}"] if "step" in facts else []
+    if (survived := facts.get("check", {}).get("survived")) is not None:
+        about.append(f"{survived:.1%} of what training changed survived the export")
+    return _product(page, product, html.div("", ". ".join(about), "."))
+
+
+def _product(page: Page, product: Product, *content: Html) -> Html:
+    address = urlencode({"run": _run(page), "name": product.path.name})
+    about = html.muted(f"{product.made:%Y-%m-%d %H:%M}, {product.size / 2**20:,.1f} MiB")
+    title = html.div("grow", html.tag("b", product.path.name), about)
+    return html.div(
+        "product stack", row(title, download("Download", f"download?{address}")), *content
+    )
+
+
+def _evaluation(page: Page) -> Html:
+    listed = [_evaluated(page, each) for each in products.evaluations(page.runs / _run(page))]
+    return html.card(
+        "Evaluation",
+        "The run's own rewards score the base and the trained model.",
+        row(
+            box("eval/file", "Task file", placeholder="the held-out tasks"),
+            upload("Upload tasks", take_tasks, SUFFIXES),
+        ),
+        fold(
+            "evaluation",
+            "More options",
+            grid(
+                box("eval/samples", "Samples per task", placeholder="for pass@k"),
+                box("eval/length", "Longest reply", placeholder="as in the run"),
+                box("eval/by", "Also give the result by column"),
+            ),
+        ),
+        row(button("Evaluate", evaluate, kind="primary")),
+        page.message(evaluate, take_tasks),
+        _progress(page, "eval"),
+        html.div("stack", *listed),
+        id="evaluation",
+    )
+
+
+@action
+def take_tasks(page: Page, path: str) -> None:
+    page.set("eval/file", path)
+
+
+@action
+def evaluate(page: Page) -> None:
+    file = page.get("eval/file").strip()
+    options = {
+        "--eval-file": file and absolute_path(file, page.presets),
+        "--samples": page.number("eval/samples", "a number of samples"),
+        "--set=eval.max_completion_length": page.number("eval/length", "a number of tokens"),
+        "--by": page.get("eval/by").strip(),
+    }
+    Command("eval", _pick(page), [f"{flag}={value}" for flag, value in options.items() if value])
+
+
+def _evaluated(page: Page, product: Product) -> Html:
+    result = product.facts
+    step = f" at step {result['checkpoint']['step']}" if "checkpoint" in result else ""
+    about = (
+        f"{result['models']['after']}{step} against {result['models']['before']}, on "
+        f"{result.get('source') or 'the held-out tasks'}. {result['better']} tasks got better, "
+        f"and {result['worse']} worse."
+    )
+    notes = map(html.muted, result.get("notes", ()))
+    parts = (gains.headline(result["eval"]), *notes, gains.breakdown(result, "eval"))
+    return _product(page, product, html.div("", about), *parts)
+
+
+def _progress(page: Page, name: CommandName) -> Html:
+    """Of the command that is running, or that has failed on this run. A result is in the list."""
+    command = launch.latest.get(name)
+    is_own = command and runs.run_name(command.trained.folder.path) == _run(page)
+    if not command or not (command.is_alive or (is_own and command.status == "failed")):
+        return html.div("command")
+    is_loaded = name == "serve" and command.status == "running" and chat.base_url(command)
+    status = "loaded" if is_loaded else command.status
+    log = "" if is_loaded else runs.last_text(command.stderr, 40)
+    cause = runs.cause_of_exit(log, command.process.returncode) if status == "failed" else ""
+    end = button("Unload" if name == "serve" else "Stop", stop, name, kind="small stop")
+    badge = html.badge(status, _TONES.get(status, "plain"))
+    return html.div(
+        "command stack",
+        html.div(
+            "run-title", html.tag("b", command.trained.name), badge, end if command.is_alive else ""
+        ),
+        html.notice(cause, "bad") if cause else "",
+        html.log_tail(log.removesuffix(cause).strip()),
+    )
+
+
+def _chat_name(page: Page) -> str:
+    """Other weights have another chat, even under the same name."""
+    return f"chat/{launch.weights_of(_pick(page).find())}"
+
+
+def _chat(page: Page) -> Html:
+    turns = []
+    with suppress(InputError):  # there is no adapter yet, which Send will say
+        name = _chat_name(page)
+        turns = [chat.caught_up(turn) for turn in json.loads(page.get(name, "[]"))]
+        page.set(name, json.dumps(turns) if turns else None)
+    if not all(map(chat.is_answered, turns)):
+        page.refresh_in(BUSY_SECONDS)
+    return html.card(
+        "Chat",
+        "Both models get the run's system prompt, and no tools.",
+        html.tag("div", _conversation(turns), id="conversation"),
+        row(
+            html.div("grow", box("chat/message", "Message", lines=2, enter=send)),
+            box("chat/temperature", "Temperature", "0"),
+            box("chat/tokens", "Token limit", "256"),
+            button("Send", send, kind="primary"),
+            button("New chat", new_chat),
+        ),
+        page.message(send, new_chat),
+        _progress(page, "serve"),
+        id="chat",
+    )
+
+
+@action
+def send(page: Page) -> None:
+    if not (question := page.get("chat/message")).strip():
+        raise InputError("The message is empty.", "Type one, then press Send.")
+    typed, temperature = page.get("chat/temperature") or "0", -1.0
+    with suppress(ValueError):
+        temperature = float(typed)
+    if not 0 <= temperature <= 2:
+        raise InputError(f"{typed} is not a temperature.", "Type a number from 0 to 2.")
+    tokens, name = page.number("chat/tokens", "a number of tokens") or 256, _chat_name(page)
+    turns = [chat.caught_up(turn) for turn in json.loads(page.get(name, "[]"))]
+    server = launch.chat_server(_pick(page))
+    turns.append(chat.ask(server, turns, question, temperature=temperature, max_tokens=tokens))
+    page.update({name: json.dumps(turns), "chat/message": None})
+
+
+@action
+def new_chat(page: Page) -> None:
+    for turn in json.loads(page.get(name := _chat_name(page), "[]")):
+        chat.forget(turn["id"])
+    page.set(name, None)
+
+
+def _conversation(turns: list[Row]) -> Html:
+    if not turns:
         return html.empty("Send a message, and both models answer it. The first one loads them.")
-    rows = (html.join(html.div("question", q), *map(_reply, both)) for q, *both in chat.turns)
+    rows = (
+        html.join(html.div("question", x["question"]), *map(_reply, x["replies"])) for x in turns
+    )
     head = html.div("sides", html.tag("b", "Base"), html.tag("b", "Trained"))
     return html.join(head, html.div("chat-tail", html.div("sides", *rows)))
 
 
-def _reply(reply: ChatReply) -> html.Html:
-    is_waiting = not (reply.text or reply.finish_reason or reply.error)
+def _reply(reply: Row) -> Html:
+    is_waiting = not (reply["text"] or reply["finish_reason"] or reply["error"])
     return html.div(
         "answer",
-        html.div("words muted", reply.thought) if reply.thought else "",
-        html.div("words", reply.text),
+        html.div("words muted", reply["thought"]) if reply["thought"] else "",
+        html.div("words", reply["text"]),
         html.tag("span", "…", classes="muted") if is_waiting else "",
-        html.badge("cut off: tokens", "warn") if reply.finish_reason == "length" else "",
-        html.notice(reply.error, "bad") if reply.error else "",
+        html.badge("cut off: tokens", "warn") if reply["finish_reason"] == "length" else "",
+        html.notice(reply["error"], "bad") if reply["error"] else "",
     )
-
-
-def _server_view(server: Command | None) -> html.Html:
-    if server is None or server.status in ("stopped", "finished"):
-        return html.tag("span", "No model is loaded.", classes="muted")
-    if server.status == "running" and _base_url(server):
-        return _title(server, "loaded")
-    return _command_view(server)
-
-
-def _command_view(command: Command | None) -> html.Html:
-    if command is None:
-        return html.Html()
-    status, is_server = command.status, command.name == "serve"
-    log = runs.last_text(command.stderr, 40)
-    result = "" if is_server else runs.last_text(command.stdout)
-    cause = runs.cause_of_exit(log, command.process.returncode) if status == "failed" else ""
-    tail = html.log_tail(log.removesuffix(cause).strip())
-    if tail and status == "finished":
-        tail = html.tag("details", html.tag("summary", "Log"), tail)
-    return html.div(
-        "command",
-        _title(command, "loading" if is_server and status == "running" else status),
-        html.notice(cause, "bad") if cause else "",
-        html.block(result) if result else "",
-        tail,
-    )
-
-
-def _title(command: Command, status: str) -> html.Html:
-    badge = html.badge(status, _TONES.get(status, "plain"))
-    return html.div("run-title", html.tag("b", command.trained.name), badge)

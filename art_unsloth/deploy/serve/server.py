@@ -95,14 +95,15 @@ class Served(ModelInfo):
         if backend == "vllm" and not nvidia_gpus():
             cause = "vLLM needs an NVIDIA GPU, and nvidia-smi shows none."
             raise InputError(cause, "Run `doctor` to see why, or use --backend torch.")
+        architecture = Architecture.load(model.source)
         if backend == "auto":
-            did_without = model.device == "cpu" or "torch" in (model.sampler, model.backend)
+            did_without = model.device == "cpu" or model.sampler == "torch"
+            did_without |= architecture.needs_portable_backend
             backend = "torch" if did_without or not nvidia_gpus() else "vllm"
         adapter = StartAdapter.load(str(trained.adapter), config.lora)
         config.lora = adapter.lora
         if model.device != "cpu":  # the run may come from another machine
             model.device = "auto"
-        architecture = Architecture.load(model.source)
         is_small = 0 < architecture.sizes.get("hidden_size", 0) <= _WIDEST_IN_FLOAT32
         if dtype or (model.dtype == "auto" and is_small and runs_on_cpu(model.device)):
             # In 16 bits, a batch's size changes the rounding enough to reword greedy replies.

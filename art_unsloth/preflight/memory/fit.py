@@ -83,11 +83,7 @@ def _report_plan(
         return
     proposal = propose(config, load) if fit or plan.verdict != "tight" else None
     if proposal and proposal.changes:
-        facts["fit"] = {
-            "changes": proposal.changes,
-            "changes_learning": proposal.changes_learning,
-            "advice": str(proposal),
-        }
+        facts["fit"] = proposal.as_dict()
     if plan.verdict == "tight":
         note = "Memory is tight."
         if not fit:
@@ -134,6 +130,10 @@ class Proposal:
     def options(self) -> str:
         values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in self.changes.items()}
         return " ".join(f"--set {key}={value}" for key, value in values.items())
+
+    def as_dict(self) -> dict[str, Any]:
+        learning = self.changes_learning
+        return {"changes": self.changes, "changes_learning": learning, "advice": str(self)}
 
     def __str__(self) -> str:
         effect = "That does not change what the model learns."

@@ -13,6 +13,7 @@ from art_unsloth.runs.files import Row
 from art_unsloth.runs.folder import ADAPTER_STEP, BEST, SELECTION
 from art_unsloth.training.alarms import judge_down
 from art_unsloth.training.evaluation import retention
+from art_unsloth.training.evaluation.classes import classes
 from art_unsloth.training.evaluation.held_out import (
     choosing_half,
     evaluate,
@@ -172,7 +173,7 @@ def _gains(run: Run, job: Job, kept: int) -> dict[str, Any]:
     if constant := evaluate_constant(job, before, after):
         _keep(run, "constant", constant)
     gains = {"eval": compare(before, after, job.metric, job.rewards, constant)}
-    gains |= parts(before, after, job.metric, job.rewards)
+    gains |= parts(before, after, job.metric, job.rewards) | classes(job, before, after)
     if job.has_win_rate:
         gains["eval"]["win_rate"] = gains["eval"]["after"]
     elif job.warms_up:  # kept apart, so that its gain is never taken for GRPO's
@@ -182,7 +183,7 @@ def _gains(run: Run, job: Job, kept: int) -> dict[str, Any]:
             gains |= {"grpo": gains["eval"]} if run.step else {}
             final = after if kept else before
             gains["eval"] = compare(cold, final, job.metric, job.rewards, constant)
-            gains |= parts(cold, final, job.metric, job.rewards)
+            gains |= parts(cold, final, job.metric, job.rewards) | classes(job, cold, final)
     if (best := run.folder.selection()) and not run.folder.is_outdated(best["step"]):
         # A copy of a task that chose the best adapter cannot measure it either.
         unseen = set(unseen_places(job, job.eval_tasks, seen_tasks(run.folder.best)))

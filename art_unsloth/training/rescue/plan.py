@@ -16,6 +16,7 @@ from art_unsloth.types import Rollout, Task
 Plan = Literal["grpo", "warm_start", "hints", "longer_cap", "larger_model", "already_solved"]
 
 FIRST_GROUPS, _MOST_JUDGED = 12, 64
+LONGER_CAP = 4  # times the cap that cuts most replies off
 _ENOUGH_LIVE = 0.25  # of the groups
 _NEARLY_ALL = 0.9
 # Below this, imitating a label is many times quicker than guessing it until it is rewarded.
@@ -84,7 +85,8 @@ def diagnose(job: Job, groups: Groups, can_warm_start: bool = True) -> Diagnosis
         plan, cap = "longer_cap", job.config.grpo.max_completion_length
         advice = (
             f"{cut_off:.0%} of the replies are cut off before they end. Raise "
-            f"grpo.max_completion_length from {cap} to {4 * cap}, or ask for shorter replies."
+            f"grpo.max_completion_length from {cap} to {LONGER_CAP * cap}, or ask for shorter "
+            "replies."
         )
     elif is_too_hard:
         plan = "larger_model"

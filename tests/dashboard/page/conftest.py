@@ -35,13 +35,13 @@ class Dashboard:
 
 
 @contextmanager
-def running_dashboard(folder, **variables):
-    presets, runs, log = folder / "presets", folder / "runs", folder / "dashboard.log"
+def running_dashboard(folder, port=0, log_name="dashboard.log", **variables):
+    presets, runs, log = folder / "presets", folder / "runs", folder / log_name
     presets.mkdir(exist_ok=True)
     runs.mkdir(exist_ok=True)
     key = "made-up-key-0123456789"
     environment = {**os.environ, "WANDB_MODE": "offline", "OPENAI_API_KEY": key, **variables}
-    options = ["--port", "0", "--presets", presets, "--runs", runs]
+    options = ["--port", str(port), "--presets", presets, "--runs", runs]
     with log.open("w") as output:
         command = [sys.executable, ROOT / "dashboard.py", *options]
         process = subprocess.Popen(
@@ -92,7 +92,12 @@ def page(browser, dashboard, requested):
     """A blank page: put your files in place, then `page.goto(dashboard.url)`."""
     context = browser.new_context(viewport={"width": 1366, "height": 768})
     context.on("request", lambda request: requested.append(request.url))
+    errors = []
+    context.on("weberror", lambda error: errors.append(error.error))
     yield context.new_page()
     context.close()
-    outside = [url for url in requested if not url.startswith((dashboard.url, "data:", "blob:"))]
+    assert not errors and "Traceback" not in dashboard.log.read_text()
+    outside = [
+        url for url in requested if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))
+    ]
     assert not outside

@@ -24,7 +24,7 @@ def test_only_its_own_host_and_origin_are_answered(dashboard):
     for host in ("other.test", "localhost.other.test", "127.0.0.1.other.test", "[", ""):
         assert ask(dashboard, Host=host).status == 403
     for origin in ("http://other.test", "null", "http://127.0.0.1:1"):
-        assert ask(dashboard, "/gradio_api/queue/join", "POST", Origin=origin).status == 403
+        assert ask(dashboard, "/gradio_api/component_server/", "POST", Origin=origin).status == 403
 
 
 @pytest.mark.slow
@@ -37,10 +37,9 @@ def test_no_file_is_served_taken_or_proxied(dashboard):
         ("GET", f"/gradio_api/proxy={dashboard.url}/config"),
         ("GET", f"/static/..%2F..%2F..%2F{file}"),
         ("POST", "/gradio_api/upload"),
-        ("POST", "/gradio_api/component_server"),
     ]:
         response = ask(dashboard, path, method)
-        assert (response.status, b"serves no files" in response.read()) == (404, True), path
+        assert (response.status, b"no such page" in response.read()) == (404, True), path
 
 
 @pytest.mark.slow
@@ -60,7 +59,7 @@ def test_any_other_host_asks_for_the_login_on_every_route(monkeypatch):
     client = TestClient(
         server.PageGuard(PlainTextResponse("page"), "0.0.0.0", password)
     )  # no socket
-    for path in ("/", "/config", "/gradio_api/queue/data"):
+    for path in ("/", "/gradio_api/component_server/", "/upload", "/download", "/metrics.csv"):
         assert client.get(path).status_code == 401
         assert client.get(path, auth=(server.USER, "wrong")).status_code == 401
         assert client.get(path, auth=(server.USER, password)).text == "page"
@@ -82,6 +81,6 @@ def test_a_taken_port_is_explained():
 
 
 def test_text_is_escaped_once_and_loses_its_keys():
-    cell = html.table(["<b>"], [html.table_row([html.badge("<i>${1} http://me:secret@host")])])
+    cell = html.table(["<b>"], [[html.badge("<i>${1} http://me:secret@host")]])
     assert "&lt;b&gt;" in cell and '<span class="badge plain">&lt;i&gt;' in cell
     assert "${" not in cell and "secret" not in cell
