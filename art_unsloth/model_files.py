@@ -128,8 +128,10 @@ def _download(model: str, file: str) -> Path | None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(model, file, revision=revision))
     except Exception as error:  # the client lets its HTTP library's own errors through
-        if _status(error) == 404 and not isinstance(error, errors.RepositoryNotFoundError):
-            return None  # go by the status, as mirrors omit the header that names the error
+        # Mirrors omit the header that names the error, and the client then blames the connection.
+        is_missing = 404 in (_status(error), _status(error.__cause__))
+        if is_missing and not isinstance(error, errors.RepositoryNotFoundError):
+            return None
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
         # config.json would not prove a full download, because many tools fetch only that file.
         if is_offline and in_cache("tokenizer_config.json") is not None:
@@ -162,5 +164,5 @@ def _explain(error: Exception, model: str) -> InputError:
     )
 
 
-def _status(error: Exception) -> int | None:
+def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)

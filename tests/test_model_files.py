@@ -30,6 +30,11 @@ def test_a_refusal_of_someone_who_sent_a_token(hub, status, headers, said):
         find_model_file("me/model", "config.json")
 
 
+def test_a_mirror_that_answers_a_bare_404_has_no_such_file(hub):
+    hub.refusal = 404, {}
+    assert find_model_file("me/model", "chat_template.jinja") is None
+
+
 def test_offline_a_cached_model_is_whole_but_a_lone_config_is_not(hub, monkeypatch):
     for model in ("me/whole", "me/begun"):
         find_model_file(model, "config.json")
