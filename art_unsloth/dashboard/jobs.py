@@ -54,8 +54,11 @@ def find_functions(references: Settings) -> None:
         raise InputError.of(problems)
 
 
-def read_tasks(settings: Settings) -> Row:
-    """The columns are listed even if no task can be made of them, so that one can be picked."""
+def read_tasks(settings: Settings, _attempt: str = "") -> Row:
+    """The columns are listed even if no task can be made of them, so that one can be picked.
+
+    `_attempt` only makes "Read them again" another job.
+    """
     config, problems = api.with_tasks(Config(**settings)), list[Problem]()
     data, found = config.data, dict[str, Any](tasks=[], columns=[])
     with collecting(problems, "data.train"):

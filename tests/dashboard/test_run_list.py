@@ -66,7 +66,7 @@ def test_a_name_cannot_leave_the_runs_folder(tmp_path, name):
     outside = write_run(tmp_path / "outside")
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "link").symlink_to(outside.path)
-    with pytest.raises(InputError, match="(?i)no run"):
+    with pytest.raises(InputError, match=r"(?i)no run"):
         run_path(tmp_path / "runs", name)
 
 

@@ -91,7 +91,7 @@ class FormField:
 def setting_fields() -> dict[str, FormField]:
     """Every setting of every section, by its dotted key."""
     fields = {}
-    for section, kind in [*SECTIONS.items(), (TEACHER, TeacherSettings)]:
+    for section, kind in (SECTIONS | {TEACHER: TeacherSettings}).items():
         for name, schema in kind.model_json_schema()["properties"].items():
             if (key := f"{section}.{name}") != TEACHER:
                 help = kind.model_fields[name].description or ""

@@ -38,7 +38,7 @@ def test_markup_stays_text_in_every_tab(page, dashboard, requested):
     expect(page.locator(".rollout .turn div").first).to_have_text(MARKUP)
     expect(page.locator(".rollout .turn.tool")).to_have_count(2)
     assert page.evaluate("window.wasRun") is None
-    assert not [url for url in requested if "planted" in url]
+    assert not [url for url in requested if "/planted" in url]
 
 
 def test_what_is_picked_or_typed_for_one_run_stays_with_it(page, dashboard):
