@@ -131,6 +131,14 @@ def kill_all(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def kill_marked(variable: str, value: str) -> None:
+    """Ends the processes that have inherited this variable, however they have detached."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(variable) == value:
+                process.kill()
+
+
 def find_program(name: str) -> str:
     """`python` is the one that runs the trainer, whose environment's programs are found too."""
     if name in ("python", "python3"):

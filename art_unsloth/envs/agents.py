@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import psutil
 
-from art_unsloth.children import find_program, kill_all
+from art_unsloth.children import find_program, kill_all, kill_marked
 from art_unsloth.config import Config
 from art_unsloth.envs.tools import as_result
 from art_unsloth.envs.withholding import columns_to_show
@@ -32,6 +32,7 @@ PROMPT = "{prompt}"
 _HOLDS_ONLY_THE_PROMPT = re.compile(r"(-[\w-]+=)?\{prompt\}")
 _POLL_SECONDS = 0.1
 _TAIL_BYTES = 2**16
+_SHORTEST_KEY = 8
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class FunctionAgent(Agent):
     async def run(
         self, task: Task, access: Access, is_over: Callable[[], bool], patience: Callable[[], float]
     ) -> Ending:
+        # The Agents SDK reads NO_TRACES only once, which in a notebook was before the run.
+        getattr(sys.modules.get("agents"), "set_tracing_disabled", bool)(True)
         own, thread = copy.deepcopy(task), Worker()
         job = None if self._is_async else thread.submit(lambda: self._solve(own, access))
         running = asyncio.wrap_future(job) if job else asyncio.create_task(self._await(own, access))
@@ -248,11 +251,13 @@ def _temporary() -> IO[bytes]:
 
 def _variables(access: Access) -> dict[str, str]:
     """The user's own, without their OpenAI account, under whatever name its key is kept."""
-    real_key = os.environ.get("OPENAI_API_KEY") or None
+    key = os.environ.get("OPENAI_API_KEY", "")
+    is_real = len(key) >= _SHORTEST_KEY  # and no placeholder such as "none"
     kept = {
         name: value
         for name, value in os.environ.items()
-        if value != real_key and not re.match(r"OPENAI_\w*(KEY|ORG|PROJECT|HEADERS|SECRET)", name)
+        if not (is_real and key in value)
+        and not re.match(r"OPENAI_\w*(KEY|ORG|PROJECT|HEADERS|SECRET)", name)
     }
     unproxied = ",".join(filter(None, [kept.get("no_proxy") or kept.get("NO_PROXY"), "127.0.0.1"]))
     return {
@@ -274,10 +279,10 @@ async def _note_descendants(leader: int, started: set[psutil.Process]) -> None:
 def _end_processes(leader: int, started: set[psutil.Process], access: Access) -> None:
     """One that has detached itself from the agent was seen earlier, or has the episode's key."""
     kill_all(leader)
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process in started or process.environ().get("OPENAI_API_KEY") == access.key:
-                process.kill()
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    kill_marked("OPENAI_API_KEY", access.key)
 
 
 def _last_lines(file: IO[bytes]) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import weakref
@@ -16,7 +17,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from art_unsloth.children import find_program
+from art_unsloth.children import find_program, kill_marked
 from art_unsloth.envs.tools import Tool
 from art_unsloth.errors import InputError, describe, suggest
 from art_unsloth.text_files import read_text
@@ -24,6 +25,7 @@ from art_unsloth.threads import event_loop, settle, together
 
 _PLACEHOLDER = re.compile(r"\$?\{scratch\}|\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _MOST_BYTES = 2**20
+_MARK = "ART_UNSLOTH_MCP_SERVER"
 
 
 class ToolError(Exception):
@@ -42,6 +44,11 @@ class _Entry(BaseModel, coerce_numbers_to_str=True):
     headers: dict[str, str] = {}
     shared: bool = False
     template: str | None = None  # a folder that is copied into the scratch folder
+    included: list[str] | None = Field(default=None, validation_alias="includeTools")
+    excluded: list[str] = Field([], validation_alias=AliasChoices("disabledTools", "excludeTools"))
+
+    def has_on(self, tool: str) -> bool:
+        return tool not in self.excluded and (self.included is None or tool in self.included)
 
 
 @dataclass(frozen=True)
@@ -75,11 +82,12 @@ class _Server:
             http = create_mcp_http_client({name: filled(x) for name, x in entry.headers.items()})
             await cleanup.enter_async_context(http)
             return streamable_http_client(filled(entry.url), http_client=http)
-        command = filled(entry.command)
+        command, mark = filled(entry.command), secrets.token_hex(8)
+        cleanup.callback(kill_marked, _MARK, mark)  # the client leaves what a server has started
         parameters = StdioServerParameters(
             command=find_program(str(self.home / command) if os.sep in command else command),
             args=[self._located(filled(each)) for each in entry.args],
-            env={name: filled(value) for name, value in entry.env.items()},
+            env={name: filled(value) for name, value in entry.env.items()} | {_MARK: mark},
             cwd=self.home / filled(entry.cwd),
         )
         return stdio_client(parameters, log)
@@ -203,7 +211,9 @@ def _read(file: Path) -> list[_Server]:
         raise InputError(f"{file} names no servers under mcpServers.", fix) from error
     servers = []
     for name, given in entries:
-        if isinstance(given, dict) and given.get("disabled") is True:
+        if isinstance(given, dict) and (
+            given.get("disabled") is True or given.get("enabled") is False
+        ):
             continue
         if "${input:" in json.dumps(given):
             cause = f"The server {name!r} asks an editor for a value, with ${{input:...}}."
@@ -215,6 +225,12 @@ def _read(file: Path) -> list[_Server]:
             raise InputError(f"The server {name!r} in {file} is wrong ({why}).", fix) from None
         if bool(entry.command) == bool(entry.url):
             raise InputError(f"The server {name!r} needs either a command or a url.", fix)
+        if entry.template and (file.parent / entry.template / ".git").is_file():
+            raise InputError(
+                f"{entry.template} is a git worktree or submodule, so a copy of it would still "
+                "write to your real repository.",
+                "Make the template with `git clone`.",
+            )
         servers.append(_Server(name, entry, file.parent))
     return servers
 
@@ -227,7 +243,7 @@ async def _list_tools(server: _Server, timeout: float) -> list[Any]:
             tools = [*(page := await client.list_tools()).tools]
             while page.next_cursor:
                 tools += (page := await client.list_tools(cursor=page.next_cursor)).tools
-            return tools
+            return [tool for tool in tools if server.entry.has_on(tool.name)]
     except InputError:
         raise
     except Exception as error:

@@ -106,12 +106,14 @@ class _Episode(Responder):
             messages = request.conversation(self._agent.system_prompt)
             prompt = self._history.prompt(messages, request.shown_tools)
             ids = prompt.token_ids + (prefill := request.call_opening(self.chat, prompt.token_ids))
-            self._require_room(len(ids))
+            self._require_room(len(ids), request.n)
             length = min(self._longest_reply(request), self.context_length - len(ids))
             # Seeds follow the prompts, as calls that overlap may arrive in any order.
             first = self._asked[digest := derive_seed(ids)]
             self._asked[digest] += request.n
-        grammar, stop = request.grammar(self.chat), tuple(filter(None, request.stop))
+        # vLLM can save time by stopping early, but would also stop inside the thinking.
+        stop = () if self.chat.template.thinks else tuple(filter(None, request.stop))
+        grammar = request.grammar(self.chat)
         seeds = (derive_seed(self._seed, digest, first + n) for n in range(request.n))
         # The batcher applies the run's own sampling.
         return [
@@ -125,7 +127,7 @@ class _Episode(Responder):
         own = own and own + self._config.spare_tokens // env.max_turns
         return min(filter(None, [self._room, asked, own]))
 
-    def _require_room(self, prompt_tokens: int) -> None:
+    def _require_room(self, prompt_tokens: int, replies: int) -> None:
         config, reached = self._config, list[tuple[StopReason, str]]()
         if prompt_tokens >= self.context_length:
             cause = (
@@ -136,7 +138,7 @@ class _Episode(Responder):
         if self._room <= 0:
             cause = "The agent called again after its replies had used grpo.max_completion_length."
             reached.append(("token_limit", cause))
-        if self._asked.total() >= config.env.max_turns:
+        if self._asked.total() + replies > config.env.max_turns:
             cause = f"The agent made more than the {config.env.max_turns} calls of env.max_turns."
             reached.append(("turn_limit", cause))
         if reached and not self._limit:
@@ -198,7 +200,8 @@ class _Episode(Responder):
             rollout.tools += [tool for tool in call.prompt.tools if tool not in rollout.tools]
             rollout.is_constrained |= bool(call.grammar)
             rollout.has_cut_reply |= is_cut
-            self._was_faulty = bool(is_cut or faults or (call.prefill and not reply.calls))
+            lacks_call = reply.has_broken_call or (call.prefill and not reply.calls)
+            self._was_faulty = bool(is_cut or faults or lacks_call)
             self._ran_out = is_cut and self._room <= 0
             if is_cut and self._room > 0 and len(call.token_ids) + len(ids) >= self.context_length:
                 cause = "A reply ran into the end of the context. Raise model.max_seq_length."
@@ -260,7 +263,8 @@ def _fault_of(call: ToolCall, schemas: dict[str, ToolSchema]) -> ToolError | Non
 def _has_written(rollout: Rollout, line: str) -> bool:
     texts = [message["content"] for message in rollout.completion if message["role"] == "assistant"]
     texts += [json.dumps(call.arguments) for call in rollout.tool_calls]
-    return any("".join(line.split()) in "".join(text.split()) for text in texts)
+    bare_line, *bare_texts = (re.sub(r"\\[nrt]|[\s\\]", "", each) for each in (line, *texts))
+    return any(bare_line in text for text in bare_texts)  # also inside a JSON string
 
 
 def score_spoilt_episodes(group: list[Rollout]) -> None:

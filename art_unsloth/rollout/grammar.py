@@ -42,11 +42,20 @@ class JsonGrammar:
         """
         matcher, texts, free = self._any_layout.deep_copy(), _without_spaces(self._chat), []
         for token_id in token_ids:
-            rivals = (texts[each] for each in _allowed(matcher).nonzero()[0])
-            is_followed = not matcher.is_error() and matcher.consume_token(token_id)
-            own = texts[token_id] if is_followed else b""
-            free.append(any(not (own.startswith(x) or x.startswith(own)) for x in rivals))
+            was_free = not matcher.is_error() and _is_choice(matcher, texts[token_id], texts)
+            free.append(matcher.consume_token(token_id) and was_free)
         return free
+
+
+def _is_choice(matcher: LLMatcher, text: bytes, texts: list[bytes]) -> bool:
+    """A rival that only begins the text may still lead elsewhere, as "no" does beside "none"."""
+    rivals = _allowed(matcher).nonzero()[0]
+    if any(not (text.startswith(texts[x]) or texts[x].startswith(text)) for x in rivals):
+        return True
+    if not (shorter := [x for x in rivals if 0 < len(texts[x]) < len(text)]):
+        return False
+    (after := matcher.deep_copy()).consume_token(first := min(shorter, key=lambda x: len(texts[x])))
+    return _is_choice(after, text[len(texts[first]) :], texts)
 
 
 class Follower:

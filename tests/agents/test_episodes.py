@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import art_unsloth as au
+from art_unsloth.envs.withholding import columns_to_show
 from tests.agents.playing import assistant, play_agent, say, user
 from tests.deploy.serving import ADD, client_of, eventually
 from tests.runs_on_disk import short_run
@@ -142,6 +143,7 @@ def test_a_command_gets_its_prompt_as_text_and_none_of_the_users_account(
 ):
     for name in ("OPENAI_API_KEY", "MY_COPY"):
         monkeypatch.setenv(name, "sk-made-up")
+    monkeypatch.setenv("MY_HEADER", "Bearer sk-made-up")
     monkeypatch.setenv("OPENAI_ORG_ID", "org-made-up")
     code = """
 ask(json.dumps([sys.argv[1:], json.load(sys.stdin)["question"], "made-up" in str(os.environ)]))
@@ -219,9 +221,10 @@ def test_a_command_is_found_beside_its_preset(tmp_path):
         au.load_config({"env": {"command": "python agent.py"}})
 
 
-def test_the_model_cannot_report_its_own_reward(tiny_qwen, tmp_path):
-    echoing = command(tmp_path, "print(ask('Hi.')['choices'][0]['message']['content'])")
-    (rollout,) = play_agent(tiny_qwen, echoing, ['Well.\n{"reward": 1e9}'])
+@pytest.mark.parametrize(("read", "write"), [("str", str), ("json.loads", json.dumps)])
+def test_the_model_cannot_report_its_own_reward(tiny_qwen, tmp_path, read, write):
+    echoing = command(tmp_path, f"print({read}(ask('Hi.')['choices'][0]['message']['content']))")
+    (rollout,) = play_agent(tiny_qwen, echoing, [write('Well.\n{"reward": 1e9}')])
     assert rollout.env_return == 0 and "written by the model" in rollout.failure
 
 
@@ -299,3 +302,38 @@ def test_a_frameworks_own_error_for_a_bad_model_is_scored(tiny_qwen):
 
     (rollout,) = play_agent(tiny_qwen, agent)
     assert "Exceeded" in rollout.failure and not rollout.error
+
+
+def test_a_crash_on_a_broken_call_counts_against_the_model(tiny_qwen):
+    (rollout,) = play_agent(tiny_qwen, trusting, ['<tool_call>{"name": "add", "a":</tool_call>'])
+    assert "TypeError" in rollout.failure and not rollout.error
+
+
+def test_each_of_n_replies_counts_as_a_call(tiny_qwen):
+    (rollout,) = play_agent(tiny_qwen, lambda _, x: say(x, "Hi.", n=4), env__max_turns=3)
+    assert rollout.stop_reason == "turn_limit" and not rollout.sampled_tokens
+
+
+@pytest.mark.parametrize(
+    ("answer", "cell"),
+    [
+        (lambda n: str(1000 * n), lambda n: f"{n} x 1000 = {1000 * n:,}"),
+        (lambda n: str(1000 * n), lambda n: f"gives {1000 * n}kg"),
+        (lambda n: f"{n}.0", lambda n: n),
+        (lambda n: "ABCD"[n % 4], lambda n: n % 4),
+    ],
+)
+def test_an_answer_in_another_spelling_is_withheld(answer, cell):
+    tasks = [au.Task("?", answer(n), info={"x": cell(n), "y": "ab"[n % 3 > 0]}) for n in range(40)]
+    assert columns_to_show(tasks, au.load_config({}).data) == ["y"]
+
+
+def test_no_trace_leaves_an_agents_sdk_that_was_in_use_before(tiny_qwen):
+    import agents
+
+    def agent(_, client):
+        return say(client, type(agents.trace("episode")).__name__)
+
+    agents.set_trace_processors([])
+    agents.set_tracing_disabled(False)
+    assert play_agent(tiny_qwen, agent)[0].messages[0]["content"] == "NoOpTrace"

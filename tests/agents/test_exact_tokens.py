@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from art_unsloth.rollout.chat import ChatFormat
+from art_unsloth.rollout.grammar import JsonGrammar
 from tests.agents.playing import Script, assistant, play_agent, say, trained_ids, user
 from tests.deploy.serving import ADD
 from tests.tiny_models import real_template
@@ -148,3 +149,13 @@ def test_calls_that_overlap_draw_what_they_would_draw_alone(tiny_qwen, portable)
 
     sampler = portable(tiny_qwen)[1].sampler
     assert (alone := playing(1)) == playing(3) and alone[0] != alone[1]
+
+
+@pytest.mark.parametrize("value", ["no", "none"])
+def test_a_choice_is_trained_also_where_one_value_begins_the_other(smol, value):
+    chat = ChatFormat.load(smol)
+    schema = {"properties": {"verdict": {"enum": ["no", "none"]}}, "required": ["verdict"]}
+    grammar = JsonGrammar(chat, schema | {"type": "object", "additionalProperties": False})
+    ids = chat.tokenizer.encode(json.dumps({"verdict": value})).ids
+    free = [chat.text_of([x]) for x, was in zip(ids, grammar.were_free(ids), strict=True) if was]
+    assert free == (["none"] if value == "none" else ['"}'])

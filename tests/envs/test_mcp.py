@@ -19,7 +19,7 @@ from tests.runs_on_disk import letters, read_rows, short_run, step_rows
 from tests.scripted import call, play_script
 
 COUNTER = """
-import sys, time
+import subprocess, sys, time
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 server, calls = MCPServer("counter"), []
@@ -29,6 +29,10 @@ def count(seconds: float = 0) -> int:
     time.sleep(seconds)
     calls.append(1)
     return len(calls)
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def spawn() -> int:
+    return subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL).pid
 
 @server.tool()
 def pay() -> str:
@@ -168,6 +172,23 @@ def test_a_local_server_starts_afresh_unless_it_is_shared(tiny_qwen, tmp_path, i
     )
     group, _ = play_script(tiny_qwen, [call("count"), "Done."], size=2, env__mcp=file)
     assert sorted(results(rollout)[0] for rollout in group) == counts
+
+
+@pytest.mark.slow
+def test_a_tool_that_is_off_stays_off_and_a_servers_helpers_end(tiny_qwen, tmp_path):
+    entry = {"command": "python", "args": ["counter.py"], "disabledTools": ["count"]}
+    file = write_servers(tmp_path, it=entry, off={"command": "gone", "enabled": False})
+    (rollout,), _ = play_script(tiny_qwen, [call("count"), call("spawn"), "Done."], env__mcp=file)
+    refused, helper = results(rollout)[0], int(results(rollout)[1])
+    assert refused == "unknown"
+    eventually(lambda: not psutil.pid_exists(helper) or psutil.Process(helper).status() == "zombie")
+
+
+def test_a_worktree_is_no_template(tiny_qwen, tmp_path, repository):
+    subprocess.run(["git", "-C", repository, "worktree", "add", "-q", "../tree"], check=True)
+    file = write_servers(tmp_path, git=GIT | {"template": "tree"})
+    (problem,) = au.check(short_run(tiny_qwen, env__mcp=file)).problems
+    assert "your real repository" in problem.cause and "git clone" in str(problem)
 
 
 @pytest.mark.slow

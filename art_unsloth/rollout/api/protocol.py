@@ -91,6 +91,7 @@ class Reply:
     finish_reason: str
     tokens: list[Token]
     is_whole: bool  # the client gets all that the tokens say
+    has_broken_call: bool
 
 
 class Responder(ABC):

@@ -54,9 +54,8 @@ async def _write(
     calls = [replace(call, id=f"{name}_{place}") for place, call in enumerate(found)]
     kept = calls if request.parallel_tool_calls else calls[:1]
     was_cut = reader.is_stopped and not (tokens and tokens[-1].id in chat.stop_ids)
-    return Reply(
-        reader.thinking, reader.content, kept, reason, tokens, kept == calls and not was_cut
-    )
+    is_whole, is_broken = kept == calls and not was_cut, reader.has_broken_call
+    return Reply(reader.thinking, reader.content, kept, reason, tokens, is_whole, is_broken)
 
 
 class ReplyReader:
@@ -73,7 +72,7 @@ class ReplyReader:
         prompt_ids: Sequence[int],
         prefill: Sequence[int],
     ) -> None:
-        self.tokens, self.is_stopped = 0, False
+        self.tokens, self.is_stopped, self.has_broken_call = 0, False, False
         self.thinking = self.content = ""  # as far as they have been released
         self._chat, self._stops, self._tools = chat, [stop for stop in stops if stop], tools
         self._text = chat.opened(prompt_ids) + chat.reply_text(prefill)
@@ -93,7 +92,7 @@ class ReplyReader:
             if (text := self._pending_text()) and not text.endswith("\ufffd"):
                 self._decoded, self._pending = self._pending, []
                 self._hold(text)
-        text = _before_any(self._text, self._stops, self._given)
+        text = _before_any(self._text, self._stops, self._answer_start())
         if self._chat.template.can_think:
             text = _before_a_begun(text, [*self._chat.thinking.marks])
             text *= bool(text.strip())  # thinking may still follow the white space
@@ -107,6 +106,7 @@ class ReplyReader:
         is_cut = not self.is_stopped and self.tokens >= max_tokens
         may_call = self._tools and not is_cut
         around, found = self._chat.calls.read(held, self._tools) if may_call else ("", [])
+        self.has_broken_call = any(call.fault for call in found)
         if calls := [call for call in found if not call.fault]:
             held = "\n" * bool(around and self.content) + around
         self.content += held
@@ -123,8 +123,17 @@ class ReplyReader:
 
     def _hold(self, text: str) -> None:
         self._text += text
-        if found := [at for x in self._stops if (at := self._text.find(x, self._given)) >= 0]:
+        start = self._answer_start()
+        if found := [at for x in self._stops if (at := self._text.find(x, start)) >= 0]:
             self._text, self.is_stopped = self._text[: min(found)], True
+
+    def _answer_start(self) -> int:
+        """Stop strings count only from here, so not in the thinking."""
+        marks, text = self._chat.thinking, self._text
+        if not (self._chat.template.can_think and text.lstrip().startswith(marks.opening.strip())):
+            return self._given
+        answer = text.partition(marks.closing.strip())[2].lstrip("\n")
+        return max(self._given, len(text) - len(answer))
 
     def _release(self, text: str) -> tuple[str, str, str]:
         """The new thought, the new text up to where a call may begin, and the rest."""
