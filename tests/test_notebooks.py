@@ -62,6 +62,8 @@ def test_a_grpo_config_brings_trls_defaults():
         ({"reward_weights": [1.0, 2.0]}, "weight=0.5"),
         ({"repetition_penalty": 1.1}, "learn wrongly"),
         ({"loss_type": "cispo", "epsilon_high": 0.28}, "clip every token"),
+        ({"neftune_noise_alpha": 5}, "No noise"),
+        ({"chat_template_kwargs": {"enable_thinking": True, "effort": "low"}}, "Only enable_th"),
         ({"loss_type": "sapo"}, "cispo"),
     ],
 )
@@ -69,6 +71,12 @@ def test_what_would_change_the_result_is_refused(given, said):
     for source in ({"grpo": given}, GRPOConfig("out", use_cpu=True, **given)):
         with pytest.raises(au.InputError, match=said):
             au.load_config(source)
+
+
+def test_what_is_left_out_is_named(caplog):
+    given = {"report_to": "tensorboard", "eval_accumulation_steps": 4, "top_k": None, "min_p": None}
+    au.load_config({"grpo": given | {"use_bias_correction_kl": False}})
+    assert "tensorboard" in caplog.text and "eval_accumulation_steps is not used" in caplog.text
 
 
 def test_the_length_that_is_given_later_counts(tiny_qwen):

@@ -47,7 +47,12 @@ class Architecture:
     @property
     def needs_portable_backend(self) -> bool:
         """Unsloth loads these with their vision towers, and its adapters then have other names."""
-        return self.family in ("gemma4", "qwen3_5") or self.config["model_type"] == "gemma3"
+        is_gemma3 = self.config["model_type"] == "gemma3"
+        return is_gemma3 or self.family.startswith(("gemma4", "qwen3_5"))
+
+    @property
+    def has_experts(self) -> bool:
+        return any(map(self.sizes.get, ("num_experts", "num_local_experts", "n_routed_experts")))
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -78,10 +83,11 @@ class Architecture:
                     **pretrained(self.name), trust_remote_code=False
                 )
                 model = AutoModelForCausalLM.from_config(config)
-        except ValueError as error:
+        except (ValueError, ImportError) as error:
             cause = f"Transformers cannot run {self.name} as a causal language model: "
             fix = "Choose a chat model such as Qwen2.5 or Llama 3.1."
-            raise InputError(cause + describe(error).splitlines()[0], fix, "model.name") from error
+            why = " ".join(describe(error).split()).partition(". ")[0]
+            raise InputError(f"{cause}{why.rstrip('.')}.", fix, "model.name") from error
         names = [
             name.rpartition(".")[2]
             for name, module in model.named_modules()

@@ -31,6 +31,17 @@ _REPLACED = {
     "vllm_enable_sleep_mode": "vLLM always sleeps during the update.",
     "num_completions_to_print": "Every rollout is logged, in rollouts.jsonl.",
     "push_to_hub": "`export --push` uploads a model.",
+    "hub_model_id": "`export --push` uploads a model.",
+    "logging_dir": "Everything is logged in the run's folder.",
+    "resume_from_checkpoint": "Resume with --resume, or with resume in au.train.",
+    "data_seed": "grpo.seed also orders the tasks.",
+    "eval_accumulation_steps": "The memory plan sizes the evaluation's batches.",
+    "num_generations_eval": "Evaluation takes one greedy reply for each task.",
+    "fp16_full_eval": "model.dtype chooses the precision.",
+    "bf16_full_eval": "model.dtype chooses the precision.",
+    "model_init_kwargs": "The section `model` says how the model is loaded.",
+    "vllm_max_model_length": "model.max_seq_length sets the context's length.",
+    "unsloth_num_chunks": "The memory plan sizes the loss's chunks.",
 }
 # These would change what the model learns, so they are refused, with this as the fix.
 UNSUPPORTED = {
@@ -48,9 +59,19 @@ UNSUPPORTED = {
     "max_tool_calling_iterations": "Use env.max_turns.",
     "shuffle_dataset": "Leave it out. The tasks are always shuffled.",
     "entropy_coef": "Leave it out. The loss has no entropy bonus.",
+    "neftune_noise_alpha": "Leave it out. No noise is added to the embeddings.",
+    "vllm_importance_sampling_clip_min": "Leave it out. Ratios are only clipped from above.",
+    "use_bias_correction_kl": "Set it to False. The KL is never weighted by the ratio.",
+    "chat_template_kwargs": "Only enable_thinking is taken. Edit the template for anything else.",
 }
-_OF_ANY_TRAINER = ("adam_epsilon", "lr_scheduler_kwargs", "optim_args")
+_OF_ANY_TRAINER = ("adam_epsilon", "lr_scheduler_kwargs", "optim_args", "neftune_noise_alpha")
+_AS_HERE = {  # what happens here anyway
+    ("vllm_importance_sampling_mode", "token_truncate"),
+    ("use_bias_correction_kl", "False"),
+}
 _SAME_AS = {
+    ("top_k", "None"): 0,
+    ("min_p", "None"): 0,
     ("optim", "adamw_torch_fused"): "adamw_torch",
     ("optim", "adamw_bnb_8bit"): "adamw_8bit",
     ("lr_scheduler_type", "constant_with_warmup"): "constant",
@@ -61,12 +82,23 @@ _SAME_AS = {
 
 def _reporting(to: Any) -> Settings:
     is_on = "wandb" in str(to) or "all" in str(to)
+    if not is_on and to and "none" not in str(to):
+        logger.warning("Nothing is logged to %s. The run's folder has metrics.jsonl.", to)
     return {"wandb.mode": "auto" if is_on else "disabled"}
 
 
 def _sampling(given: Any) -> Settings:
     """Unsloth takes vLLM's own SamplingParams."""
-    return {f"grpo.{name}": getattr(given, name) for name in ("top_p", "top_k", "min_p")}
+    taken = {f"grpo.{name}": getattr(given, name) for name in ("top_p", "top_k", "min_p")}
+    logger.warning("Of grpo.vllm_sampling_params, only top_p, top_k and min_p are used.")
+    penalty = getattr(given, "repetition_penalty", 1)
+    return taken | ({} if penalty == 1 else {"grpo.repetition_penalty": penalty})
+
+
+def _thinking(given: Settings) -> Settings:
+    if given.keys() != {"enable_thinking"}:
+        raise LookupError
+    return {"model.thinking": given["enable_thinking"]}
 
 
 _MAPPED: dict[str, Callable[[Any], Settings]] = {
@@ -77,7 +109,7 @@ _MAPPED: dict[str, Callable[[Any], Settings]] = {
     "vllm_gpu_memory_utilization": lambda share: {"model.gpu_memory_utilization": share},
     "vllm_importance_sampling_cap": lambda cap: {"grpo.vllm_importance_sampling_clip_max": cap},
     "vllm_sampling_params": _sampling,
-    "chat_template_kwargs": lambda given: {"model.thinking": given["enable_thinking"]},
+    "chat_template_kwargs": _thinking,
 }
 
 
@@ -94,8 +126,7 @@ def from_trl(settings: Settings) -> Settings:
     if not isinstance(section, dict):
         return settings
     grpo = {name: _SAME_AS.get((name, str(x)), x) for name, x in section.items()}
-    if grpo.get("vllm_importance_sampling_mode") == "token_truncate":
-        del grpo["vllm_importance_sampling_mode"]
+    grpo = {name: x for name, x in grpo.items() if (name, str(x)) not in _AS_HERE}
     if isinstance(share := grpo.get("warmup_steps"), float) and 0 < share < 1:
         grpo["warmup_ratio"] = grpo.pop("warmup_steps")  # as Transformers now writes it
     result = settings | {"grpo": grpo}

@@ -162,7 +162,11 @@ def _check_model(inputs: Inputs) -> None:
     layers = architecture.linear_layers()
     if missing := [name for name in config.lora.target_modules if name not in layers]:
         cause = f"{config.model.name} has no layer to adapt called {', '.join(map(repr, missing))}."
-        inputs.problems.append(Problem(cause, suggest(missing[0], layers), "lora.target_modules"))
+        fix = suggest(missing[0], layers)
+        if architecture.has_experts:
+            cause += f" {architecture.family} is a mixture of experts, which get no adapter."
+            fix = f"Choose a dense model, or adapt only some of: {', '.join(layers)}."
+        inputs.problems.append(Problem(cause, fix, "lora.target_modules"))
     context_limit(config, architecture)
 
 
@@ -171,7 +175,7 @@ def _check_family(inputs: Inputs) -> None:
         return
     model, family = inputs.config.model, architecture.family
     was_4bit = inputs.was_4bit or (inputs.start and inputs.start.is_4bit)
-    if family == "qwen3_5" and model.load_in_4bit is not False and not was_4bit:
+    if family.startswith("qwen3_5") and model.load_in_4bit is not False and not was_4bit:
         model.load_in_4bit = False
         inputs.notes.append("Qwen3.5 is loaded in 16 bits, as Unsloth advises against 4 for it.")
     if family not in GGUF_FAMILIES:
@@ -183,13 +187,18 @@ def _check_family(inputs: Inputs) -> None:
 
 def _check_thinking(inputs: Inputs) -> None:
     budget, cap = inputs.config.model.thinking_budget, inputs.config.grpo.max_completion_length
-    if budget and budget >= cap:
+    template = inputs.chat and inputs.chat.template
+    thinks = template and template.thinks
+    if thinks and budget and budget >= cap:
         cause = f"It leaves no room for an answer in the {cap} tokens of a completion."
         raise InputError(
             cause, "Lower it, or raise grpo.max_completion_length.", "model.thinking_budget"
         )
-    template = inputs.chat and inputs.chat.template
-    thinks = template and template.thinks
+    if template and thinks and not template.was_made_to_think:
+        inputs.notes.append(
+            "This model was not made to think. It writes <think> tags only if your prompt asks "
+            "for them, or a warm start teaches them."
+        )
     for reward in inputs.rewards if template and template.can_think and not thinks else ():
         if reward.is_built_in and reward.name == "format" and inputs.tasks:
             texts = ("<answer>1</answer>", "<think>a</think><answer>1</answer>")

@@ -21,7 +21,8 @@ def formatting(
 ) -> Callable[[Rollout], Score | None]:
     """Scores the shape of the last reply: 1 if it is exact, and partial credit if it is close.
 
-    Give one of `tags` (by default think and answer), `pattern` and `json_schema`.
+    Give one of `tags` (by default think and answer), `pattern` and `json_schema`. Thinking that
+    opens the reply is left out, unless the option asks for it.
     """
     options = {"tags": tags, "pattern": pattern, "json_schema": json_schema}
     given = [name for name, value in options.items() if value is not None]
@@ -31,14 +32,19 @@ def formatting(
             "Keep one, or list format once for each.",
         )
     if pattern is not None:
-        check = _pattern_check(pattern)
+        check, wants_thinking = _pattern_check(pattern), "think>" in pattern
     elif json_schema is not None:
-        check = _schema_check(json_schema)
+        check, wants_thinking = _schema_check(json_schema), False
     else:
-        check = _tags_check(["think", "answer"] if tags is None else tags)
+        tags = ["think", "answer"] if tags is None else tags
+        check, wants_thinking = _tags_check(tags), "think" in tags
 
     def score(rollout: Rollout) -> Score:
         text = rollout.text.strip()
+        if not wants_thinking and text.startswith("<think>"):
+            text = text.partition("</think>")[2].strip()
+            if not text:
+                return Score(0, "nothing follows the thinking")
         try:
             return check(text) if text else Score(0, "the reply is empty")
         except TimeoutError:
@@ -58,6 +64,9 @@ def _tags_check(tags: list[str]) -> Check:
     in_order = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
 
     def check(text: str) -> Score:
+        thought, closing, rest = text.partition("</think>")
+        if closing and thought.startswith("<think>"):  # it may speak of the other tags
+            text = re.sub(r"<(?!think>)", "", thought) + closing + rest
         parts = any_tag.split(text)
         marks, between = parts[1::2], parts[::2]
         credits = [_tag_credit(tag, marks, between) for tag in tags]

@@ -102,7 +102,9 @@ def correctness(
             return None
         if rollout.completion and rollout.completion[-1]["role"] == "tool":
             return Score(0, "ends on a tool call, with no answer")
-        reply = rollout.text.partition("<tool_call>")[0] if rollout.tools else rollout.text
+        reply = rollout.text
+        if rollout.tools and (at := reply.find("<tool_call>", reply.rfind("</think>") + 1)) >= 0:
+            reply = reply[:at]
         if isinstance(task.answer, Mapping):
             return score_fields(rollout, reply)
         if _had_a_decimal_comma(task):

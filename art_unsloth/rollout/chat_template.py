@@ -60,7 +60,7 @@ class ChatTemplate:
             source = source.replace(pinned[0], "")
         self._render, self._variables = compile_template(source), dict[str, Any](named_tokens)
 
-        found = next((x for x in THINKING_FORMATS if x.opening.strip() in source), None)
+        found = next((x for x in THINKING_FORMATS if (x.sign or x.opening.strip()) in source), None)
         # One that knows no thinking can learn to, between the usual tags.
         self.can_think, self.thinking = bool(found) or thinking is True, found or TAGS
         self.is_told_not_to_think = thinking is False
@@ -71,7 +71,9 @@ class ChatTemplate:
         self.source = pin * self.has_switch + source
 
         self._has_system_role = bool(self._tried([_SYSTEM, QUESTION]))
-        self._lists_tools = tool_format == "auto" and MARK in self._tried([QUESTION], _TOOLS)
+        # DeepSeek's writes calls in a format of its own, but lists no tools.
+        has_tools = MARK in self._tried([QUESTION], _TOOLS) or "tool_calls" in source
+        self._has_tools = tool_format == "auto" and has_tools
         self._native_calls = self._find_native_calls(tool_format)
         self.calls = self._native_calls or TAGGED
         self.only_appends = not self.can_think and self._keeps_its_start()
@@ -81,7 +83,7 @@ class ChatTemplate:
         """In words, for `check`."""
         if self._native_calls:
             return f"its own format, {self.calls.name}"
-        if self._lists_tools:
+        if self._has_tools:
             return "a format of its own that is not known here"
         return f"a generic format, {self.calls.name}"
 
@@ -91,7 +93,7 @@ class ChatTemplate:
         """A prompt ends where the model starts to write."""
         messages = [self._as_taken(m) if m["role"] == "assistant" else m for m in messages]
         if self._native_calls is None:
-            if tools and self._lists_tools:
+            if tools and self._has_tools:
                 raise InputError(
                     "The model's chat template has a format for tool calls that is not known here.",
                     "Choose another model, or set model.tool_format to generic, a format that this "
@@ -201,7 +203,7 @@ class ChatTemplate:
         return text[start : text.rindex(closing) + len(closing)]
 
     def _keeps_its_start(self) -> bool:
-        opening, tools = [*[_SYSTEM] * self._has_system_role, QUESTION], _TOOLS * self._lists_tools
+        opening, tools = [*[_SYSTEM] * self._has_system_role, QUESTION], _TOOLS * self._has_tools
         later = self._tried([*opening, _ANSWER, QUESTION], tools)
         return later.startswith(self._tried(opening, tools))
 

@@ -11,6 +11,7 @@ from art_unsloth.rollout.agent_episodes import play_agent, score_spoilt_episodes
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.history import REWRITTEN
+from art_unsloth.rollout.thinking import split_thinking, without_tags
 from art_unsloth.rollout.thinking_budget import sample_reply
 from art_unsloth.threads import together
 from art_unsloth.types import (
@@ -146,7 +147,7 @@ async def _take_turns(
 
         # Tools answer a reply that calls them, in order. The environment answers any other.
         results = [await env.call_tool(call) for call in calls]
-        step = Step(results) if calls else await env.step(reply)
+        step = Step(results) if calls else await env.step(_as_shown(reply, chat))
         rollout.messages += (observation := as_messages(step.messages))
         rollout.env_return += step.reward
         if step.error:
@@ -170,6 +171,14 @@ async def _take_turns(
                 return "token_limit"
             segment.add_observed(observed or [])
     return "turn_limit"
+
+
+def _as_shown(reply: Message, chat: ChatFormat) -> Message:
+    """An environment gets a thinking model's answer apart, as a client of `serve` does."""
+    thinking, answer = split_thinking(reply["content"])
+    if not (thinking and chat.template.can_think):
+        return reply
+    return reply | {"content": answer, "reasoning_content": without_tags(thinking)}
 
 
 def _read_reply(

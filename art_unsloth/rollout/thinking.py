@@ -4,11 +4,13 @@ Each family has its own marks. In a message they all become <think> and </think>
 every model's thinking in the same way.
 """
 
+import re
 from dataclasses import dataclass
 
 from art_unsloth.types import Message
 
 OPEN, CLOSE = "<think>", "</think>"
+_CLOSING = re.compile(rf"(?<![ `'\"]){CLOSE}|{CLOSE}\n")  # and not a mention of it in a sentence
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -17,6 +19,7 @@ class ThinkingFormat:
     opening: str
     closing: str
     answer: str = ""  # it stands before any answer that is not a tool call
+    sign: str = ""  # what every revision of its template holds, if that is not the opening
 
     @property
     def marks(self) -> dict[str, str]:
@@ -32,7 +35,7 @@ class ThinkingFormat:
 
 TAGS = ThinkingFormat(f"{OPEN}\n", f"\n{CLOSE}\n\n")
 THINKING_FORMATS = (
-    ThinkingFormat("<|channel>thought\n", "\n<channel|>"),  # Gemma 4
+    ThinkingFormat("<|channel>thought\n", "\n<channel|>", sign="<channel|>"),  # Gemma 4
     ThinkingFormat(  # gpt-oss
         "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
     ),
@@ -60,7 +63,8 @@ def thought_and_answer(reply: Message) -> tuple[str | None, str]:
     """The thought is None if the reply has none, either in its text or in a field of its own."""
     text = reply["content"]
     # Data that was sampled after an opening tag in the prompt has only the closing one.
-    thinking, answer = split_thinking(OPEN * (CLOSE in text and OPEN not in text) + text)
+    was_opened = OPEN not in text and bool(_CLOSING.search(text))
+    thinking, answer = split_thinking(OPEN * was_opened + text)
     if thinking:
         return without_tags(thinking), answer
     return next((reply[key] for key in _FIELDS if isinstance(reply.get(key), str)), None), text

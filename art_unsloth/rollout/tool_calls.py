@@ -143,13 +143,20 @@ def _read_with_trl(
     with suppress(ValueError, TypeError, RecursionError):
         parsed = parse_response(written, _grammar(family), prefix="", tools=[*tools.values()])
         calls = [ToolCall(**each["function"]) for each in parsed.get("tool_calls", ())]
-        if calls and all(
-            type(x.arguments) is dict and not _is_too_deep(x.arguments) for x in calls
-        ):
+        are_flat = all(type(x.arguments) is dict and not _is_too_deep(x.arguments) for x in calls)
+        if calls and are_flat and (family != "qwen3_5" or _is_all_read(written, calls)):
             for call in calls if family == "qwen3_5" else ():
                 _decode_untyped(call.arguments, tools.get(call.name, {}))
             return text[: min(starts)].strip(), calls
     return text.strip(), [ToolCall(fault="the call is not in the format that the tools are in")]
+
+
+def _is_all_read(xml: str, calls: list[ToolCall]) -> bool:
+    """The parser skips a call or a parameter that is broken, without a word."""
+    values = "".join(str(value) for call in calls for value in call.arguments.values())
+    counts = {OPEN: len(calls), "<parameter=": sum(len(call.arguments) for call in calls)}
+    is_closed = xml.count("<parameter=") == xml.count("</parameter>")
+    return is_closed and all(xml.count(x) - values.count(x) == n for x, n in counts.items())
 
 
 @functools.cache
@@ -170,7 +177,8 @@ def _decode_untyped(arguments: dict[str, Any], tool: ToolSchema) -> None:
     """XML holds only text. The parser has converted the values whose schema names a plain type."""
     schemas = tool.get("function", {}).get("parameters", {}).get("properties", {})
     for key, value in arguments.items():
-        if isinstance(value, str) and '"string"' not in json.dumps(schemas.get(key)):
+        is_text = any(x in json.dumps(schemas.get(key)) for x in ('"string"', '"enum": ["'))
+        if isinstance(value, str) and not is_text:
             with suppress(ValueError):
                 arguments[key] = json.loads(value)
 

@@ -84,6 +84,8 @@ def test_sft_learns_the_ids_that_the_model_would_sample(tiny, family):
     ("family", "broken"),
     [
         ("qwen3_5", "</think><tool_call>lookup(1)</tool_call>"),
+        ("qwen3_5", "</think><tool_call><function=lookup><parameter=code>1</function></tool_call>"),
+        ("qwen3_5", "</think><tool_call><function=lookup></function></tool_call><tool_call>?"),
         ("gemma4", "<|tool_call>call:lookup{code:}<tool_call|><|tool_response>"),
         ("gpt_oss", " to=functions.lookup<|channel|>commentary json<|message|>{code}<|call|>"),
     ],
@@ -120,9 +122,10 @@ def test_check_names_the_format_and_what_cannot_be_exported(tiny, family, said):
     assert report.job.config.model.load_in_4bit == (family != "qwen3_5")
 
 
-def test_tools_in_an_unknown_format_are_a_problem(tiny_qwen, tmp_path):
+@pytest.mark.parametrize("template", ["glm4moe.jinja", "deepseekv3.jinja"])
+def test_tools_in_an_unknown_format_are_a_problem(tiny_qwen, tmp_path, template):
     folder = shutil.copytree(tiny_qwen, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(real_template("glm4moe.jinja"))
+    (folder / "chat_template.jinja").write_text(real_template(template))
     (problem,) = au.check(short_run(folder), tools=[lookup]).problems
     assert "not known here" in problem.cause
     assert au.check(short_run(folder)).ok

@@ -30,7 +30,7 @@ def score(reply, **options):
         ("<think>a\nb</think>\n<answer>1</answer>\n", 1),
         ("Sure! <think>a</think><answer>1</answer>", 0.8),
         ("<answer>1</answer><think>a</think>", 0.8),
-        ("<think>a<answer>1</answer></think>", 0.8),
+        ("<think>a<answer>1</answer></think>", 0.4),
         ("<think>a</think><answer>1", 0.6),
         ("<answer>1</answer>", 0.4),
         ("<think> </think><answer>1</answer>", 0.4),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from art_unsloth.rewards.scoring import Groups
+from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import play
 from art_unsloth.training.evaluation.validation import validate, with_validation_tasks
 from art_unsloth.training.evaluation.verdict import compare
@@ -126,8 +127,19 @@ def _sample(job: Job, most: int | None) -> list[Task]:
     return TaskQueue.of(job).take(min(len(job.queued_tasks), most or len(job.queued_tasks)))
 
 
+def _mask_empty_thinking(talk: Transcript, chat: ChatFormat) -> None:
+    """A reference has no thinking, and learning that would teach the model to stop thinking."""
+    ids, mask = talk.completion_ids, talk.loss_mask
+    for start in [i for i, x in enumerate(mask) if x and not (i and mask[i - 1])]:
+        empty = chat.answer_opening_ids(talk.prompt_ids + ids[:start])
+        if ids[start : start + len(empty)] == empty:
+            mask[start : start + len(empty)] = [0] * len(empty)
+
+
 def _as_data(job: Job, training: list[Transcript], validation: list[Transcript]) -> SftData:
     """The steps are only a limit, as validation may end the stage sooner."""
+    for each in [*training, *validation] if job.chat.template.thinks else ():
+        _mask_empty_thinking(each, job.chat)
     sft = job.config.sft
     batch = sft.per_device_train_batch_size * sft.gradient_accumulation_steps
     epoch = math.ceil(len(training) / batch)
