@@ -21,6 +21,7 @@ OF_RUN = "run/"  # before the name of a run whose own settings the lab uses
 # In the page's state: the boxes that were typed in, and where the others get their text.
 TYPED_TASK, TYPED_COMPLETIONS = "lab/task/", "lab/completion/"
 GROUP, SAMPLED = "lab/group", "lab/sampled"  # the place of a run's group, and the id of a result
+OWNER = "lab/owner"  # the preset or the run that the typed task and the group belong to
 
 _SAMPLING_SECONDS = 1800  # the weights may have to be downloaded
 _AUDIT_FACTOR = 10  # the audit scores a few hundred replies
@@ -32,7 +33,8 @@ _IN_BOXES = ("prompt", "answer")
 def loading(run: str, step: int, group: int) -> dict[str, str | None]:
     """The changes that open a run's group in the lab, with the run's own rewards."""
     cleared = dict.fromkeys((TYPED_TASK, TYPED_COMPLETIONS, SAMPLED, "result/lab", "task"))
-    return {**cleared, GROUP: json.dumps([run, step, group]), "lab": OF_RUN + run, "tab": "lab"}
+    source = dict.fromkeys(("lab", OWNER), OF_RUN + run)
+    return {**cleared, **source, GROUP: json.dumps([run, step, group]), "tab": "lab"}
 
 
 class Lab:
@@ -51,7 +53,10 @@ class Lab:
     def picked_task(self) -> Row:
         """As it was before anything was typed."""
         if self.of_run:
-            return {key: self.of_run[0].get(key, blank) for key, blank in _BLANK_TASK.items()}
+            task = {key: self.of_run[0].get(key, blank) for key, blank in _BLANK_TASK.items()}
+            # A rollout's row does not repeat the labels of its file.
+            known = (each.get("labels", []) for each in self.tasks)
+            return task | {"labels": next((x for x in known if str(task["answer"]) in x), [])}
         index = int(self.page.get("task")) if self.page.get("task").isdecimal() else 0
         if self.tasks:
             return self.tasks[min(index, len(self.tasks) - 1)]
@@ -95,6 +100,15 @@ class Lab:
         own = {k: task[k] if k in typed else v for k, v in task["info"].items() if k in _IN_BOXES}
         return task | {"info": others | own}
 
+    def task_to_play(self) -> Row:
+        """A run's row holds the opening that an environment made, which it now makes again."""
+        if not (self.of_run and self.tasks) or Task(**self.tasks[0]).question:
+            return self.task()
+        if "seed" not in self.of_run[0]:
+            cause = "This run did not record its episodes' seeds, so they cannot be played again."
+            raise InputError(cause, "Pick one of its sample tasks.")
+        return self.task() | {"prompt": self.tasks[0]["prompt"]}
+
     def completion_texts(self) -> list[str]:
         """What each box shows until it is typed in."""
         texts = [self.mask.hide(_completion_text(row["completion"])) for row in self.loaded]
@@ -113,15 +127,18 @@ class Lab:
         """`kind` is score, play, sample or audit."""
         if kind == "sample":
             gpu = launch.gpu_for(self.settings["model"]["device"])
-            return Job(jobs.sample, _SAMPLING_SECONDS, self.settings, (self.task(),), gpu)
+            return Job(jobs.sample, _SAMPLING_SECONDS, self.settings, (self.task_to_play(),), gpu)
         if kind == "audit":
-            draft = self.with_weights() if self.moved_weights() else self.draft
+            draft = (
+                self.with_weights() if self.shows_weights and self.moved_weights() else self.draft
+            )
             return Job(jobs.audit, _AUDIT_FACTOR * self._time_limit(), draft.usable_settings())
         if not (completions := list(self.completions().values())):
             raise InputError("There is nothing to score.", "Type a completion, or load a group.")
-        function, factor = (jobs.play, _AUDIT_FACTOR) if kind == "play" else (jobs.score, 1)
-        seconds = factor * self._time_limit()
-        return Job(function, seconds, self.settings, (self.task(), completions))
+        if kind == "score":
+            return Job(jobs.score, self._time_limit(), self.settings, (self.task(), completions))
+        seconds = _AUDIT_FACTOR * self._time_limit()
+        return Job(jobs.play, seconds, self.settings, (self.task_to_play(), completions))
 
     def result(self, name: str, kind: str) -> Result | None:
         job = None
@@ -140,6 +157,11 @@ class Lab:
     def weights_prefix(self) -> str:
         """Weights were moved for one list of rewards, and mean nothing for another."""
         return f"lab/weight/{results.digest([self.source, self.draft.rewards()])}/"
+
+    @property
+    def shows_weights(self) -> bool:
+        is_same = self.page.get("lab/scored-with") == self.weights_prefix
+        return bool(self.scored and self.scored.value and is_same)
 
     def moved_weights(self) -> dict[str, float]:
         moved: dict[str, float] = {}

@@ -20,6 +20,7 @@ A = TypeVar("A", bound=Action)
 
 ACTIONS: dict[str, Action] = {}
 BUSY_SECONDS = 0.3  # between refreshes, while a result is awaited
+_GONE = Problem("This result is gone, as the dashboard was restarted.", "Start it again.")
 
 
 def action(function: A) -> A:
@@ -102,7 +103,9 @@ class Page:
 
     def result(self, name: str, job: Job | None) -> Result | None:
         """Of the job that was started by this name. `job` is what would be started now."""
-        return self._watched(results.read(self.get(f"result/{name}"), job))
+        if not (started := self.get(f"result/{name}")):
+            return None
+        return self._watched(results.read(started, job) or Result("", {}, problems=[_GONE]))
 
     def follow(self, name: str, job: Job) -> Result:
         """The job's result, which is made again whenever its inputs change."""

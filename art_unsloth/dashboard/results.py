@@ -207,6 +207,8 @@ def _within_limit(job: Job) -> str:
             warnings[record.getMessage()] = None
 
     warnings: dict[str, None] = {}
+    compiled = set[str]()  # a module that fails to import is not in sys.modules
+    sys.addaudithook(lambda event, about: event == "compile" and compiled.add(str(about[1])))
     show_log_messages()
     logging.getLogger("art_unsloth").addHandler(Collector(logging.WARNING))
     # This timer needs no interpreter lock, so it also ends a runaway regular expression.
@@ -216,7 +218,7 @@ def _within_limit(job: Job) -> str:
     except ExplainedError as error:
         outcome = {"problems": [(each.cause, each.fix, each.key) for each in error.problems]}
     imported = (vars(x).get("__file__") for x in [*sys.modules.values()] if type(x) is type(sys))
-    files = {name: stamp(Path(name)) for name in imported if name and _is_users(name)}
+    files = {name: stamp(Path(name)) for name in {*imported, *compiled} if name and _is_users(name)}
     return to_json({**outcome, "warnings": [*warnings], "files": files})
 
 

@@ -20,7 +20,7 @@ from art_unsloth.data.rows import (
 )
 from art_unsloth.data.tables import delimited_rows
 from art_unsloth.data.workbook import SheetChoice, workbook_rows
-from art_unsloth.errors import InputError, describe, excerpt
+from art_unsloth.errors import InputError, excerpt
 from art_unsloth.text_files import check_file, check_size, read_text
 
 logger = logging.getLogger(__name__)
@@ -146,4 +146,4 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
                     yield Row(json_value(values), where)
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         fix = "Download or export it again, and check that its suffix fits its format."
-        raise InputError(f"{path} cannot be read as Parquet ({describe(error)}).", fix) from error
+        raise InputError(f"{path} cannot be read as Parquet. It may be damaged.", fix) from error

@@ -15,7 +15,7 @@ from typing import Any
 from art_unsloth.columns import name_key
 from art_unsloth.data.rows import Row, shown
 from art_unsloth.data.tables import Record, find_header, grid_rows, top_of
-from art_unsloth.errors import InputError, describe, suggest
+from art_unsloth.errors import InputError, suggest
 from art_unsloth.text_files import check_file, check_size
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def workbook_rows(path: Path, expected: set[str], choice: SheetChoice) -> Iterat
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(
-            f"{path} cannot be read as an Excel workbook ({describe(error)}).",
+            f"{path} cannot be read as an Excel workbook. It may be damaged or locked.",
             "Open it in a spreadsheet program and save it as .xlsx or CSV, with no password.",
         ) from error
     return grid_rows(iter(records), expected, ragged=True)

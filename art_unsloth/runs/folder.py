@@ -326,6 +326,7 @@ def rollout_row(rollout: Rollout) -> Row:
         "stop_reason": rollout.stop_reason,
         "tokens": rollout.completion_tokens,
         "info": rollout.task.info,
+        "seed": rollout.task.seed,
         **({"tools": rollout.tools} if rollout.tools else {}),
         **({"error": rollout.error} if rollout.error else {}),
         **({"failure": rollout.failure} if rollout.failure and not rollout.error else {}),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from art_unsloth.dashboard import html
-from art_unsloth.dashboard.controls import box, button, fold, grid, row, select
+from art_unsloth.dashboard.controls import box, button, fold, grid, row, select, upload
 from art_unsloth.dashboard.forms.editor import (
     OWN_OPTIONS,
     OWN_REWARD,
@@ -16,6 +16,7 @@ from art_unsloth.dashboard.forms.editor import (
 )
 from art_unsloth.dashboard.forms.fields import TEACHER, option_fields, setting_fields
 from art_unsloth.dashboard.html import Html
+from art_unsloth.dashboard.page import Page, action
 from art_unsloth.errors import Problem
 from art_unsloth.rewards.building import BUILT_IN, options_of
 from art_unsloth.types import Reward
@@ -143,9 +144,11 @@ def _reward(editor: Editor, index: int, entry: dict[str, Any], can_go: bool) -> 
         button("Remove", remove_reward, editor.scope, index, disabled=not can_go),
     )
     if is_own:
-        help = "Write it as file.py:function. The file goes in the presets folder."
+        help = "Write it as file.py:function. The path starts from the presets folder."
         function = box(name("use"), f"Function {index + 1}", mask.hide(use), help=help)
-        return html.join(head, grid(function, OWN_OPTIONS.control(name("options"), options, mask)))
+        boxes_of_own = grid(function, OWN_OPTIONS.control(name("options"), options, mask))
+        sending = row(upload("Upload its Python file", take_reward_file, [".py"]))
+        return html.join(head, boxes_of_own, sending, editor.page.message(take_reward_file))
     if use in of_task:
         return html.join(head, html.muted("This is the built-in task's own reward."))
     known, boxes = options if isinstance(options, dict) else {}, []
@@ -160,3 +163,9 @@ def _reward(editor: Editor, index: int, entry: dict[str, Any], can_go: bool) -> 
     ]
     about = html.div("help", (inspect.getdoc(BUILT_IN[use]) or "").replace("\n", " "))
     return html.join(head, about, grid(*boxes), row(*strays))
+
+
+@action
+def take_reward_file(page: Page, path: str) -> None:
+    found = Problem(f"It is saved as {path}.", f"Write its function as {path}:NAME.")
+    page.say(take_reward_file, [found], "good")

@@ -1,7 +1,7 @@
 // The browser's side of page.py. Gradio runs this with `element`, `trigger` and `server` in scope.
 
 const IN_ADDRESS = "tab preset lab task run plots from to read step show use checkpoint".split(" ");
-const NOT_KEPT = "message saving save-as resume-to to-run add-plot force wandb".split(" ");
+const NOT_KEPT = "message saving save-as resume-to steps to-run add-plot force wandb".split(" ");
 const store = `${element.querySelector("[data-store]").dataset.store}:`;
 const id = Math.random().toString(36).slice(2);
 const flags = document.body.classList;
@@ -203,6 +203,16 @@ document.addEventListener("keydown", (event) => {
 const remember = ({ target }) => target.dataset.fold && write(target.dataset.fold, target.open ? "" : null);
 document.addEventListener("toggle", remember, true);
 document.addEventListener("visibilitychange", () => refreshIn(0));
+
+// Another tab of this browser has changed a draft or the chat, which this one must not overwrite.
+window.addEventListener("storage", ({ key, newValue }) => {
+  const name = key?.startsWith(store) ? key.slice(store.length) : "";
+  if (!/^(draft\/.*\/(text|version)$|chat\/)/.test(name)) return;
+  if (newValue === null) delete state[name];
+  else state[name] = newValue;
+  version += 1;
+  refreshIn(0);
+});
 
 // ---- The start
 

@@ -12,7 +12,7 @@ def picked_preset(page: Page) -> str:
 
 def picking_preset(name: str | None = None) -> dict[str, str | None]:
     """The changes that take the other tabs along to a preset."""
-    return {"lab": None, "task": None, "to-run": None, **({"preset": name} if name else {})}
+    return dict.fromkeys(("lab", "task", "to-run", "steps")) | ({"preset": name} if name else {})
 
 
 def picked_run(page: Page) -> str:

@@ -19,6 +19,7 @@ from art_unsloth.dashboard.html import Html
 from art_unsloth.dashboard.lab import (
     GROUP,
     OF_RUN,
+    OWNER,
     SAMPLED,
     TYPED_COMPLETIONS,
     TYPED_TASK,
@@ -54,12 +55,25 @@ def view(page: Page) -> Html:
         lab, read = _lab(page)
     except InputError as error:
         return html.div("stack", row(picker), html.problems(error.problems))
-    sampled = page.result("lab", None) if page.get("lab/kind") == "sample" else None
-    if sampled and sampled.value and page.get(SAMPLED) != page.get("result/lab"):
-        page.update({SAMPLED: page.get("result/lab"), TYPED_COMPLETIONS: None})
+    if not read.is_running and _take_sample(lab):
         lab, read = _lab(page)
     inputs = html.div("stack", _task(lab, read, picker), _completions(lab, past, read.is_running))
     return html.div("columns lab", inputs, html.div("stack beside", _ranking(lab), _audit(lab)))
+
+
+def _take_sample(lab: Lab) -> bool:
+    """A new one fills the boxes, except those that were typed in while it was being made."""
+    page, name = lab.page, lab.page.get("result/lab")
+    if page.get("lab/kind") != "sample" or page.get(SAMPLED) == name:
+        return False
+    if not ((sampled := lab.result("lab", "sample")) and sampled.value):
+        return False
+    if sampled.is_old:
+        page.stop("lab")
+        return True
+    before = json.loads(page.get("lab/typed", "{}")).items() & page.under(TYPED_COMPLETIONS).items()
+    page.update({SAMPLED: name, **{TYPED_COMPLETIONS + number: None for number, _ in before}})
+    return True
 
 
 def _source(page: Page) -> str:
@@ -67,6 +81,8 @@ def _source(page: Page) -> str:
 
 
 def _lab(page: Page) -> tuple[Lab, Result]:
+    if page.get(OWNER) != _source(page):
+        page.update({OWNER: _source(page), GROUP: None, TYPED_TASK: None})
     lab = Lab(page, _source(page))
     read = panels.followed_tasks(page, "lab", lab.settings)
     lab.tasks = read.value["tasks"] if read.value else []
@@ -166,6 +182,7 @@ def begin(page: Page, kind: str) -> None:
     page.start("lab", job)
     numbers = json.dumps([*lab.completions()] if kind != "sample" else [])
     page.update({"lab/kind": kind, "lab/numbers": numbers, "lab/scored-with": lab.weights_prefix})
+    page.set("lab/typed", json.dumps(page.under(TYPED_COMPLETIONS)))
 
 
 @action
@@ -199,7 +216,7 @@ def _ranking(lab: Lab) -> Html:
         table = _table(lab, scored.value) if scored.value else html.problems(scored.problems)
         body = finding(scored, "Score again.", table)
     weights = html.div("")
-    if scored and scored.value and page.get("lab/scored-with") == lab.weights_prefix:
+    if scored and lab.shows_weights:
         weights = _weights(lab, scored.value)
     return html.card(
         "3. Ranking",
@@ -257,9 +274,8 @@ def _weights(lab: Lab, scored: Row) -> Html:
 def save(page: Page, suggested: str) -> None:
     lab, _ = _lab(page)
     panels.save_as(page, draft := lab.with_weights(), suggested)
-    page.update(
-        {lab.weights_prefix: None, **picking_preset(draft.name), "task": page.state.get("task")}
-    )
+    kept = {"task": page.state.get("task"), OWNER: draft.name}
+    page.update({lab.weights_prefix: None, **picking_preset(draft.name), **kept})
     page.say(begin, [Problem(f"Saved the weights in {draft.name}.", "")], "good")
 
 

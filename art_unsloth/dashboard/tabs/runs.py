@@ -50,7 +50,9 @@ def view(page: Page) -> Html:
     return html.div(
         "stack",
         row(
-            select("to-run", "Preset to run", list_presets(page.presets), preset),
+            select(
+                "to-run", "Preset to run", list_presets(page.presets), preset, sets={"steps": None}
+            ),
             select("method", "Method", _METHODS, "train"),
             box("steps", "Steps", placeholder="as in the preset"),
             checkbox("force", "Even if it may not fit"),
@@ -75,7 +77,7 @@ def start(page: Page) -> None:
     options += ["--force"] * (page.get("force") == "true" and method != "sweep")
     preset = preset_path(page.presets, _preset_to_run(page))
     name = launch.start_run(page.runs, preset, method, options, page.share_gpu)
-    page.update(picking_run(name) | {"force": None})
+    page.update(picking_run(name) | {"force": None, "steps": None})
 
 
 @action
@@ -97,7 +99,7 @@ def resume(page: Page, name: str) -> None:
             if key and old[section][key] != new[section][key]:
                 changes[f"{section}.{key}"] = new[section][key]
     launch.resume_run(page.runs, name, changes, page.get("force") == "true", page.share_gpu)
-    page.update({"resume-to": None, "force": None, f"draft/run/{name}/": None})
+    page.update({"force": None, f"draft/run/{name}/sent": "yes"})
 
 
 @action
@@ -130,7 +132,9 @@ def run_table(runs: list[RunState], picked: RunState | None) -> Html:
 
 
 def _panel(page: Page, run: RunState) -> Html:
-    editor, launched = None, LaunchRecord.read(run.path)
+    editor, launched, draft = None, LaunchRecord.read(run.path), f"draft/run/{run.name}/"
+    if page.get(f"{draft}sent") and run.status != "starting":  # a refusal keeps what was typed
+        page.update({f"{draft}sent": None} if run.refusal else {draft: None, "resume-to": None})
     with suppress(InputError):  # its settings are damaged, which a resume will say
         if run.can_resume and not run.sweep:
             editor = Editor(page, f"run/{run.name}")
@@ -174,6 +178,8 @@ def _links(page: Page, run: RunState) -> list[Html]:
             button("Use or download it", sets=picking_run(run.name) | {"tab": "use"}, kind=use),
             button("Copy its settings", copy_settings, run.name),
         ]
+    elif run.status == "finished":
+        links.append(button("Use or download it", sets=picking_run(run.name) | {"tab": "use"}))
     return links
 
 

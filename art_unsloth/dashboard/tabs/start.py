@@ -27,6 +27,7 @@ from art_unsloth.dashboard.presets import Draft, preset_path
 from art_unsloth.dashboard.results import Job, Result
 from art_unsloth.dashboard.tabs import panels, picking_preset, picking_run
 from art_unsloth.data.files import SUFFIXES
+from art_unsloth.errors import Problem
 from art_unsloth.preflight.probe import probe_findings
 from art_unsloth.training.rescue.plan import LONGER_CAP
 
@@ -40,7 +41,12 @@ _MODELS = {
     "Qwen/Qwen3-1.7B": "qwen3-1.7b",
     _FOR_A_CPU: "smol-demo",
 }
+_COLUMNS = ("data.prompt_column", "data.answer_column")  # picked for one file, and dropped with it
 _PROBE_SECONDS = 7200  # the weights may have to be downloaded
+_NO_ANSWERS = (
+    "No task has an answer, so nothing can tell a right reply from a wrong one. Pick the column "
+    "that has the answers, or choose another reward under “All other settings”."
+)
 _PLAN_TONES: dict[str, html.Tone] = {"larger_model": "warn", "already_solved": "warn"}
 
 
@@ -53,6 +59,8 @@ def view(page: Page) -> Html:
     draft = _completed(editor.draft, page)
     if not draft.value("data.train"):
         later = html.empty("Next you will see how the rows were read, and try a model on them.")
+        if draft.value("env.agent") or draft.value("env.command"):
+            later = html.notice("Your agent needs tasks to work on. Upload a file of them.", "warn")
         return html.div("stack guide", _source(editor), later)
     read = None if draft.problems else panels.followed_tasks(page, START, draft.usable_settings())
     cards = [_source(editor), _rows(editor, read), _model(editor, str(chosen or ""), suggestion)]
@@ -76,18 +84,20 @@ def _completed(draft: Draft, page: Page) -> Draft:
 
 
 def _suggested_model(page: Page) -> str:
-    """The largest Qwen2.5 that fits with room to spare."""
-    if vram := memory.typed_vram(page) or memory.own_vram():
-        for name in _SUGGESTED:
-            plan = memory.quick_plan(load_config(_MODELS[name], {"model.name": name}), vram)
-            if plan["memory"]["verdict"] == "fits":
-                return name
-    return _FOR_A_CPU
+    """The largest Qwen2.5 that fits with room to spare, or else the smallest."""
+    if not (vram := memory.typed_vram(page) or memory.own_vram()):
+        return _FOR_A_CPU
+    for name in _SUGGESTED:
+        plan = memory.quick_plan(load_config(_MODELS[name], {"model.name": name}), vram)
+        if plan["memory"]["verdict"] == "fits":
+            break
+    return name
 
 
 def _source(editor: Editor) -> Html:
     page, source = editor.page, editor.draft.value("data.train")
     where = "A path on the dashboard's machine, or a data set on the Hub such as openai/gsm8k."
+    anew = {editor.name(key): "" for key in _COLUMNS if _written(editor.draft, key)}
     agent = fold(
         "agent",
         "Train the model inside my own agent",
@@ -105,7 +115,13 @@ def _source(editor: Editor) -> Html:
         ),
         page.message(take_file),
         row(
-            box(editor.name("data.train"), "Or its path", html.as_text(source or ""), help=where),
+            box(
+                editor.name("data.train"),
+                "Or its path",
+                html.as_text(source or ""),
+                help=where,
+                sets=anew,
+            ),
             button("Start again", sets={editor.prefix: None, "result/probe": None})
             if editor.page.get(editor.text_name)
             else "",
@@ -117,7 +133,7 @@ def _source(editor: Editor) -> Html:
 @action
 def take_file(page: Page, path: str) -> None:
     editor = Editor(page, START)
-    for key in ("data.prompt_column", "data.answer_column"):  # they were the last file's
+    for key in _COLUMNS:
         if _written(editor.draft, key):
             editor.draft.set_value(key, None)
     editor.draft.set_value("data.train", path)
@@ -131,11 +147,16 @@ def take_agent(page: Page, path: str) -> None:
     with suppress(SyntaxError, ValueError):  # the probe names such a fault
         for node in ast.parse((page.presets / path).read_bytes()).body:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                names += [node.name] * ("client" in [each.arg for each in node.args.args])
+                taken = [each.arg for each in node.args.args]
+                names += [node.name] * (
+                    len(taken) > 1 and ("client" in taken or taken[0] == "task")
+                )
     editor = Editor(page, START)
     editor.draft.set_value("env.agent", f"{path}:{names[-1]}" if names else None)
     editor.draft.set_value("env.command", None if names else ["python", path, "{prompt}"])
     editor.keep()
+    guess = f"Its function {names[-1]} will be called" if names else "It will be run as a program"
+    page.say(take_agent, [Problem(f"{guess} for each task.", "If not, change it below.")], "plain")
 
 
 def _rows(editor: Editor, read: Result | None) -> Html:
@@ -156,7 +177,10 @@ def _rows(editor: Editor, read: Result | None) -> Html:
             read, "", settings.with_fixes(editor, problems), row(panels.reread_button(editor.page))
         )
     else:
-        body = finding(read, "", panels.task_table(found))
+        is_unscored = found["columns"] and all(x["answer"] is None for x in found["tasks"])
+        is_unscored = is_unscored and not {"rewards", "env"} & editor.draft.written.keys()
+        warning = html.notice(_NO_ANSWERS, "warn") if is_unscored else ""
+        body = finding(read, "", warning, panels.task_table(found))
     system = editor.draft.mask.hide(editor.value("data.system_prompt") or "")
     return html.card(
         "2. How it was read",

@@ -42,7 +42,12 @@ def view(page: Page) -> Html:
 
 
 def _run(page: Page) -> str:
-    return page.get("use") or picked_run(page)
+    """A sweep stands for its winner."""
+    name = page.get("use") or picked_run(page)
+    if name and runs.is_sweep(page.runs / name):
+        sweep = runs.read_run(runs.run_path(page.runs, name)).sweep
+        return f"{name}/{sweep.get('winner') or next(iter(sweep['trials']))}"
+    return name
 
 
 def _adapters(page: Page) -> list[str]:

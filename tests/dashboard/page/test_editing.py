@@ -141,3 +141,28 @@ def test_edits_and_picks_outlast_a_reload_a_cut_and_a_restart(page, tmp_path):
         expect(page.locator(".legend b")).to_have_text(["first", "second"])
         open_tab(page, "Runs")
         expect(page.locator("#run-details h2")).to_have_text("first")
+
+
+def test_two_tabs_share_a_draft(page, dashboard):
+    pages = [page, page.context.new_page()]
+    for each in pages:
+        visit(each, dashboard, "presets")
+        expect(box(each, STEPS)).to_be_visible()
+    box(page, STEPS).fill("777")
+    expect(box(pages[1], STEPS)).to_have_value("777")
+    box(pages[1], RANK).fill("4")
+    expect(box(page, RANK)).to_have_value("4")
+    page.reload()
+    expect(box(page, STEPS)).to_have_value("777")
+
+
+def test_the_first_screen_warns_of_no_answers_and_forgets_the_last_files_columns(page, dashboard):
+    (dashboard.presets / "asks.csv").write_text("prompt,note\nWhy?,a\nHow?,b\n")
+    (dashboard.presets / "sums.csv").write_text("question,answer\n1 + 1?,2\n")
+    visit(page, dashboard, "start")
+    box(page, "Or its path").fill("asks.csv")
+    expect(read := page.locator("#start-rows")).to_contain_text("No task has an answer")
+    box(page, "The right answer is in").select_option("note")
+    expect(read.get_by_role("cell", name="b", exact=True)).to_be_visible()
+    box(page, "Or its path").fill("sums.csv")
+    expect(read.get_by_role("cell", name="2", exact=True)).to_be_visible()

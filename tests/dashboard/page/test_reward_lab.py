@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from art_unsloth.config import load_config
-from tests.dashboard.page.steps import MARKUP, box, open_tab, press, visit
+from tests.dashboard.page.steps import LONG, MARKUP, box, open_tab, press, visit
 from tests.written_runs import rollout, write_rollouts, write_run
 
 pytestmark = pytest.mark.slow
@@ -126,6 +126,28 @@ def test_a_game_is_played_and_its_audit_says_not_tested(page, dashboard, tiny_qw
     expect(ranking.locator(".rollout")).to_have_count(2)
 
 
+def test_a_runs_episode_is_played_again_from_its_own_seed(page, dashboard, tiny_qwen):
+    (own := dashboard.presets / "echo_env.py").write_text(
+        "import art_unsloth as au\nclass Echo(au.Env):\n"
+        "    def reset(self, task): return f'Opening {task.seed}'\n"
+        "    def step(self, reply): return au.Step('Over.', done=True)"
+    )
+    folder = write_run(dashboard.runs / "echo")
+    folder.config.write_text(
+        f"model: {{name: {tiny_qwen}}}\ndata: {{train: seeds}}\nenv: {{use: '{own}:Echo'}}"
+    )
+    write_rollouts(folder, rollout(1, prompt=[{"role": "user", "content": "Opening 77"}], seed=77))
+    visit(page, dashboard, "rollouts", run="echo")
+    press(page, "Send to the lab")
+    expect(score(page, button="Play").locator(".rollout")).to_contain_text("Over.")
+    [result] = (
+        x.read_text()
+        for x in dashboard.runs.glob(".dashboard/**/*.json")
+        if "Over." in x.read_text()
+    )
+    assert re.findall(r"Opening \d+", result) == ["Opening 77"]
+
+
 def test_an_agent_is_played_and_its_segments_are_shown(page, dashboard, tiny_qwen):
     (dashboard.presets / "agent.py").write_text(AGENT)
     (dashboard.presets / "agent.yaml").write_text(
@@ -137,3 +159,40 @@ def test_an_agent_is_played_and_its_segments_are_shown(page, dashboard, tiny_qwe
     ranking = score(page, "Hm.\n---\n-1", f"Hm.\n---\n{answer.input_value()}", button="Play")
     expect(ranking.locator("tbody tr").first).to_contain_text(f"2{answer.input_value()}1.00")
     expect(ranking.locator(".segments").first).to_contain_text("2 segments")
+
+
+def test_a_labelled_runs_group_keeps_its_labels_and_goes_with_its_run(page, dashboard):
+    rows = "".join(f"Ticket {n},{label}\n" for n, label in enumerate(["billing", "shipping"] * 20))
+    (file := dashboard.presets / "tickets.csv").write_text(f"text,label\n{rows}")
+    folder = write_run(dashboard.runs / "tickets")
+    folder.config.write_text(f"extends: smol-demo\ndata: {{train: {file}}}")
+    asked = {"prompt": [{"role": "user", "content": "Ticket 0"}], "answer": "billing"}
+    write_rollouts(folder, *(rollout(1, text=x, **asked) for x in ("A billing issue.", "shipping")))
+    visit(page, dashboard, "rollouts", run="tickets")
+    press(page, "Send to the lab")
+    expect(score(page).locator("tbody tr").first).to_contain_text("A billing issue.1.00")
+    box(page, "Rewards of").select_option("smol-demo")
+    expect(box(page, "Right answer")).to_have_value(re.compile(r"^\d+$"))
+
+
+def test_a_sample_leaves_what_was_typed_meanwhile(page, dashboard, tiny_qwen):
+    (dashboard.presets / "tiny.yaml").write_text(
+        f"extends: smol-demo\nmodel: {{name: {tiny_qwen}}}\ngrpo: {{max_completion_length: 8}}"
+    )
+    visit(page, dashboard, "lab", preset="tiny")
+    box(page, "Completion 2").fill("Before")
+    press(page, "Sample from the model")
+    expect(page.locator("#lab-ranking")).to_contain_text("Loading the model")
+    box(page, "Completion 1").fill("Meanwhile")
+    expect(box(page, "Completion 2")).not_to_have_value("Before", timeout=LONG)
+    expect(box(page, "Completion 1")).to_have_value("Meanwhile")
+
+
+def test_an_error_goes_old_once_the_module_that_had_it_is_mended(page, dashboard):
+    (helper := dashboard.presets / "helper.py").write_text("def broken(")
+    (dashboard.presets / "using.py").write_text("import helper\ndef one(completions): ...")
+    (dashboard.presets / "using.yaml").write_text("extends: smol-demo\nrewards: [using.py:one]")
+    visit(page, dashboard, "lab", preset="using")
+    expect(ranking := score(page, "4", "5")).to_contain_text("SyntaxError")
+    helper.write_text("")
+    expect(ranking).to_contain_text(OLD)

@@ -1,5 +1,7 @@
 """The Runs and Rollouts tabs, in a browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -70,6 +72,7 @@ def test_a_refused_resume_leaves_a_finished_run_as_it_was(page, dashboard):
     expect(details).to_contain_text("The last resume was refused")
     expect(details.locator(".run-title .badge")).to_have_text("finished")
     expect(details).to_contain_text("0.100 → 0.900")
+    expect(box(page, "Resume up to step")).to_have_value("20")
     press(page, "Change “Training tasks”")
     expect(box(page, "Training tasks data.train")).to_be_focused()
 
@@ -105,6 +108,9 @@ def test_a_sweep_is_started_and_shown_with_its_trials(page, dashboard, tiny_qwen
     expect(page.locator("#run-details .run-title")).to_contain_text("finished", timeout=LONG)
     expect(page.locator("#sweep tbody tr")).to_have_count(3)
     expect(page.locator("#sweep .badge")).to_have_text("winner")
+    press(page, "Use or download it")
+    expect(box(page, "Run to use")).to_have_value(re.compile(r"^tiny-.*/"))
+    open_tab(page, "Runs")
     press(page, "See metrics")
     expect(page.locator(".legend b")).to_have_count(3)
     expect(page.locator("#differences tbody td").first).to_have_text("grpo.learning_rate")
