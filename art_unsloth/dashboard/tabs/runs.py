@@ -118,7 +118,7 @@ def run_table(runs: list[RunState], picked: RunState | None) -> Html:
             html.join(_status(run), " ", alarms),
             _progress(run),
             "" if run.seconds_left is None else html.duration(run.seconds_left),
-            " → ".join(verdict.figures([*run.result.values()][-1])[:2]) if run.result else "",
+            _before_and_after(run),
             _local_time(run.started),
         ]
 
@@ -129,6 +129,14 @@ def run_table(runs: list[RunState], picked: RunState | None) -> Html:
         for run in runs
     ]
     return html.table(_COLUMNS, map(cells, runs), attributes)
+
+
+def _before_and_after(run: RunState) -> str:
+    """Over all its stages."""
+    if not (stages := [*(run.result or {}).values()]):
+        return ""
+    first = next(each for each in stages if each["metric"] == stages[-1]["metric"])
+    return " → ".join(verdict.figures(stages[-1] | {"before": first["before"]})[:2])
 
 
 def _panel(page: Page, run: RunState) -> Html:

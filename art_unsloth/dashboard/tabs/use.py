@@ -103,7 +103,9 @@ def export(page: Page) -> None:
 def _exported(page: Page, product: Product) -> Html:
     facts = product.facts
     about = [FORMAT_NAMES.get(facts.get("format", ""), "An export")]
-    about += [f"In {facts['precision']}, from step {facts['step']}"] if "step" in facts else []
+    if "step" in facts:
+        source = f"step {facts['step']}" if facts["step"] else "before the first GRPO step"
+        about.append(f"In {facts['precision']}, from {source}")
     if (survived := facts.get("check", {}).get("survived")) is not None:
         about.append(f"{survived:.1%} of what training changed survived the export")
     return _product(page, product, html.div("", ". ".join(about), "."))
