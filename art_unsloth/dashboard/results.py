@@ -208,7 +208,7 @@ def _within_limit(job: Job) -> str:
 
     warnings: dict[str, None] = {}
     compiled = set[str]()  # a module that fails to import is not in sys.modules
-    sys.addaudithook(lambda event, about: event == "compile" and compiled.add(str(about[1])))
+    sys.addaudithook(lambda event, about: compiled.add(str(about[1])) if event == "compile" else 0)
     show_log_messages()
     logging.getLogger("art_unsloth").addHandler(Collector(logging.WARNING))
     # This timer needs no interpreter lock, so it also ends a runaway regular expression.
