@@ -76,7 +76,7 @@ def test_another_architecture_merges_but_is_no_gguf(tmp_path):
     run = write_run(tmp_path / "run", base, lora__target_modules=["c_attn", "c_proj"])
     out = au.export(run, "merged", tmp_path / "out").path
     assert gap(load(out), load(base, run / "adapter")) < 0.02
-    with pytest.raises(au.InputError, match="Llama and Qwen2 architectures, not gpt2"):
+    with pytest.raises(au.InputError, match="and not gpt2"):
         au.export(run, "gguf", tmp_path / "out.gguf")
 
 

@@ -69,6 +69,7 @@ def test_what_cannot_be_a_tool_is_refused(tiny_qwen, bad):
     ],
 )
 def test_a_failed_call_is_shown_counted_and_recovered_from(tiny_qwen, reply, kind, words):
+    play_script(tiny_qwen, ["Hi."])  # which starts the threads that last
     threads = set(threading.enumerate())
     group, _ = play_script(
         tiny_qwen,
@@ -88,9 +89,8 @@ def test_a_failed_call_is_shown_counted_and_recovered_from(tiny_qwen, reply, kin
         1,
     )
     for thread in set(threading.enumerate()) - threads:
-        if thread.name != "user-async":
-            thread.join(10)
-            assert not thread.is_alive()
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 def test_results_are_json_and_capped(tiny_qwen):

@@ -92,8 +92,8 @@ def test_parameters_are_counted_as_the_libraries_count_them(family, request):
 
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"qwen-gsm8k"}))
 def test_shipped_presets_fit_their_gpus_with_no_network(check, preset):
-    is_large = preset in ("qwen-7b", "llama-8b", "testtime-qwen")
-    report = check(f"--preset {preset} --vram {16 if is_large else 8}")
+    sizes = {"qwen-7b": 16, "llama-8b": 16, "testtime-qwen": 16, "qwen3-4b": 12}
+    report = check(f"--preset {preset} --vram {sizes.get(preset, 8)}")
     assert (report["ok"], report["memory"]["verdict"]) == (True, "fits")
     assert report["memory"]["is_estimate"]
     assert report["memory"]["vllm_sequences"] >= au.load_config(preset).grpo.rollouts_per_step

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import art_unsloth as au
-from art_unsloth.rollout import chat
+from art_unsloth.rollout import chat_files
 from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.resume import tasks_digest
 from tests.judge_server import JudgeServer, Raw
@@ -177,7 +177,7 @@ def test_a_template_that_writes_the_date_lets_a_run_resume_the_next_day(
     config = short_run(model, sft__max_steps=1)
     run = au.sft(config, transcripts=lessons, output_dir=tmp_path / "run")
     tomorrow = datetime.now() + timedelta(days=1)
-    monkeypatch.setattr(chat, "datetime", SimpleNamespace(now=lambda: tomorrow))
+    monkeypatch.setattr(chat_files, "datetime", SimpleNamespace(now=lambda: tomorrow))
     assert au.sft(resume=run.folder, transcripts=lessons).summary["steps"] == 1
 
 

@@ -81,8 +81,9 @@ def _source(page: Page) -> str:
 
 
 def _lab(page: Page) -> tuple[Lab, Result]:
-    if page.get(OWNER) != _source(page):
-        page.update({OWNER: _source(page), GROUP: None, TYPED_TASK: None})
+    if page.get(OWNER) not in ("", _source(page)):
+        page.update({GROUP: None, TYPED_TASK: None})
+    page.set(OWNER, _source(page))
     lab = Lab(page, _source(page))
     read = panels.followed_tasks(page, "lab", lab.settings)
     lab.tasks = read.value["tasks"] if read.value else []
