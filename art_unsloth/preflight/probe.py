@@ -1,6 +1,5 @@
 """`probe`: a few minutes with the real model, which show what a whole run would do."""
 
-import itertools
 import logging
 import math
 import re
@@ -89,11 +88,9 @@ def probe_job(job: Job) -> dict[str, Any]:
             total += _warm_start_seconds(job, backend, data)
             total += first.evaluation_seconds(len(job.eval_tasks))
             last = _Trial.of(job, backend.sampler)
-        logger.info("Timing a few updates.")
-        update = _update_seconds(job, backend, last.groups)
+        logger.info("Timing a few steps.")
+        per_step = _step_seconds(job, backend, last)
 
-    sampling = last.sampling_seconds * grpo.groups_per_step / len(last.groups)
-    per_step = sampling / grpo.num_iterations + update
     evaluations = 2 + (grpo.max_steps - 1) // (job.config.eval.every or 10**9)
     total += grpo.max_steps * per_step + evaluations * last.evaluation_seconds(len(job.eval_tasks))
     total += sum(x.evaluation_seconds(len(each.tasks)) for each in job.also for x in (first, last))
@@ -121,18 +118,31 @@ def probe_job(job: Job) -> dict[str, Any]:
     }
 
 
-def _update_seconds(job: Job, backend: "Backend", groups: Groups) -> float:
-    grpo, times = job.config.grpo, list[float]()
-    size, trainer = grpo.groups_per_step, backend.make_trainer(job.config)
-    batches = [groups[start : start + size] for start in range(0, len(groups), size)]
-    with trainer.running():
-        # The first update also sets the optimizer up and compiles, so it is taken twice.
-        for batch in itertools.islice([[*batches[0]], *batches], grpo.max_steps):
-            began = time.perf_counter()
-            assign_advantages(batch, grpo.scale_rewards)
+def _step_seconds(job: Job, backend: "Backend", trial: _Trial) -> float:
+    """The first updates can change the replies' length a lot, so it samples again after them."""
+    grpo, trainer = job.config.grpo, backend.make_trainer(job.config)
+    size = grpo.groups_per_step
+
+    def mean_step(groups: Groups, sampling_seconds: float) -> float:
+        began = time.perf_counter()
+        for start in range(0, len(groups), size):
+            assign_advantages(batch := groups[start : start + size], grpo.scale_rewards)
             trainer.update(batch)
-            times.append(time.perf_counter() - began)
-    return statistics.fmean(times[1:] or times)
+        seconds = time.perf_counter() - began + sampling_seconds / grpo.num_iterations
+        return seconds * size / len(groups)
+
+    count = len(trial.groups) // size
+    with trainer.running():
+        if grpo.max_steps > 1:
+            mean_step(trial.groups[:size], 0)  # it sets the optimizer up and compiles
+        timed = trial.groups[: size * max(1, grpo.max_steps - 1)]
+        early = mean_step(timed, trial.sampling_seconds * len(timed) / len(trial.groups))
+        if grpo.max_steps <= 2 * count:
+            return early
+        began, tasks = time.perf_counter(), first_tasks(job, 2 * len(timed))[-len(timed) :]
+        played = play_in_steps(job, backend.sampler, tasks)
+        later = mean_step(played, time.perf_counter() - began)
+    return (count * early + (grpo.max_steps - count) * later) / grpo.max_steps
 
 
 def _warm_start_seconds(job: Job, backend: "Backend", data: SftData) -> float:
