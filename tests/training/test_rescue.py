@@ -232,6 +232,20 @@ def test_probe_names_the_plan(tiny_qwen, tasks, rewards, plan):
     assert found["seconds_per_run"] > 4 * found["seconds_per_step"] > 0
 
 
+@pytest.mark.parametrize(("right", "plan"), [(1, "warm_start"), (4, "grpo")])
+def test_a_few_lucky_attempts_do_not_pass_for_a_task_that_grpo_can_learn(tiny_qwen, right, plan):
+    rows = [
+        {"question": f"{n} and {n}?", "answer": f"We add {n} and {n} to get {2 * n}.\n#### {2 * n}"}
+        for n in range(40)
+    ]
+    job = au.check(short_run(tiny_qwen, rewards=["correctness"]), tasks=rows).require_job()
+    groups = [[au.Rollout.of(task, "") for _ in range(8)] for task in job.tasks[:12]]
+    for number, group in enumerate(groups):
+        for place, rollout in enumerate(group):
+            rollout.total = rollout.scores["correctness"] = float(number < 4 and place < right)
+    assert diagnose(job, groups).plan == plan
+
+
 def test_the_probe_command_speaks_words_or_json_and_writes_nothing(
     tiny_qwen, tmp_path, monkeypatch, capfd
 ):

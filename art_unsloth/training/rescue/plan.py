@@ -21,6 +21,8 @@ _ENOUGH_LIVE = 0.25  # of the groups
 _NEARLY_ALL = 0.9
 # Below this, imitating a label is many times quicker than guessing it until it is rewarded.
 _WORTH_IMITATING = 0.5
+# Below this, a few lucky attempts can make a dozen groups look alive, and the run's then are not.
+_RARELY_RIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def diagnose(job: Job, groups: Groups, can_warm_start: bool = True) -> Diagnosis
     if kind in ("labels", "answers") and len({str(g[0].task.answer) for g in solved_groups}) < 2:
         solved = 0
     is_too_hard = mixed < _ENOUGH_LIVE and solved < (_NEARLY_ALL if is_short else 0.5)
-    wants_examples = is_too_hard or (is_short and pass_rate < _WORTH_IMITATING)
+    is_rare = kind == "worked solutions" and 0 <= pass_rate < _RARELY_RIGHT * full_marks
+    wants_examples = is_too_hard or is_rare or (is_short and pass_rate < _WORTH_IMITATING)
     if wants_examples and kind and not paid_form(job.tasks, job.rewards, job.metric):
         kind = None
     only_hints = job.config.grpo.rescue == "hints"
