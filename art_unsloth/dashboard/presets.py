@@ -1,5 +1,6 @@
 """The presets on disk, and the `Draft` of one that is being edited."""
 
+import copy
 import functools
 import re
 import threading
@@ -65,8 +66,7 @@ class Draft:
 
     @classmethod
     def of_run(cls, folder: Path, run: Path) -> "Draft":
-        config = load_config(RunFolder(run).config_source())
-        return cls(folder, config.name, to_yaml(config))
+        return cls(folder, *_as_preset(run, stamp(RunFolder(run).config)))
 
     @property
     def is_shipped(self) -> bool:
@@ -246,8 +246,18 @@ def _read(path: Path) -> str:
     return read_text(path, max_bytes=MAX_PRESET_BYTES).replace("\r\n", "\n")
 
 
+# Each refresh reads its draft again, and the YAML library would take most of its time.
+_cached_yaml = functools.lru_cache(maxsize=64)(parse_yaml)
+
+
+@functools.lru_cache(maxsize=32)
+def _as_preset(run: Path, _stamp: str) -> tuple[str, str]:
+    config = load_config(RunFolder(run).config_source())
+    return config.name, to_yaml(config)
+
+
 def _parsed(text: str) -> Settings:
-    if (content := parse_yaml(text, "The preset")) is None:
+    if (content := copy.deepcopy(_cached_yaml(text, "The preset"))) is None:
         raise InputError("The preset holds no settings.", "Start it with `extends: smol-demo`.")
     return loading.as_settings(content, "The preset")
 

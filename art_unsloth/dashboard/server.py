@@ -4,11 +4,9 @@ Gradio's own `launch` is not used, so there are no share links and no analytics.
 """
 
 import base64
-import hashlib
 import json
 import logging
 import os
-import pickle
 import re
 import secrets
 from pathlib import Path
@@ -134,7 +132,7 @@ def answer(presets_folder: Path, runs_folder: Path, request: dict[str, Any]) -> 
     except Exception:  # its text may hold a key, and would mean nothing to the user
         logging.getLogger(__name__).exception("The page met an unexpected error.")
         return {"is_broken": True, "changes": []}
-    shown = hashlib.sha256(pickle.dumps([str(drawn), page.plots])).hexdigest()  # JSON is slow
+    shown = results.digest([drawn, page.plots])
     news = {} if shown == request.get("shown") else {"html": drawn, "plots": page.plots}
     return {"changes": page.changes, "shown": shown, "seconds": page.refresh_seconds, **news}
 
