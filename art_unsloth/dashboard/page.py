@@ -45,6 +45,8 @@ class Page:
     changes: list[tuple[str, str | None]] = field(default_factory=list)
     refresh_seconds: float = 3.0
     plots: dict[str, Any] | None = None
+    # A job may end at any moment. Reading it once keeps all parts of one drawing in agreement.
+    _read: dict[str, Result | None] = field(default_factory=dict, init=False)
 
     def get(self, name: str, default: str = "") -> str:
         return self.state.get(name, default)
@@ -105,15 +107,14 @@ class Page:
         """Of the job that was started by this name. `job` is what would be started now."""
         if not (started := self.get(f"result/{name}")):
             return None
-        return self._watched(results.read(started, job) or Result("", {}, problems=[_GONE]))
+        found = self._read.setdefault(started, results.read(started, None))
+        return self._watched(found.seen_from(job)) if found else Result("", {}, problems=[_GONE])
 
     def follow(self, name: str, job: Job) -> Result:
         """The job's result, which is made again whenever its inputs change."""
-        result = results.follow(f"{self.id}/{name}", job)
-        self._watched(result)
-        return result
+        return self._watched(results.follow(f"{self.id}/{name}", job))
 
-    def _watched(self, result: Result | None) -> Result | None:
-        if result and result.is_running:
+    def _watched(self, result: Result) -> Result:
+        if result.is_running:
             self.refresh_in(BUSY_SECONDS)
         return result

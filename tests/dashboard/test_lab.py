@@ -5,6 +5,8 @@ import pytest
 
 from art_unsloth.config import load_config
 from art_unsloth.dashboard.lab import Lab, loading
+from art_unsloth.dashboard.page import Page
+from art_unsloth.dashboard.tabs.lab import begin
 from tests.dashboard.visitor import Visitor
 from tests.written_runs import rollout, write_rollouts, write_run
 
@@ -149,3 +151,15 @@ def test_a_game_keeps_its_recorded_scores_and_saves_weights_that_can_run(user, t
 def test_a_preset_for_adapt_is_not_shown_with_the_default_tasks(user):
     user.type({"preset": "testtime-smol"})
     assert "no tasks until it runs" in user.look()
+
+
+def test_a_job_that_ends_while_a_tab_is_drawn_is_running_in_all_of_that_drawing(user, tmp_path):
+    go = tmp_path / "go"
+    write_reward(tmp_path, f"while not os.path.exists({str(go)!r}): os.sched_yield()")
+    user.look()
+    drawing = Page(tmp_path, user.page.runs, user.page.state, user.page.id)
+    begin(drawing, "score")
+    assert drawing.result("lab", None).is_running
+    go.touch()
+    assert "Scoring…" not in user.look()
+    assert drawing.result("lab", None).is_running
