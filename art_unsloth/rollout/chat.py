@@ -113,6 +113,9 @@ class ChatFormat:
         """What a reply starts with if it answers without thinking."""
         return self._encode(self._written({"content": ""}, prompt_ids))
 
+    def empty_thinking_ids(self) -> list[int]:
+        return self._encode(self.thinking.opening + self.thinking.closing.lstrip("\n"))
+
     def call_opening_ids(
         self, prompt_ids: Sequence[int], name: str | None, argument: str | None
     ) -> list[int]:

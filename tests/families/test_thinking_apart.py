@@ -56,16 +56,18 @@ def test_a_stop_string_counts_only_in_the_answer(tiny):
         assert say(client, "Hi.", stop=["\n"]) == "Yes."
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma4"])
 def test_the_automatic_warm_start_does_not_teach_to_skip_the_thinking(tiny, family):
     tasks = [{"question": f"Text {n}", "answer": ["red", "blue"][n % 2]} for n in range(60)]
-    job = au.check(short_run(tiny(family), rewards=["correctness"]), tasks=tasks).require_job()
+    config = short_run(tiny(family), rewards=["correctness"], **{"model.thinking": True})
+    job = au.check(config, tasks=tasks).require_job()
     talk = data_from_references(job).training[0]
     learned = [
         x for x, is_learned in zip(talk.completion_ids, talk.loss_mask, strict=True) if is_learned
     ]
     assert job.chat.reply_text(learned) in ("red", "blue")
-    assert "</think>" in job.chat.text_of(talk.completion_ids)
+    assert job.chat.content(talk.prompt_ids, talk.completion_ids).split()[0] == "<think>"
+    assert len(talk.logprobs) == len(talk.loss_mask)
 
 
 def test_an_answer_may_speak_of_the_closing_tag(tiny):

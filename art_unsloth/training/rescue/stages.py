@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import play
+from art_unsloth.rollout.thinking import split_thinking
 from art_unsloth.training.evaluation.validation import validate, with_validation_tasks
 from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.training.job import Job
@@ -128,12 +129,19 @@ def _sample(job: Job, most: int | None) -> list[Task]:
 
 
 def _mask_empty_thinking(talk: Transcript, chat: ChatFormat) -> None:
-    """A reference has no thinking, and learning that would teach the model to stop thinking."""
+    """A reference has no thinking, and learning that would teach the model to stop thinking.
+
+    So its answer follows an empty block that is not trained on, also in a family that writes none.
+    """
     ids, mask = talk.completion_ids, talk.loss_mask
-    for start in [i for i, x in enumerate(mask) if x and not (i and mask[i - 1])]:
-        empty = chat.answer_opening_ids(talk.prompt_ids + ids[:start])
-        if ids[start : start + len(empty)] == empty:
+    for start in reversed([i for i, x in enumerate(mask) if x and not (i and mask[i - 1])]):
+        before = talk.prompt_ids + ids[:start]
+        empty = chat.answer_opening_ids(before)
+        if empty and ids[start : start + len(empty)] == empty:
             mask[start : start + len(empty)] = [0] * len(empty)
+        elif chat.template.has_switch and not split_thinking(chat.content(before, ids[start:]))[0]:
+            ids[start:start] = block = chat.empty_thinking_ids()
+            mask[start:start] = talk.logprobs[start:start] = [0] * len(block)
 
 
 def _as_data(job: Job, training: list[Transcript], validation: list[Transcript]) -> SftData:
