@@ -172,10 +172,8 @@ class Lab:
 
     def with_weights(self) -> Draft:
         """The preset with the present weights, not yet saved."""
-        if not ((scored := self.scored) and scored.value):
-            raise InputError("There are no weights yet.", "Score some completions first.")
-        if self.page.get("lab/scored-with") != self.weights_prefix:
-            raise InputError("The rewards have changed since they scored.", "Score again.")
+        if not ((scored := self.scored) and self.shows_weights):
+            raise InputError("These rewards have not scored anything yet.", "Score again.")
         weights, draft = scored.value["weights"] | self.moved_weights(), self._read_draft()
         draft.set_weights({k: v for k, v in weights.items() if k not in scored.value["fixed"]})
         return draft
