@@ -96,8 +96,10 @@ def _sampling(given: Any) -> Settings:
 
 
 def _thinking(given: Settings) -> Settings:
-    if given.keys() != {"enable_thinking"}:
-        raise LookupError
+    """Any other argument stays under its name, which `UNSUPPORTED` refuses."""
+    others = {name: value for name, value in given.items() if name != "enable_thinking"}
+    if others:
+        return {"grpo.chat_template_kwargs": others}
     return {"model.thinking": given["enable_thinking"]}
 
 
@@ -136,12 +138,13 @@ def from_trl(settings: Settings) -> Settings:
             del grpo[name]
         elif name in _MAPPED:
             with suppress(AttributeError, LookupError, TypeError):  # validation then reports it
-                for key, value in _MAPPED[name](grpo[name]).items():
+                mapped = _MAPPED[name](grpo[name])
+                del grpo[name]
+                for key, value in mapped.items():
                     top, _, inner = key.partition(".")
                     holder = grpo if top == "grpo" else dict(result.get(top) or {})
                     result[top] = holder
                     holder[inner] = value if top == "grpo" else holder.get(inner, value)
-                del grpo[name]
     if is_trls or section.keys() & {*_REPLACED, *_MAPPED}:
         _fill_one_group(grpo)
     return result
