@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +17,6 @@ Kind = Literal["grpo", "sft", "adapt"]  # of a run
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name": ...}}
 ToolError = Literal["malformed", "unknown", "arguments", "exception", "timeout"]
-_THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
 _RESULT_ROLES = ("tool", "function", "ipython")
 StopReason = Literal["done", "turn_limit", "token_limit", "error"]
 
@@ -49,14 +47,6 @@ def _as_message(item: object) -> Message:
         raise _not_messages(item)
     # Parquet pads every message with the others' keys, and templates test for a key's presence.
     return {**{k: v for k, v in item.items() if v is not None}, "content": content}
-
-
-def after_thinking(text: str) -> str:
-    """What a reply says after its thinking. If the thinking was cut off, that is nothing."""
-    tags = list(_THINKING.finditer(text))
-    if tags and not tags[-1][1] and not text.rstrip().endswith("</answer>"):
-        return ""
-    return text[max((tag.end() for tag in tags if tag[1]), default=0) :]
 
 
 def opening_length(messages: Sequence[Message]) -> int:

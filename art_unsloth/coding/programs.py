@@ -13,7 +13,7 @@ from typing import Any
 from art_unsloth.coding.assertions import parse
 from art_unsloth.coding.problems import Case, Rule, Statement, same_output, same_value
 from art_unsloth.coding.sandbox import Outcome, Sandbox
-from art_unsloth.types import after_thinking
+from art_unsloth.thinking import after_thinking
 
 _CLASS = "Solution"  # LeetCode's problems ask for a method of it
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.M)

@@ -16,7 +16,8 @@ from art_unsloth.errors import InputError, suggest
 from art_unsloth.games.description import GameDescription
 from art_unsloth.teacher import LLMRewardConfig, LLMRewardWrapper
 from art_unsloth.teacher.shared import Teacher
-from art_unsloth.types import Env, Message, Reward, Rollout, Step, Task, after_thinking
+from art_unsloth.thinking import after_thinking
+from art_unsloth.types import Env, Message, Reward, Rollout, Step, Task
 from art_unsloth.user_code import describe_failure, load_object, split_reference
 
 _DEFAULT_TURNS = 16

@@ -17,7 +17,8 @@ from art_unsloth.errors import InputError, describe, suggest
 from art_unsloth.extras import pip_install
 from art_unsloth.rewards.answers.extraction import final_answer
 from art_unsloth.rewards.functions import reward
-from art_unsloth.types import Reward, Rollout, Score, Task, after_thinking
+from art_unsloth.thinking import after_thinking
+from art_unsloth.types import Reward, Rollout, Score, Task
 
 PREFIX = "reasoning-gym:"
 _LIBRARIES = ("reasoning_gym", "numpy", "sympy")

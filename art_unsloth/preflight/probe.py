@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from art_unsloth.rewards.building import closing_models
 from art_unsloth.rewards.scoring import Groups, assign_advantages
-from art_unsloth.rollout.thinking import is_still_thinking, split_thinking
 from art_unsloth.runs.files import Row
+from art_unsloth.thinking import is_still_thinking, split_thinking
 from art_unsloth.training.clock import RETENTION_TOKENS
 from art_unsloth.training.evaluation.held_out import evaluate
 from art_unsloth.training.evaluation.validation import with_validation_tasks

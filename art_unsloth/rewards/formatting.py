@@ -8,7 +8,8 @@ from typing import Any
 import regex
 
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.types import Rollout, Score, after_thinking
+from art_unsloth.thinking import after_thinking, split_thinking
+from art_unsloth.types import Rollout, Score
 
 MATCH_SECONDS = 0.5  # for one use of a regular expression on a reply
 MAX_JSON_CHARACTERS = 100_000
@@ -41,10 +42,8 @@ def formatting(
 
     def score(rollout: Rollout) -> Score:
         text = rollout.text.strip()
-        if not wants_thinking and text.startswith("<think>"):
-            text = text.partition("</think>")[2].strip()
-            if not text:
-                return Score(0, "nothing follows the thinking")
+        if text and not wants_thinking and not (text := split_thinking(text)[1].strip()):
+            return Score(0, "nothing follows the thinking")
         try:
             return check(text) if text else Score(0, "the reply is empty")
         except TimeoutError:
@@ -64,9 +63,9 @@ def _tags_check(tags: list[str]) -> Check:
     in_order = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
 
     def check(text: str) -> Score:
-        thought, closing, rest = text.partition("</think>")
-        if closing and thought.startswith("<think>"):  # it may speak of the other tags
-            text = re.sub(r"<(?!think>)", "", thought) + closing + rest
+        thinking, rest = split_thinking(text)
+        if "</think>" in thinking:  # it may speak of the other tags
+            text = re.sub(r"<(?!/?think>)", "", thinking) + rest
         parts = any_tag.split(text)
         marks, between = parts[1::2], parts[::2]
         credits = [_tag_credit(tag, marks, between) for tag in tags]

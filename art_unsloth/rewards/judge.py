@@ -19,7 +19,8 @@ from art_unsloth.children import ChildError
 from art_unsloth.config.training_schema import EndpointSettings, JudgeSettings
 from art_unsloth.errors import InputError, describe, excerpt
 from art_unsloth.rewards.local_model import LocalModel
-from art_unsloth.types import Message, after_thinking
+from art_unsloth.thinking import after_thinking
+from art_unsloth.types import Message
 
 logger = logging.getLogger(__name__)
 

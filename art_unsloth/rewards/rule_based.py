@@ -27,7 +27,8 @@ from art_unsloth.rewards.answers.extraction import MAX_CHARACTERS, FinalAnswer, 
 from art_unsloth.rewards.answers.numbers import lone_number
 from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError, only_object
 from art_unsloth.rewards.answers.words import TRUTH, label_key, normalised, stated_label
-from art_unsloth.types import Reward, Rollout, Score, Task, ToolCall, after_thinking
+from art_unsloth.thinking import after_thinking, split_thinking
+from art_unsloth.types import Reward, Rollout, Score, Task, ToolCall
 
 FIELD = "field."  # starts the name of each field's own score
 GIVEN_LABEL = "label"  # the key in a rollout's reasons that holds the label it gave
@@ -103,8 +104,9 @@ def correctness(
         if rollout.completion and rollout.completion[-1]["role"] == "tool":
             return Score(0, "ends on a tool call, with no answer")
         reply = rollout.text
-        if rollout.tools and (at := reply.find("<tool_call>", reply.rfind("</think>") + 1)) >= 0:
-            reply = reply[:at]
+        if rollout.tools:
+            thinking, said = split_thinking(reply)
+            reply = thinking + said.partition("<tool_call>")[0]
         if isinstance(task.answer, Mapping):
             return score_fields(rollout, reply)
         if _had_a_decimal_comma(task):

@@ -27,7 +27,7 @@ from art_unsloth.rollout.api.protocol import (
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.gateway import MODEL_NAME, NEVER_CALLED, admitting
 from art_unsloth.rollout.history import History, Prompt
-from art_unsloth.rollout.thinking import split_thinking
+from art_unsloth.thinking import split_thinking
 from art_unsloth.types import (
     Message,
     Request,

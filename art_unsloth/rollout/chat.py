@@ -11,7 +11,7 @@ from art_unsloth.errors import InputError
 from art_unsloth.model_files import read_model_json
 from art_unsloth.rollout.chat_files import load_tokenizer, read_named_tokens, read_template
 from art_unsloth.rollout.chat_template import SPLIT, ChatTemplate, Thinking
-from art_unsloth.rollout.thinking import TAGS, is_still_thinking, thought_and_answer
+from art_unsloth.thinking import TAGS, is_still_thinking, thought_and_answer
 from art_unsloth.types import Message, Sample, ToolCall, ToolSchema, Transcript, opening_length
 
 _TAIL = 32  # tokens, which hold all that a template writes of a reply

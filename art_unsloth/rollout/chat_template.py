@@ -11,7 +11,6 @@ import jinja2
 
 from art_unsloth.errors import InputError, describe
 from art_unsloth.rollout.chat_files import compile_template
-from art_unsloth.rollout.thinking import TAGS, THINKING_FORMATS, thought_and_answer
 from art_unsloth.rollout.tool_calls import (
     BARE,
     TAGGED,
@@ -19,6 +18,7 @@ from art_unsloth.rollout.tool_calls import (
     CallFormat,
     without_tool_roles,
 )
+from art_unsloth.thinking import TAGS, THINKING_FORMATS, thought_and_answer
 from art_unsloth.types import Message, ToolCall, ToolSchema
 
 # Random text that no message contains. The first is a placeholder. The second is put inside any

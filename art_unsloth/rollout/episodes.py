@@ -11,8 +11,8 @@ from art_unsloth.rollout.agent_episodes import play_agent, score_spoilt_episodes
 from art_unsloth.rollout.batching import Batcher
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.history import REWRITTEN
-from art_unsloth.rollout.thinking import split_thinking, without_tags
 from art_unsloth.rollout.thinking_budget import sample_reply
+from art_unsloth.thinking import split_thinking, without_tags
 from art_unsloth.threads import together
 from art_unsloth.types import (
     Message,

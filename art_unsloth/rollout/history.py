@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from art_unsloth.errors import excerpt
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.types import Message, ToolCall, ToolSchema, Transcript, after_thinking
+from art_unsloth.thinking import after_thinking
+from art_unsloth.types import Message, ToolCall, ToolSchema, Transcript
 
 REWRITTEN = "the model's chat template rewrites earlier turns, as it does to drop their thinking"
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from art_unsloth import thinking
 from art_unsloth.errors import InputError
-from art_unsloth.rollout import thinking
 from art_unsloth.types import Message, ToolCall, ToolSchema
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"

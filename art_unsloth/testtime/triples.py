@@ -22,7 +22,7 @@ from art_unsloth.coding.programs import passes_example, run_program
 from art_unsloth.coding.sandbox import Outcome, Sandbox
 from art_unsloth.config import Config
 from art_unsloth.config.adapt_schema import AdaptSettings
-from art_unsloth.types import after_thinking
+from art_unsloth.thinking import after_thinking
 
 Input = tuple[Any, ...]
 

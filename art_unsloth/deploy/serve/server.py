@@ -28,8 +28,8 @@ from art_unsloth.rollout.api.protocol import (
     generations_for,
 )
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.rollout.thinking import without_tags
 from art_unsloth.runs.trained import Trained
+from art_unsloth.thinking import without_tags
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from art_unsloth.rewards.answers.prose import (
     sentences,
     without_explanation,
 )
-from art_unsloth.types import after_thinking
+from art_unsloth.thinking import after_thinking
 
 MAX_CHARACTERS = 32_000  # only the end of a longer reply is read, which bounds the time
 MAX_MARKS = 20  # of each sort, counted from the end

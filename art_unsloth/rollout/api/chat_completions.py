@@ -9,7 +9,7 @@ from typing import Any
 from art_unsloth.rollout.api.protocol import ApiError, ChatRequest, Reply, Responder, Token
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.grammar import bytes_of
-from art_unsloth.rollout.thinking import without_tags
+from art_unsloth.thinking import without_tags
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from art_unsloth.rollout.api.protocol import ChatRequest, Generation, Reply, Responder, Token
 from art_unsloth.rollout.chat import ChatFormat
-from art_unsloth.rollout.thinking import split_thinking, without_tags
 from art_unsloth.rollout.thinking_budget import stream_reply
 from art_unsloth.rollout.tool_calls import NO_TOOLS, Tools
+from art_unsloth.thinking import split_thinking, without_tags
 from art_unsloth.types import ToolCall, derive_seed
 
 # Takes the thought and the text that have become certain, which may be none, and the new tokens.

@@ -10,7 +10,7 @@ from typing import Any
 from art_unsloth.errors import excerpt
 from art_unsloth.rollout.api.chat_completions import Json, listed_logprobs
 from art_unsloth.rollout.api.protocol import ApiError, ChatRequest, Part, Reply, Responder, Token
-from art_unsloth.rollout.thinking import without_tags
+from art_unsloth.thinking import without_tags
 from art_unsloth.types import Message
 
 _MOST_STORED = 1000

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import play
-from art_unsloth.rollout.thinking import split_thinking
+from art_unsloth.thinking import split_thinking
 from art_unsloth.training.evaluation.validation import validate, with_validation_tasks
 from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.training.job import Job

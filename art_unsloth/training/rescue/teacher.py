@@ -18,6 +18,7 @@ from art_unsloth.errors import InputError, RunError
 from art_unsloth.rewards.judge import Endpoint, NoReplyError
 from art_unsloth.rollout.episodes import play
 from art_unsloth.runs import files
+from art_unsloth.thinking import after_thinking
 from art_unsloth.threads import event_loop
 from art_unsloth.training.job import Job
 from art_unsloth.training.rescue.plan import success_scores
@@ -30,7 +31,6 @@ from art_unsloth.types import (
     StreamingSampler,
     Task,
     ToolCall,
-    after_thinking,
 )
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from art_unsloth.types import Message
 
 OPEN, CLOSE = "<think>", "</think>"
 _CLOSING = re.compile(rf"(?<![ `'\"]){CLOSE}|{CLOSE}\n")  # and not a mention of it in a sentence
+_ANY_TAG = re.compile(r"<(/?)(?:think|thinking|reasoning)>", re.I)
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -44,11 +45,22 @@ THINKING_FORMATS = (
 
 
 def split_thinking(text: str) -> tuple[str, str]:
-    """The thinking that opens a reply, with its tags, and then the rest."""
+    """The <think> block that opens a reply, with its tags, and then the rest."""
     if not text.lstrip().startswith(OPEN):
         return "", text
     rest = text.partition(CLOSE)[2].lstrip("\n")
     return text[: len(text) - len(rest)], rest
+
+
+def after_thinking(text: str) -> str:
+    """Where to look for an answer: after all thinking, in any tags that a prompt may ask for.
+
+    If the thinking was cut off, that is nothing.
+    """
+    tags = list(_ANY_TAG.finditer(text))
+    if tags and not tags[-1][1] and not text.rstrip().endswith("</answer>"):
+        return ""
+    return text[max((tag.end() for tag in tags if tag[1]), default=0) :]
 
 
 def without_tags(thinking: str) -> str:
