@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+REPLACEMENT = "replacement"  # the name of a thread that took over from a stuck one
+
 _for_main_thread: deque[Callable[[], object]] = deque()
 
 
@@ -72,7 +74,8 @@ class Worker:
                     _fulfil(*job)
 
         # A daemon, unlike an executor's thread, cannot keep the process from ending.
-        self._thread = thread = threading.Thread(target=work, daemon=True)
+        name = REPLACEMENT if self.was_replaced else None
+        self._thread = thread = threading.Thread(target=work, name=name, daemon=True)
         thread.start()
 
 
@@ -105,9 +108,6 @@ class CallingThread(Worker):
         else:
             super().interrupt(job)
 
-    def replace_thread(self) -> None:
-        """There is no other."""
-
 
 @contextmanager
 def _sharing_the_interpreter() -> Iterator[None]:
@@ -130,16 +130,25 @@ def _fulfil(function: Callable[[], Any], future: Future[Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())
-        except (Exception, SystemExit) as error:
-            future.set_exception(error)
         except KeyboardInterrupt:  # a job that still counted as running would be interrupted again
             future.set_exception(asyncio.CancelledError())
             raise
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def stack_of(thread: threading.Thread | None) -> traceback.StackSummary:
     frame = sys._current_frames().get(thread.ident or 0) if thread else None
     return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+
+
+def awaited_by(task: Any) -> traceback.StackSummary:
+    """The stack of a task that is waiting."""
+    frames, awaited = [], task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        awaited = awaited.cr_await
+    return traceback.StackSummary.extract(frames)
 
 
 def on_main_thread(call: Callable[[], object]) -> None:

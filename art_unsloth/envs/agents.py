@@ -8,10 +8,9 @@ import os
 import re
 import sys
 import tempfile
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -23,7 +22,7 @@ from art_unsloth.config import Config
 from art_unsloth.envs.tools import as_result
 from art_unsloth.envs.withholding import columns_to_show
 from art_unsloth.errors import InputError, describe, excerpt
-from art_unsloth.threads import Worker
+from art_unsloth.threads import Worker, awaited_by
 from art_unsloth.types import Message, Score, Task, ToolSchema
 from art_unsloth.user_code import describe_failure, users_line
 
@@ -58,11 +57,6 @@ class Agent(ABC):
     def __init__(self, config: Config) -> None:
         self.timeout, self.system_prompt = config.env.timeout, config.data.system_prompt
         self.openings: dict[str, tuple[list[Message], list[ToolSchema]]] = {}
-        self._serial = asyncio.Lock() if config.env.is_serial else None
-
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        """With env.serial, it waits for the episode that is being played."""
-        return self._serial or nullcontext()
 
     @abstractmethod
     async def run(
@@ -103,7 +97,7 @@ class FunctionAgent(Agent):
             if await _ends_in_time(running, is_over, patience):
                 is_lost = running.cancelled()
                 return Ending(failure="the agent was cancelled.") if is_lost else running.result()
-            return self._hung(users_line(thread.stack() if job else _awaiting(running)))
+            return self._hung(users_line(thread.stack() if job else awaited_by(running)))
         finally:
             running.cancel()
             if job:
@@ -166,14 +160,6 @@ def _with_reward(reward: Any) -> Ending:
     if reward is None or (isinstance(reward, int | float) and not abs(reward) > 1e100):
         return Ending(reward=reward)
     return Ending(failure=f"the agent reported the reward {excerpt(reward)}, not a finite number.")
-
-
-def _awaiting(task: Any) -> traceback.StackSummary:
-    frames, awaited = [], task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        awaited = awaited.cr_await
-    return traceback.StackSummary.extract(frames)
 
 
 async def _ends_in_time(

@@ -28,7 +28,7 @@ from art_unsloth.types import (
     as_messages,
     derive_seed,
 )
-from art_unsloth.user_code.calling import RESET, Caller, CallTimeoutError
+from art_unsloth.user_code.calling import RESET, Caller, CallTimeoutError, is_failure
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,9 @@ class LiveEnv:
             return call.answered(as_result(result, settings.max_result_length))
         except CallTimeoutError:
             return failed("timeout", f"{call.name} took more than {seconds:g} seconds")
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             return failed("exception", describe(error))
 
     async def _call(self, name: str, function: Callable[[], Any], seed: int | None) -> Any:

@@ -59,7 +59,7 @@ async def play_agent(
 ) -> StopReason:
     agent = config.env.agent
     assert agent
-    async with agent.turn():
+    async with config.env.caller.agents_turn():
         episode = _Episode(rollout, agent, config, batcher, derive_seed(seed, index), index)
         with admitting(episode) as access:
             try:

@@ -1,5 +1,6 @@
 """Playing episodes. The ids that were sampled are kept as they are, and never encoded again."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -82,7 +83,11 @@ def play(
             threads = [env.thread for env in envs]
             await score_group(group, config.rewards, caller, threads, derive_seed(seed, indexes))
         finally:
-            await together(map(_close, group, envs))
+            closing = asyncio.create_task(together(map(_close, group, envs)))
+            try:
+                await asyncio.shield(closing)
+            finally:  # also if the batch starts again meanwhile
+                await closing
         return group
 
     async def play_groups() -> list[list[Rollout]]:

@@ -17,7 +17,7 @@ async def sample_reply(
     chat: ChatFormat,
     budget: int | None,
 ) -> Sample:
-    """For an episode."""
+    """A turn of an episode. Thinking that reaches the budget is closed, and the answer follows."""
     if not (first_tokens := _tokens_to_think(budget, request.max_tokens)):
         return await sample(request)
     first = await sample(replace(request, max_tokens=first_tokens))

@@ -8,12 +8,19 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
 from art_unsloth.errors import InputError, RunError
-from art_unsloth.threads import CallingThread, Worker, event_loop, lasting_worker, stack_of
+from art_unsloth.threads import (
+    CallingThread,
+    Worker,
+    awaited_by,
+    event_loop,
+    lasting_worker,
+    stack_of,
+)
 from art_unsloth.user_code import describe_failure, hazards, users_line
 
 logger = logging.getLogger(__name__)
@@ -47,11 +54,12 @@ class Caller:
     def __init__(self, timeout: float, is_serial: bool = False, on_main: bool = False) -> None:
         """`on_main` keeps sync code on the calling thread. `is_serial` also queues async code."""
         self._timeout, self._is_serial = timeout, is_serial
-        self._on_main: bool | None = True if is_serial or on_main else None  # None: not looked yet
+        self._on_main = is_serial or on_main
         self._drawing: set[str] = set()  # the names of code that uses the global random numbers
         self._hidden_state: object = None  # their state outside the seeded call that is running
-        self._bad_batches: dict[str, int] = {}
-        self._needs_main = self._has_moved_to_main = False
+        self._bad_batches: dict[str, float] = {}
+        self._refused: list[str] = []  # what code has tried on a wrong thread
+        self._has_moved_to_main = False
         self._seconds = defaultdict[str, list[float]](list)  # of this batch's calls
 
     def run(
@@ -66,10 +74,11 @@ class Caller:
         self._seconds.clear()
         while True:
             self._main, self._turn, self._must_restart = CallingThread(), asyncio.Lock(), False
-            self._calls = Counter[str]()
+            self._calls, self._main_is_free = Counter[str](), asyncio.Lock()
+            self._refused.clear()
             self._failures = defaultdict[str, list[CallError]](list)
             with (
-                hazards.noticing_signals(self._notice_signal),
+                hazards.noticing_wrong_threads(self._refused.append),
                 hazards.ending_if_frozen(self._timeout),
             ):
                 self._run_once(start, work)
@@ -91,8 +100,6 @@ class Caller:
     ) -> Any:
         """With a `seed`, whatever the function draws from the global random numbers follows it."""
         timeout = timeout or self._timeout
-        if self._on_main is None:
-            self._on_main = hazards.has_thread_bound_connection()
         async with AsyncExitStack() as alone:
             await alone.enter_async_context(self._turn)
             is_alone = self._on_main or name in self._drawing
@@ -101,13 +108,10 @@ class Caller:
             elif seed is not None:
                 alone.enter_context(self._seeded(seed))
             before = None if is_alone or seed is None else self._random_state()
-            # Only on the main thread can a runaway regular expression be interrupted, and a quick
-            # reward gains nothing from another, unless its environment's objects live there.
-            is_light = kind == "reward" and name in self._quick and not thread.has_started
             is_async = False
             try:
-                own = self._main if self._on_main or is_light else thread
-                result, seconds = await self._in_thread(function, own, timeout)
+                is_light = kind == "reward" and not thread.has_started
+                result, seconds = await self._call_sync(name, function, thread, timeout, is_light)
                 if is_async := inspect.isawaitable(result):
                     if not (self._is_serial or name in self._drawing or name == RESET):
                         await alone.aclose()
@@ -120,13 +124,19 @@ class Caller:
                     before = None
             except Exception as error:
                 if hazards.is_thread_bound(error) and thread.was_replaced:
-                    cause = "a call timed out, and the environment cannot go on without its thread"
-                    raise CallError(cause, "Raise env.tool_timeout.") from error
-                self._needs_main |= hazards.is_thread_bound(error)
+                    cause = "an earlier call timed out, and still holds its SQLite connection"
+                    raise CallError(cause, "Raise env.tool_timeout or env.timeout.") from error
                 await self._restart_if_unsafe(name, None if is_async or kind == "tool" else before)
                 raise
             await self._restart_if_unsafe(name, before)
         return result
+
+    @asynccontextmanager
+    async def agents_turn(self) -> AsyncIterator[None]:
+        """An agent's episode is one long call, with a time limit of its own."""
+        async with self._turn if self._is_serial else nullcontext():
+            yield
+        await self._restart_if_unsafe("the agent", None)
 
     @contextmanager
     def blaming(self, name: str, where: str, fix: str) -> Iterator[None]:
@@ -136,7 +146,9 @@ class Caller:
             yield
         except RunError as error:
             raise RunError(f"{where}: {error.problems[0].cause}", error.problems[0].fix) from error
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             cause = describe_failure(error)
             if isinstance(error, InputError):
                 cause, fix = error.problems[0].cause, error.problems[0].fix
@@ -152,7 +164,9 @@ class Caller:
             failures, is_first = self._failures[name], name not in self._bad_batches
             are_all = len(failures) == calls
             is_bad = are_all or len(failures) >= max(2, _MOST_FAILING * calls)
-            self._bad_batches[name] = self._bad_batches.get(name, 0) + 1 if is_bad else 0
+            # Among a few calls one failure may be chance, so it takes twice as many batches.
+            weight = 1 if is_bad else 0.5 * (len(failures) >= _MOST_FAILING * calls)
+            self._bad_batches[name] = weight and self._bad_batches.get(name, 0) + weight
             has_raised = not all(isinstance(each, CallTimeoutError) for each in failures)
             is_from_start = is_first and is_bad and (are_all or has_raised)
             is_steady = (are_all and calls >= 4) or self._bad_batches[name] >= _MOST_BAD_BATCHES
@@ -185,7 +199,9 @@ class Caller:
                 elif time.monotonic() - asked > self._timeout + _GRACE_SECONDS:
                     event_loop.cache_clear()  # no timer of that loop will ever fire again
                     done.set()
-                    cause = f"An async function has held up all others for {self._timeout:g} s"
+                    cause = (
+                        f"An async function has blocked all other episodes for {self._timeout:g} s"
+                    )
                     fix = "Await whatever takes long in it, or define it with a plain def."
                     raise RunError(f"{cause}{users_line(stack_of(thread))}.", fix)
         finally:
@@ -193,6 +209,22 @@ class Caller:
             loop.call_soon_threadsafe(lambda: done.is_set() or self._task.cancel())
             while not done.is_set() and time.monotonic() < deadline:
                 self._main.serve(POLL_SECONDS)  # environments are still being closed
+
+    async def _call_sync(
+        self, name: str, function: Callable[[], Any], thread: Worker, timeout: float, is_light: bool
+    ) -> tuple[Any, float]:
+        """Only on the main thread can a runaway regular expression be interrupted.
+
+        So a quick reward runs there, unless its environment's objects live on another thread.
+        """
+        if is_light and name in self._quick:
+            async with self._main_is_free:
+                if name in self._quick:
+                    result, seconds = await self._in_thread(function, self._main, timeout)
+                    if seconds > _QUICK_SECONDS:
+                        self._quick.remove(name)
+                    return result, seconds
+        return await self._in_thread(function, self._main if self._on_main else thread, timeout)
 
     async def _in_thread(
         self, function: Callable[[], Any], thread: Worker, timeout: float
@@ -204,7 +236,9 @@ class Caller:
             began.append(time.monotonic())  # the calling thread may first finish a batch
             try:
                 return (function(), time.monotonic() - began[0]), None
-            except (Exception, SystemExit) as error:  # a future cannot carry a StopIteration
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a future cannot carry a StopIteration
                 return None, error
 
         running = asyncio.wrap_future(future := thread.submit(job))
@@ -219,11 +253,19 @@ class Caller:
                     await asyncio.wait([running], timeout=timeout)
                 thread.interrupt(future)
                 if not (await asyncio.wait([running], timeout=_GRACE_SECONDS))[0]:
-                    thread.replace_thread()
+                    await self._give_up_on(thread, running, timeout)
         result, error = running.result()
         if error:
             raise error
         return result
+
+    async def _give_up_on(self, thread: Worker, job: asyncio.Future[Any], timeout: float) -> None:
+        if thread is not self._main:
+            thread.replace_thread()
+            return
+        hazards.interrupt_queries()
+        if not (await asyncio.wait([job], timeout=timeout + _CLEAN_UP_SECONDS))[0]:
+            hazards.end_process(thread.stack())
 
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
@@ -237,16 +279,15 @@ class Caller:
     def _random_state(self) -> object:
         return self._hidden_state or hazards.random_state()
 
-    def _notice_signal(self) -> None:
-        self._needs_main = True
-
     async def _restart_if_unsafe(self, name: str, before: object) -> None:
         if self._must_restart:
             return
-        if self._needs_main and not self._has_moved_to_main:
+        if self._refused and self._has_moved_to_main:
+            hazards.warn_once(self._refused[0])
+        if self._refused and not self._has_moved_to_main:
             # Also if it was there already, as async code may only now have imported math-verify.
             self._on_main = self._has_moved_to_main = True
-            logger.info("Some of your code only works on the main thread, so it all runs there.")
+            logger.info("Some of your code needs the main thread, so all sync code runs there.")
         elif before is not None and before != self._random_state():
             self._drawing.add(name)
             logger.info(
@@ -257,8 +298,16 @@ class Caller:
         else:
             return
         self._must_restart = True
-        self._task.cancel()
+        for task in filter(None, {self._task, asyncio.current_task()}):
+            task.cancel()
         await asyncio.Future()  # until that cancellation arrives here
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whatever a call raises is, apart from Ctrl-C and the cancellation of its own episode."""
+    if isinstance(error, asyncio.CancelledError):
+        return not ((task := asyncio.current_task()) and task.cancelling())
+    return not isinstance(error, KeyboardInterrupt | GeneratorExit)
 
 
 async def call_built_in(function: Callable[[], Any]) -> Any:
@@ -273,6 +322,12 @@ async def call_built_in(function: Callable[[], Any]) -> Any:
 
 
 async def _within(timeout: float, awaitable: Any) -> Any:
+    async def watch(task: object) -> None:
+        await asyncio.sleep(timeout)  # apart, as a loop that was blocked would pass both at once
+        await asyncio.sleep(timeout + _CLEAN_UP_SECONDS)
+        hazards.end_process(awaited_by(task))
+
+    watching = asyncio.create_task(watch(asyncio.current_task()))
     try:
         async with asyncio.timeout(timeout) as limit:
             return await awaitable
@@ -280,6 +335,8 @@ async def _within(timeout: float, awaitable: Any) -> Any:
         if not (limit.expired() and error.__cause__):
             raise
         raise _timed_out(timeout, traceback.extract_tb(error.__cause__.__traceback__)) from None
+    finally:
+        watching.cancel()
 
 
 def _timed_out(seconds: float, stack: traceback.StackSummary) -> CallTimeoutError:

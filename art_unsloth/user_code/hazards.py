@@ -2,19 +2,24 @@
 
 import faulthandler
 import functools
+import gc
+import logging
 import os
 import random
 import signal
+import sqlite3
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from art_unsloth.threads import on_main_thread
-from art_unsloth.user_code import is_users_file
+from art_unsloth.threads import REPLACEMENT, on_main_thread
+from art_unsloth.user_code import users_line
+
+logger = logging.getLogger(__name__)
 
 _SPARE_SECONDS = 5
 _alarm_clock = threading.RLock()  # a process has only one
@@ -43,53 +48,69 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def is_thread_bound(error: BaseException) -> bool:
-    """SQLite's connections and signal handlers say so on any thread but their own."""
-    return "in that same thread" in str(error) or "only works in main thread" in str(error)
-
-
-def has_thread_bound_connection() -> bool:
-    """Whether a file of the user's holds a SQLite connection that this thread may not use."""
-    sqlite3 = sys.modules.get("sqlite3")
-    for name, module in sys.modules.copy().items() if sqlite3 else ():
-        variables = getattr(module, "__dict__", {})
-        file = str(variables.get("__file__") or "site-packages")
-        if name != "__main__" and ("site-packages" in file or not is_users_file(Path(file))):
-            continue
-        for value in variables.copy().values():
-            try:
-                if sqlite3 and type(value) in (sqlite3.Connection, sqlite3.Cursor):
-                    getattr(value, "connection", value).cursor()
-            except Exception as error:
-                if is_thread_bound(error):
-                    return True
-    return False
+def is_thread_bound(error: object) -> bool:
+    """SQLite's connections say so on any thread but their own."""
+    return "in that same thread" in str(error)
 
 
 @contextmanager
-def noticing_signals(notice: Callable[[], None]) -> Iterator[None]:
-    """Time limits are often signals, which only the main thread can set.
+def noticing_wrong_threads(notice: Callable[[str], None]) -> Iterator[None]:
+    """Only the main thread can set a signal handler, and only its own can use a SQLite connection.
 
-    Elsewhere setting one raises, and the usual `try` turns every right answer into 0. So `notice`
-    is told of each such attempt. math-verify is so common that its calls are handed over instead.
+    Elsewhere these raise, and the usual `try` turns every right answer into 0. So `notice` is told
+    of each such attempt. math-verify is so common that its calls are handed over instead.
     """
-    main, install = threading.main_thread(), signal.signal
+    main, install, refusal = threading.main_thread(), signal.signal, sqlite3.ProgrammingError
     if threading.current_thread() is not main:
         yield
         return
 
     def watched(number: Any, handler: Any) -> Any:
         if threading.current_thread() is not main:
-            notice()
+            notice("failed to set a signal handler")
         return install(number, handler)
+
+    def refused(error: Exception, *arguments: object) -> None:
+        Exception.__init__(error, *arguments)
+        if is_thread_bound(error) and threading.current_thread().name != REPLACEMENT:
+            notice("failed to use a SQLite connection without check_same_thread=False")
 
     if "math_verify" in sys.modules:
         _hand_math_verify_to_main_thread()
-    signal.signal = watched  # type: ignore[assignment]
+    before = refusal.__init__
+    signal.signal, refusal.__init__ = watched, refused  # type: ignore[assignment, method-assign]
     try:
         yield
     finally:
-        signal.signal = install
+        signal.signal, refusal.__init__ = install, before  # type: ignore[method-assign]
+
+
+@functools.cache
+def warn_once(attempt: str) -> None:
+    """Libraries also make such attempts and do well without them, so this stops no run."""
+    logger.warning(
+        "Your agent or async code cannot run on the main thread, and so %s. If a score depends "
+        "on that, it is wrong. Compute it in a reward that is defined with a plain def.",
+        attempt,
+    )
+
+
+def interrupt_queries() -> None:
+    """SQLite, unlike most C code, does not return for a signal."""
+    for each in gc.get_objects():
+        if issubclass(type(each), sqlite3.Connection):
+            with suppress(sqlite3.Error):  # it is closed
+                each.interrupt()
+
+
+def end_process(stack: traceback.StackSummary) -> None:
+    """The run cannot go on without that call's thread or task, and must not wait all night."""
+    logger.error(
+        "A call of your code%s has passed its time limit and cannot be stopped, so the run ends. "
+        "Look for a bare `except:` or a call into C there, and then resume the run.",
+        users_line(stack),
+    )
+    os._exit(1)
 
 
 @contextmanager

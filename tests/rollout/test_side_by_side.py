@@ -7,10 +7,8 @@ import asyncio
 import random
 import signal
 import sqlite3
-import sys
 import threading
 import time
-import types
 
 import numpy as np
 import pytest
@@ -19,7 +17,9 @@ import art_unsloth as au
 from art_unsloth.envs.building import build_env
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import EpisodeConfig, play
+from art_unsloth.threads import Worker, together
 from art_unsloth.types import Sample, Sampling, StreamingSampler
+from art_unsloth.user_code.calling import Caller
 from tests.scripted import call
 
 PATIENCE = 30
@@ -59,11 +59,11 @@ def scores(groups, name):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_every_method_of_an_environment_and_every_reward_overlaps(played, is_async):
     barrier, met = threading.Barrier(8, timeout=PATIENCE), []
-    together = asyncio.Barrier(8)
+    all_there = asyncio.Barrier(8)
 
     def meeting(name, result):
         async def awaited():
-            await asyncio.wait_for(together.wait(), PATIENCE)
+            await asyncio.wait_for(all_there.wait(), PATIENCE)
             met.append(name)
             return result
 
@@ -249,12 +249,49 @@ def test_a_reward_that_needs_the_main_thread_is_not_silently_zero(played, check)
     assert scores(groups, "right") == [[1.0] * 4] * 2
 
 
-def test_a_reward_with_a_shared_database_is_not_silently_zero(played, monkeypatch):
-    module = types.ModuleType("my_rewards")
-    module.__file__, module.database = __file__, sqlite3.connect(":memory:")
-    monkeypatch.setitem(sys.modules, "my_rewards", module)
-    ask = forgiving(lambda _: module.database.execute("select 1").fetchone()[0])
+def test_a_reward_with_a_shared_database_is_not_silently_zero(played, caplog):
+    database = sqlite3.connect(":memory:")
+    ask = forgiving(lambda _: database.execute("select 1").fetchone()[0])
     assert scores(played(rewards=[au.reward(ask, name="sql")])[0], "sql") == [[1.0] * 4] * 2
+
+    async def later(rollout):
+        return ask(rollout)
+
+    played(rewards=[au.reward(later)])
+    assert "failed to use a SQLite connection" in caplog.text
+
+
+def test_a_quick_reward_that_turns_slow_overlaps_again():
+    caller, barrier = Caller(timeout=PATIENCE), threading.Barrier(3, timeout=PATIENCE)
+
+    def batch(*functions):
+        calls = (caller.call("mine", each, Worker(), 0, kind="reward") for each in functions)
+        return caller.run(lambda: together(calls))
+
+    batch(int)
+    assert sorted(batch(lambda: time.sleep(0.1), *[barrier.wait] * 3)[1:]) == [0, 1, 2]
+
+
+def test_environments_finish_closing_when_their_batch_starts_again(played):
+    still_open, is_closing = set(), threading.Event()
+
+    class Late(au.Env):
+        def reset(self, task):
+            self.draws = task.seed == 6
+            still_open.add(self)
+            return "Go."
+
+        def get_reward(self):
+            return self.draws and is_closing.wait(PATIENCE) and random.random()
+
+        async def close(self):
+            if self in still_open:
+                is_closing.set()
+                await asyncio.sleep(0.3)
+                still_open.remove(self)
+
+    played(Late)
+    assert not still_open
 
 
 @pytest.mark.parametrize("setting", [{"serial": True}, {"parallel_tools": False}])
