@@ -262,7 +262,8 @@ def check_settings(
 
 def audit_settings(config: Config, sample: int = 0, objects: PythonObjects = NO_OBJECTS) -> Audit:
     if kind_of(config, objects=objects) != "adapt":
-        return audit_job(config, objects, sample)
+        with reaping_after_kill():
+            return audit_job(config, objects, sample)
     if sample:
         fix = "Leave --sample out. `adapt --test-mode` plays real groups."
         raise InputError("`adapt` has no tasks until it runs.", fix)

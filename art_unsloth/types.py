@@ -306,6 +306,7 @@ class Reward:
     scores_singly: bool = False  # it needs no group, so its rollouts can be scored side by side
     is_built_in: bool = False
     timeout: float | None = None  # seconds for one call of a user's own, if not the usual
+    is_serial: bool = False  # its calls must not overlap with those of any other
     span: float | None = None  # from its lowest score to its highest, if that is known
 
     def __call__(self, rollouts: Rollout | Sequence[Rollout]) -> Any:

@@ -20,9 +20,9 @@ _LARGEST_SCORE = 1e100  # sys.float_info.max is meant as infinity, and overflows
 _STD_FLOOR = 1e-4  # as in TRL
 
 
-def score_groups(groups: Sequence[Group], rewards: Sequence[Reward], serial: bool = False) -> None:
+def score_groups(groups: Sequence[Group], rewards: Sequence[Reward]) -> None:
     """For rollouts that are not being played. A reward that fails raises at once."""
-    caller = Caller(EnvSettings().timeout, serial, on_main=True)
+    caller = Caller(EnvSettings().timeout, any(x.is_serial for x in rewards), on_main=True)
     caller.run(lambda: together(score_group(group, rewards, caller) for group in groups))
 
 

@@ -195,6 +195,19 @@ class RunFolder:
             ),
         )
 
+    def logged_groups(self) -> Iterator[list[Rollout]]:
+        """As far as the log keeps them, which is without their tokens."""
+
+        def rollout(row: Row) -> Rollout:
+            played = Rollout.of(Task(row["prompt"], row["answer"]), row["completion"])
+            played.scores, played.total = row["scores"], row["total"]
+            played.stop_reason, played.error = row["stop_reason"], row.get("error")
+            return played
+
+        rows = files.read_rows(self.rollouts)
+        for _, group in itertools.groupby(rows, lambda row: (row["step"], row["group"])):
+            yield [*map(rollout, group)]
+
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"step-{step}.json"
 

@@ -19,6 +19,7 @@ Metrics = dict[str, Any]
 _WINDOW = 10  # steps, for what is noisy: a step may hold only two groups
 _SHORT_WINDOW = 5
 _MOSTLY = 0.8
+_STEADILY = 0.25
 _HIGH_KL = 1.0  # nats a token
 _COLLAPSED_ENTROPY = 0.03
 _JUDGE_FIX = (
@@ -92,11 +93,15 @@ class Health:
     def _unscored(self, error: str) -> Iterator[Alarm]:
         fix = "Fix that cause. An episode that ends in an error is not learned from."
         limit = min(_SHORT_WINDOW, self._config.health.max_dead_steps)
+        is_under_way = len(self._recent) >= _SHORT_WINDOW
         if self._can_save and 0 < limit <= self._unscored_streak:
             cause = f"No episode has been scored for {self._unscored_streak} steps: {error}"
             yield Alarm("nothing_scored", cause, f"{fix} Then resume the run.", stops=True)
         elif (share := self._recent[-1].get("episodes/error_ratio", 0)) >= _MOSTLY:
             cause = f"{share:.0%} of the last step's episodes ended in an error: {error}"
+            yield Alarm("episodes_fail", cause, fix)
+        elif (share := self._mean("episodes/error_ratio")) >= _STEADILY and error and is_under_way:
+            cause = f"{share:.0%} of the last steps' episodes ended in an error: {error}"
             yield Alarm("episodes_fail", cause, fix)
 
     def _dead_groups(self) -> Iterator[Alarm]:

@@ -1,6 +1,5 @@
 """A GRPO run, from top to bottom. docs/architecture.md follows one of its steps."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from art_unsloth.training.run import Run, RunResult
 from art_unsloth.training.sft import warm_start
 from art_unsloth.training.task_queue import TaskQueue
 from art_unsloth.types import Rollout, Task, derive_seed
-
-logger = logging.getLogger(__name__)
 
 _SHOW_A_ROLLOUT_EVERY = 10  # steps
 
@@ -52,7 +49,7 @@ def take_steps(
     monitor = Monitor(run)
     if run.step == 0 or run.is_due(job.config.eval.every):
         _evaluate(run, monitor)
-    if job.is_rescued and run.step == 0:  # it already has something to show
+    if job.is_rescued and run.step == 0:  # the warm start may have used up the time
         run.end_if_out_of_time({})
 
     groups: Groups = []

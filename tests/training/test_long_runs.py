@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -99,13 +100,21 @@ def run_away():
     re.match(r"(a+)+$", "a" * 60 + "b")
 
 
+def query_for_ever():
+    sqlite3.connect(":memory:").execute(f"with recursive c(x) as ({ENDLESS}) select max(x) from c")
+
+
+ENDLESS = "select 1 union all select x + 1 from c"
+
+
+@pytest.mark.parametrize("hang", [run_away, query_for_ever])
 @pytest.mark.parametrize(("where", "serial"), [("reward", False), ("step", True)])
-def test_a_runaway_regular_expression_costs_one_episode(train, where, serial):
-    parts = faulty(where, run_away, lambda n: n == 13)
+def test_a_runaway_regular_expression_or_query_costs_one_episode(train, where, serial, hang):
+    parts = faulty(where, hang, lambda n: n == 13)
     parts["env"] = parts["env"] if serial else None
     result = train(**parts, env__timeout=2, env__serial=serial)
     [lost] = [row for row in rollouts(result.folder) if "error" in row]
-    assert f"test_long_runs.py, line {run_away.__code__.co_firstlineno + 1}" in lost["error"]
+    assert f"test_long_runs.py, line {hang.__code__.co_firstlineno + 1}" in lost["error"]
 
 
 @pytest.mark.slow
@@ -125,11 +134,39 @@ def test_one_that_freezes_another_thread_ends_the_process_and_is_named(tmp_path)
     assert 'mine.py", line 3 in frozen' in ended.stderr
 
 
+DEAF = """import asyncio, sys, time
+from art_unsloth.threads import Worker
+from art_unsloth.user_code.calling import Caller
+def plain():
+    while True:
+        try: time.sleep(100)
+        except: pass
+async def awaiting():
+    while True:
+        try: await asyncio.sleep(100)
+        except: pass
+caller = Caller(timeout=0.5, is_serial=True)
+caller.run(lambda: caller.call("deaf", globals()[sys.argv[1]], Worker(), 0))
+"""
+
+
+@pytest.mark.slow
+def test_a_call_that_swallows_its_time_limit_ends_the_process_and_is_named(tmp_path):
+    (script := tmp_path / "mine.py").write_text(DEAF)
+    started = {
+        line: subprocess.Popen([sys.executable, script, name], stderr=subprocess.PIPE, text=True)
+        for name, line in [("plain", 6), ("awaiting", 10)]
+    }
+    for line, process in started.items():
+        assert f"(mine.py, line {line}) has passed" in process.communicate(timeout=120)[1]
+        assert process.returncode == 1
+
+
 def test_async_code_that_blocks_all_other_code_stops_the_run_and_is_named(train):
     async def block():
         sleep_for_ever()
 
-    with pytest.raises(au.RunError, match=r"held up all others .*test_long_runs.py, line"):
+    with pytest.raises(au.RunError, match=r"blocked all other episodes .*test_long_runs.py, line"):
         train(**faulty("step", block, lambda n: n == 5), env__timeout=1)
 
 
@@ -140,6 +177,49 @@ def test_a_rare_exception_is_counted_and_the_run_goes_on(train, where):
     errors = [row["error"] for row in rollouts(result.folder) if "error" in row]
     assert len(errors) == (where != "close")  # which comes after the scores
     assert "reset by peer (test_long_runs.py" in (result.folder / "run.log").read_text()
+
+
+def time_out_as_libraries_do():
+    raise type("FunctionTimedOut", (BaseException,), {})
+
+
+async def await_a_cancelled_task():
+    (task := asyncio.create_task(asyncio.sleep(9))).cancel()
+    await task
+
+
+@pytest.mark.parametrize("fault", [time_out_as_libraries_do, await_a_cancelled_task])
+def test_so_is_one_that_is_no_exception(train, fault):
+    rewards = faulty("reward", fault, lambda n: n in (13, 21))["rewards"]
+    assert train(rewards=rewards).summary["failed_episodes"] == 2
+
+
+def test_one_in_an_evaluation_is_named(train):
+    result = train(1, **faulty("reward", break_down, lambda n: n == 2), eval__size=4)
+    assert re.search("1 of the 4 held-out .* by peer", (result.folder / "run.log").read_text())
+
+
+def test_one_while_the_run_reads_the_openings_is_tried_again(train):
+    result = train(1, **faulty("reset", break_down, lambda n: n == 3))
+    assert result.summary["steps"] == 1
+
+
+def test_a_reward_that_always_fails_on_one_of_two_groups_stops_the_run(train):
+    def picky(prompts, **_):
+        return [{"good": 1.0}[prompt[-1]["content"]] for prompt in prompts]
+
+    with pytest.raises(au.InputError, match="KeyError"):
+        train(steps=8, rewards=[picky], tasks=["good", "bad"])
+
+
+def test_episodes_that_steadily_end_in_an_error_raise_an_alarm(train):
+    errors = itertools.cycle(["server is down", None, None])
+
+    class Shaky(au.Env):
+        def step(self, reply):
+            return au.Step(error=next(errors), done=True)
+
+    assert alarms(train(steps=5, env=Shaky).folder)["episodes_fail"]["step"] == 5
 
 
 @pytest.mark.parametrize(
@@ -192,15 +272,21 @@ def test_a_judge_that_hangs_in_an_evaluation_gets_only_a_few_requests(train):
 SIDE = au.reward(lambda rollout: letters(rollout), name="side", weight=0.1)
 
 
-def test_side_rewards_alone_do_not_train_once_the_main_one_stops_scoring(train, tmp_path):
+class PaysNothing(au.Env):
+    def step(self, reply):
+        return au.Step(done=True)
+
+
+@pytest.mark.parametrize("env", [None, PaysNothing])
+def test_side_rewards_alone_do_not_train_once_the_main_one_stops_scoring(train, tmp_path, env):
     main = au.reward(lambda r: None if r.step >= 2 else letters(r), name="main")
     with pytest.raises(au.RunError, match="main, has stopped giving scores"):
-        train(steps=20, rewards=[SIDE, main])
+        train(steps=20, rewards=[SIDE, main], env=env)
     folder = tmp_path / "run"
     assert "unscored/main" in alarms(folder)
     assert [row["grad_norm"] > 0 for row in step_rows(folder)] == [True] * 2 + [False] * 5
     with pytest.raises(au.RunError, match="has stopped giving scores"):  # it is still remembered
-        au.train(resume=folder, rewards=[SIDE, main])
+        au.train(resume=folder, rewards=[SIDE, main], env=env)
 
 
 def test_nor_do_they_if_the_main_one_still_knows_its_earlier_verdicts(train, tmp_path):
@@ -214,6 +300,9 @@ def test_nor_do_they_if_the_main_one_still_knows_its_earlier_verdicts(train, tmp
     with pytest.raises(au.RunError, match="main, has stopped giving scores"):
         train(steps=20, rewards=[SIDE, main])
     assert [row["grad_norm"] for row in step_rows(tmp_path / "run")][6:] == [0] * 5
+    with pytest.raises(au.RunError, match="has stopped giving scores"):
+        au.train(resume=tmp_path / "run", rewards=[SIDE, main])
+    assert not any(row["grad_norm"] for row in step_rows(tmp_path / "run")[6:])
 
 
 def test_tasks_to_which_the_main_reward_does_not_apply_still_train(train):

@@ -1,5 +1,6 @@
 """A run that would learn nothing finds another way, and `probe` says so beforehand."""
 
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from art_unsloth.rewards.scoring import score_groups
 from art_unsloth.runs.trained import Trained
 from art_unsloth.training.rescue.plan import diagnose
 from art_unsloth.training.rescue.references import hint_words, reference_kind, working_of
+from art_unsloth.training.rescue.stages import data_from_references
 from tests.judge_server import JudgeServer, Raw
 from tests.runs_on_disk import letters, read_json, read_rows, short_run, step_rows
 
@@ -48,6 +50,41 @@ def test_labels_that_the_model_never_guesses_are_imitated_first(rescued):
     assert summary["eval"]["after"] >= 0.4
     assert "Warm start: " in (said := describe_result(rescued))
     assert ("In all: " in said) == bool(summary["steps"]) != ("GRPO was left out" in said)
+
+
+def test_one_failure_of_a_reward_does_not_cancel_the_warm_start(tiny_qwen):
+    calls = itertools.count()
+
+    @au.reward
+    def flaky(rollout):
+        return (rollout.text == rollout.task.answer) / bool(next(calls) != 3)
+
+    config = short_run(tiny_qwen, **QUICK)
+    job = au.check(config, tasks=LABELLED, rewards=[flaky]).require_job()
+    assert data_from_references(job).training and next(calls) > 3
+
+
+def test_an_outage_at_the_start_decides_nothing(tiny_qwen, tmp_path):
+    is_down = True
+
+    @au.reward
+    def right(rollout):
+        return float(rollout.text == rollout.task.answer)
+
+    def answer(_material):
+        return Raw(500, headers={"retry-after-ms": "1"}) if is_down else {"score": 0.5}
+
+    rubric = {"use": "rubric", "options": {"criteria": "Be brief."}}
+    with JudgeServer(answer) as judge:
+        brief = {"sft__max_steps": 1, "grpo__max_steps": 1, "judge__max_wait": 1, **judge.settings}
+        config = short_run(tiny_qwen, **QUICK, **brief)
+        given = {"tasks": LABELLED, "rewards": [right, rubric]}
+        with pytest.raises(au.RunError, match="judge"):
+            au.train(config, output_dir=tmp_path / "run", **given)
+        assert "rescue" not in read_json(tmp_path / "run" / "run.json")
+        is_down = False
+        result = au.train(resume=tmp_path / "run", **given)
+    assert result.summary["rescue"]["plan"] == "warm_start"
 
 
 def test_validation_tasks_are_neither_trained_on_nor_held_out(rescued):

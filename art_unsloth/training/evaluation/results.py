@@ -1,6 +1,7 @@
 """A run's evaluations, its best adapter, and the gains that it reports at its end."""
 
 import logging
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -55,6 +56,9 @@ def _play(run: Run, baseline: list[Row] | None) -> list[Row]:
     began = time.perf_counter()
     rows = evaluate(run.job, run.backend.sampler, baseline)
     run.clock.note_evaluation(rows, began)
+    if errors := [row["error"] for row in rows if "error" in row]:
+        said = "%d of the %d held-out episodes ended in an error, and have no score. One cause: %s"
+        logger.warning(said, len(errors), len(rows), statistics.mode(errors))
     # A resume must not find the scores of a judge that was down, and take them for a result.
     run.raise_alarms(judge_down(judge_of(run.job.rewards)))
     return rows

@@ -77,7 +77,8 @@ def validate_if_due(run: Run) -> None:
     grpo = run.job.config.grpo
     if not (every := grpo.validate_every or _USUAL_INTERVAL * bool(grpo.patience)):
         return
-    is_due = run.step % every == 0 if run.step else run.job.has_win_rate  # which needs a rival
+    # A win rate compares later replies with those from before the first step.
+    is_due = run.step % every == 0 if run.step else run.job.has_win_rate
     if is_due and (run.step > run.saved_step or validation_score(run.folder, run.step) is None):
         validate(run)
     taken = (validation_score(run.folder, step) for step in range(0, run.step + 1, every))

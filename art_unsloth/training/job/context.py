@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from art_unsloth.model_files import read_model_json
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.gateway import first_request
 from art_unsloth.types import Message, Sampling, Task, ToolSchema
+from art_unsloth.user_code.calling import CallError
 
 RETENTION_CONTEXT = 384  # tokens, for the general questions and their answers
 _TRIED = 4
@@ -102,6 +104,8 @@ def opening_of(task: Task, env: EnvSpec) -> tuple[list[Message], list[ToolSchema
         finally:
             await live.close()
 
+    with suppress(CallError):  # a rare failure must not end a run here either
+        return env.caller.run(opening)
     return env.caller.run(opening)
 
 

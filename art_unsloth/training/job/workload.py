@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from art_unsloth.children import reaping_after_kill
 from art_unsloth.config import Config
 from art_unsloth.config.schema import FROM_PYTHON, SourceSettings
 from art_unsloth.data.sources import is_file_source, load_tasks, tasks_from_python
@@ -215,7 +216,7 @@ def choose_rewards(
         sources = [*sources, *env.rewards]
     steps, most_failures = config.grpo.max_steps, config.health.max_judge_failures
     built = build_rewards(sources, tasks, steps, own, config.judge, config.sandbox, most_failures)
-    return [replace(reward, timeout=config.env.timeout) for reward in built]
+    return [replace(x, timeout=config.env.timeout, is_serial=config.env.is_serial) for x in built]
 
 
 def require_like_tasks(config: Config, objects: PythonObjects, evaluation: Sequence[Task]) -> None:
@@ -275,6 +276,6 @@ def score_completions(config: Config, rollouts: Sequence[Rollout]) -> None:
     if any(named_use(source) == "tool_usage" for source in config.rewards or ()):
         for rollout in rollouts:
             rollout.messages[rollout.opening_length :] = with_calls_read(rollout.completion)
-    with closing_models(rewards):
-        score_groups(list(groups.values()), rewards, config.env.is_serial)
+    with closing_models(rewards), reaping_after_kill():
+        score_groups(list(groups.values()), rewards)
     assign_advantages(list(groups.values()), config.grpo.scale_rewards)

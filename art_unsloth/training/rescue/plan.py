@@ -1,21 +1,18 @@
 """Judging from a model's first attempts how it can learn a task. `probe` and `train` share this."""
 
-import itertools
 import math
 import statistics
 from dataclasses import dataclass
 from typing import Literal
 
 from art_unsloth.rewards.scoring import DEAD_SPREAD, Groups, is_dead
-from art_unsloth.runs.files import Row, read_rows
-from art_unsloth.runs.folder import RunFolder
 from art_unsloth.training.job import Job
 from art_unsloth.training.rescue.references import ReferenceKind, paid_form, reference_kind
-from art_unsloth.types import Rollout, Task
+from art_unsloth.types import Rollout
 
 Plan = Literal["grpo", "warm_start", "hints", "longer_cap", "larger_model", "already_solved"]
 
-FIRST_GROUPS, _MOST_JUDGED = 12, 64
+FIRST_GROUPS = 12
 LONGER_CAP = 4  # times the cap that cuts most replies off
 _ENOUGH_LIVE = 0.25  # of the groups
 _NEARLY_ALL = 0.9
@@ -106,16 +103,3 @@ def diagnose(job: Job, groups: Groups, can_warm_start: bool = True) -> Diagnosis
 def success_scores(group: list[Rollout], metric: str) -> list[float]:
     scores = (r.scores.get(metric, r.total) for r in group if not r.error)
     return [score for score in scores if score is not None]
-
-
-def logged_groups(folder: RunFolder) -> Groups:
-    """A run's first groups. They are read from its log, so that a resume judges the same ones."""
-
-    def rollout(row: Row) -> Rollout:
-        played = Rollout.of(Task(row["prompt"], row["answer"]), row["completion"])
-        played.scores, played.total = row["scores"], row["total"]
-        played.stop_reason, played.error = row["stop_reason"], row.get("error")
-        return played
-
-    groups = itertools.groupby(read_rows(folder.rollouts), lambda row: (row["step"], row["group"]))
-    return [[*map(rollout, rows)] for _, rows in itertools.islice(groups, _MOST_JUDGED)]

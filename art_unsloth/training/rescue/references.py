@@ -97,12 +97,18 @@ def paid_form(tasks: Sequence[Task], rewards: Sequence[Reward], metric: str) -> 
         [Rollout.of(task, text or "") for text in ("?", *(reply_of(task, x) for x in forms))]
         for task in answered
     ]
-    with suppress(InputError):  # a reward may need a played episode
-        score_groups(groups, rewards)
-        best = max(range(len(forms)), key=lambda n: sum(group[n + 1].total for group in groups))
-        wins = [_score(group[best + 1], metric) > _score(group[0], metric) for group in groups]
-        return forms[best] if 2 * sum(wins) > len(wins) else None
-    return None
+    groups = [group for group in groups if _try_to_score(group, rewards)]
+    best = max(range(len(forms)), key=lambda n: sum(group[n + 1].total for group in groups))
+    wins = [_score(group[best + 1], metric) > _score(group[0], metric) for group in groups]
+    return forms[best] if 2 * sum(wins) > len(wins) else None
+
+
+def _try_to_score(group: list[Rollout], rewards: Sequence[Reward]) -> bool:
+    """A reward may need a played episode, or fail just this once."""
+    with suppress(InputError):
+        score_groups([group], rewards)
+        return True
+    return False
 
 
 def _score(rollout: Rollout, metric: str) -> float:

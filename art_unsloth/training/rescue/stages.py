@@ -6,10 +6,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from art_unsloth.errors import RunError
+from art_unsloth.rewards.building import judge_of
 from art_unsloth.rewards.scoring import Groups
 from art_unsloth.rollout.chat import ChatFormat
 from art_unsloth.rollout.episodes import play
 from art_unsloth.thinking import split_thinking
+from art_unsloth.training.alarms import judge_down
 from art_unsloth.training.evaluation.validation import validate, with_validation_tasks
 from art_unsloth.training.evaluation.verdict import compare
 from art_unsloth.training.job import Job
@@ -37,6 +40,7 @@ def plan_rescue(run: Run) -> None:
         logger.info("Trying the model on a few tasks, to see how it can learn them.")
         with run.interruptible():
             found = _try_model(job, run.backend.sampler)
+        run.raise_alarms(judge_down(judge_of(job.rewards)))
         _say(found.advice, found.pass_rate, found.live_groups)
         run.folder.record(diagnosis=asdict(found), rescue=found.plan)
     run.folder.record(is_new=False)
@@ -59,6 +63,9 @@ def _try_model(job: Job, sampler: Sampler) -> Diagnosis:
     tasks, half = first_tasks(job), FIRST_GROUPS // 2
     found = diagnose(job, groups := play_in_steps(job, sampler, tasks[:half]))
     is_guessing = found.pass_rate < 0.1 and own_references(job) in ("labels", "fields")
+    if all(rollout.error for group in groups for rollout in group):  # a resume has to judge anew
+        cause = f"Every one of the first episodes ended in an error: {groups[0][0].error}"
+        raise RunError(cause, "Fix that cause, and then resume the run.")
     if is_guessing or (found.plan == "grpo" and found.pass_rate > 0.1 and found.live_groups > 0.6):
         return found
     return diagnose(job, groups + play_in_steps(job, sampler, tasks[half:]))
