@@ -31,7 +31,7 @@ from art_unsloth.training.sft import train as train_supervised
 from art_unsloth.training.terminal import show_log_messages
 from art_unsloth.types import Kind
 
-Tools = Sequence[Callable[..., Any] | tuple[Callable[..., Any], Mapping[str, Any]] | str]
+ToolSources = Sequence[Callable[..., Any] | tuple[Callable[..., Any], Mapping[str, Any]] | str]
 logger = logging.getLogger(__name__)
 
 
@@ -43,7 +43,7 @@ def train(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     agent: Any = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     transcripts: Iterable[Any] | None = None,
     output_dir: str | Path | None = None,
     resume: str | Path | None = None,
@@ -61,7 +61,7 @@ def sft(
     config: Source | None = None,
     *,
     transcripts: Iterable[Any] | None = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     output_dir: str | Path | None = None,
     resume: str | Path | None = None,
     force: bool = False,
@@ -97,7 +97,7 @@ def check(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     agent: Any = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     transcripts: Iterable[Any] | None = None,
     vram: float | None = None,
 ) -> Report:
@@ -114,7 +114,7 @@ def probe(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     agent: Any = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     transcripts: Iterable[Any] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def audit(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     agent: Any = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     sample: int = 0,
 ) -> Audit:
     """Try the rewards on made-up replies, and on `sample` groups that the model plays."""
@@ -153,7 +153,7 @@ def evaluate(
     rewards: Sequence[RewardSource] | None = None,
     env: Any = None,
     agent: Any = None,
-    tools: Tools | None = None,
+    tools: ToolSources | None = None,
     samples: int | None = None,
     pass_score: float = 1.0,
     overrides: Mapping[str, Any] | None = None,

@@ -22,7 +22,7 @@ from art_unsloth.backends.stepping import Stepping
 from art_unsloth.config.training_schema import GrpoSettings
 from art_unsloth.types import Rollout, Transcript, derive_seed
 
-Inputs = dict[str, Any]
+LossInputs = dict[str, Any]
 CLIPPED = "importance_sampling/clipped"
 
 
@@ -37,7 +37,7 @@ class Batch:
 
 
 @dataclass
-class _Segment(Transcript):
+class _TrainedSegment(Transcript):
     advantage: float = 0.0
     weight: float = 1.0
     is_constrained: bool = False
@@ -70,7 +70,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         self.beta = self.args.beta = grpo.beta
         self._reference = adapter.snapshot(model) if grpo.beta else {}
         self._groups: list[list[Rollout]] | None = None
-        self._passes: list[Inputs] = []
+        self._passes: list[LossInputs] = []
 
     def update(
         self, groups: list[list[Rollout]], backward: Callable[[Batch], torch.Tensor] | None = None
@@ -125,11 +125,11 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
         """Whether the update on these will log `sampler_gap`."""
         return False
 
-    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+    def forward_logprobs(self, inputs: LossInputs) -> torch.Tensor:
         """The completions' log-probs, in the layout that the loss takes them in."""
         raise NotImplementedError
 
-    def align(self, logprobs: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    def align(self, logprobs: torch.Tensor, inputs: LossInputs) -> torch.Tensor:
         """From the loss's own layout to that of `completion_ids`."""
         return logprobs
 
@@ -167,7 +167,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
     def _prepare_passes(self, rollouts: list[Rollout], tokens: int) -> None:
         segments = [
             # grpo averages over each segment, so those of an episode have to share its one weight.
-            _Segment(
+            _TrainedSegment(
                 x.prompt_ids,
                 x.completion_ids,
                 x.loss_mask,
@@ -199,7 +199,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
                 for inputs in self._passes:
                     inputs["ref_per_token_logps"] = self._frozen_logprobs(inputs)
 
-    def _add_correction(self, inputs: Inputs) -> None:
+    def _add_correction(self, inputs: LossInputs) -> None:
         """TRL's loss takes the ratio, and Unsloth's works it out from the sampler's log-probs."""
         own, mask = self.align(inputs["old_per_token_logps"], inputs), inputs["tool_mask"].bool()
         sampled = own.clone()
@@ -221,7 +221,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             r for r in self._unmasked(rollouts) if r.sampled_tokens and (r.advantage or self.beta)
         ]
 
-    def _tensors(self, transcripts: Sequence[Transcript]) -> Inputs:
+    def _tensors(self, transcripts: Sequence[Transcript]) -> LossInputs:
         def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:
             tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
             return pad_sequence(tensors, True, value, side).to(self.args.device)
@@ -238,7 +238,7 @@ class EpisodeTrainer(Stepping, GRPOTrainer):
             "tool_mask": padded([transcript.loss_mask for transcript in transcripts], 0),
         }
 
-    def _frozen_logprobs(self, inputs: Inputs) -> torch.Tensor:
+    def _frozen_logprobs(self, inputs: LossInputs) -> torch.Tensor:
         with torch.no_grad(), adapter.without_dropout(self.model):
             return self.forward_logprobs(inputs)
 

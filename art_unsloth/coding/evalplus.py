@@ -11,7 +11,7 @@ from typing import Any
 from art_unsloth.coding.assertions import Callee, case_of, parsed
 from art_unsloth.coding.problems import Case, Rule, Statement, Suites, Unknown
 
-Inputs = Sequence[Sequence[Any]]
+CallArguments = Sequence[Sequence[Any]]
 
 # In each of these prompts, an example contradicts the task, the reference and the tests.
 WRONG_EXAMPLES = {
@@ -25,8 +25,8 @@ _UNORDERED = {("Mbpp/579", "find_dissimilar"), ("Mbpp/769", "Diff")}
 
 def suites_of(
     statement: Statement,
-    base: Inputs,
-    plus: Inputs | None,
+    base: CallArguments,
+    plus: CallArguments | None,
     *,
     assertion: str,
     contract: str,
@@ -35,7 +35,7 @@ def suites_of(
     written = _written(assertion, Callee(statement.function or ""))
     rule = _rule(statement, atol)
 
-    def cases(inputs: Inputs) -> tuple[Case, ...]:
+    def cases(inputs: CallArguments) -> tuple[Case, ...]:
         typed = (_typed(each, written, "complex" in contract) for each in inputs)
         return tuple(Case(each, Unknown.FROM_REFERENCE, rule) for each in typed)
 

@@ -15,7 +15,7 @@ _POLL_SECONDS, _KEPT = 0.2, 100
 
 
 @dataclass
-class Reply:
+class ChatReply:
     thought: str = ""
     text: str = ""
     finish_reason: str | None = None
@@ -23,14 +23,14 @@ class Reply:
 
 
 # The base and the trained model's replies, by the id of their turn. The browser keeps the chat.
-_replies: dict[str, tuple[Reply, Reply]] = {}
+_replies: dict[str, tuple[ChatReply, ChatReply]] = {}
 
 
 def ask(server: Command, earlier: list[Row], question: str, **options: Any) -> Row:
     """Returns the new turn, for `caught_up` to fill in. Each model sees only its own replies."""
     name = secrets.token_hex(8)
     options["seed"] = secrets.randbits(31)  # so they differ only where the adapter makes them
-    _replies[name] = Reply(), Reply()
+    _replies[name] = ChatReply(), ChatReply()
     for old in [*_replies][:-_KEPT]:
         forget(old)
     for side in (0, 1):
@@ -42,7 +42,7 @@ def ask(server: Command, earlier: list[Row], question: str, **options: Any) -> R
         messages.append({"role": "user", "content": question})
         arguments = (server, name, side, _replies[name][side], {"messages": messages, **options})
         threading.Thread(target=_stream, args=arguments, daemon=True).start()
-    return {"id": name, "question": question, "replies": [asdict(Reply())] * 2}
+    return {"id": name, "question": question, "replies": [asdict(ChatReply())] * 2}
 
 
 def is_answered(turn: Row) -> bool:
@@ -71,7 +71,7 @@ def base_url(server: Command) -> str | None:
     return printed[0] if printed else None
 
 
-def _stream(server: Command, name: str, side: int, reply: Reply, request: Row) -> None:
+def _stream(server: Command, name: str, side: int, reply: ChatReply, request: Row) -> None:
     import openai
 
     while not (url := base_url(server)):

@@ -11,7 +11,7 @@ from art_unsloth.dashboard import jobs, launch, results, runs
 from art_unsloth.dashboard.html import KeyMask, as_text
 from art_unsloth.dashboard.page import Page
 from art_unsloth.dashboard.presets import Draft
-from art_unsloth.dashboard.results import Job, Result
+from art_unsloth.dashboard.results import BackgroundJob, Result
 from art_unsloth.errors import InputError
 from art_unsloth.rewards.scoring import add_up, assign_advantages
 from art_unsloth.runs.files import Row
@@ -123,22 +123,28 @@ class Lab:
                 rows[number] = {"completion": _as_completion(self.mask.reveal(text))}
         return {number: rows[number] for number in sorted(rows) if rows[number]["completion"] != ""}
 
-    def job(self, kind: str) -> Job:
+    def job(self, kind: str) -> BackgroundJob:
         """`kind` is score, play, sample or audit."""
         if kind == "sample":
             gpu = launch.gpu_for(self.settings["model"]["device"])
-            return Job(jobs.sample, _SAMPLING_SECONDS, self.settings, (self.task_to_play(),), gpu)
+            return BackgroundJob(
+                jobs.sample, _SAMPLING_SECONDS, self.settings, (self.task_to_play(),), gpu
+            )
         if kind == "audit":
             draft = (
                 self.with_weights() if self.shows_weights and self.moved_weights() else self.draft
             )
-            return Job(jobs.audit, _AUDIT_FACTOR * self._time_limit(), draft.usable_settings())
+            return BackgroundJob(
+                jobs.audit, _AUDIT_FACTOR * self._time_limit(), draft.usable_settings()
+            )
         if not (completions := list(self.completions().values())):
             raise InputError("There is nothing to score.", "Type a completion, or load a group.")
         if kind == "score":
-            return Job(jobs.score, self._time_limit(), self.settings, (self.task(), completions))
+            return BackgroundJob(
+                jobs.score, self._time_limit(), self.settings, (self.task(), completions)
+            )
         seconds = _AUDIT_FACTOR * self._time_limit()
-        return Job(jobs.play, seconds, self.settings, (self.task_to_play(), completions))
+        return BackgroundJob(jobs.play, seconds, self.settings, (self.task_to_play(), completions))
 
     def result(self, name: str, kind: str) -> Result | None:
         job = None

@@ -202,7 +202,7 @@ class Command:
         return self.process.poll() is None
 
     @property
-    def status(self) -> runs.Status:
+    def status(self) -> runs.RunStatus:
         if self.is_alive:
             return "stopping" if self._was_stopped else "running"
         if self._was_stopped:

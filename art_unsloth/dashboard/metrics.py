@@ -115,7 +115,7 @@ class MetricsTail:
             history.extend(rows)
 
 
-class Follower(threading.Thread):
+class MetricsFollower(threading.Thread):
     """Keeps `history` up to date until `expires_at`, which whoever still watches puts off.
 
     `target` is a run folder, which need not exist yet, or the text of a W&B path or URL.
@@ -203,7 +203,7 @@ class Watchlist:
 
     def __init__(self, runs: Path, idle_seconds: float = 120.0) -> None:
         self._runs, self._idle_seconds, self._lock = runs, idle_seconds, threading.Lock()
-        self._followers: dict[str, Follower] = {}
+        self._followers: dict[str, MetricsFollower] = {}
 
     def names(self) -> list[str]:
         """A warm start has steps of its own, so it is listed apart from its run."""
@@ -214,12 +214,12 @@ class Watchlist:
             names += [name + WARM_START] * has_warm_start
         return names
 
-    def follower(self, name: str) -> Follower:
+    def follower(self, name: str) -> MetricsFollower:
         """`name` is one of `names`, or a W&B path or URL."""
         with self._lock:
             self._followers = {n: each for n, each in self._followers.items() if each.is_alive()}
             if name not in self._followers:
-                self._followers[name] = Follower(self.target(name))
+                self._followers[name] = MetricsFollower(self.target(name))
             self._followers[name].expires_at = time.monotonic() + self._idle_seconds
             return self._followers[name]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from art_unsloth.dashboard import html, results
-from art_unsloth.dashboard.results import Job, Result
+from art_unsloth.dashboard.results import BackgroundJob, Result
 from art_unsloth.errors import InputError, Problem
 
 Action = Callable[..., None]  # it takes the page, and then what its button gives it
@@ -95,7 +95,7 @@ class Page:
         found = (Problem(**each) for each in said["problems"])
         return html.div("message", html.problems(found, said.get("tone", "bad")), again or "")
 
-    def start(self, name: str, job: Job) -> None:
+    def start(self, name: str, job: BackgroundJob) -> None:
         self.stop(name)
         self.set(f"result/{name}", results.start(job))
 
@@ -103,14 +103,14 @@ class Page:
         results.cancel(self.get(f"result/{name}"))
         self.set(f"result/{name}", None)
 
-    def result(self, name: str, job: Job | None) -> Result | None:
+    def result(self, name: str, job: BackgroundJob | None) -> Result | None:
         """Of the job that was started by this name. `job` is what would be started now."""
         if not (started := self.get(f"result/{name}")):
             return None
         found = self._read.setdefault(started, results.read(started, None))
         return self._watched(found.seen_from(job)) if found else Result("", {}, problems=[_GONE])
 
-    def follow(self, name: str, job: Job) -> Result:
+    def follow(self, name: str, job: BackgroundJob) -> Result:
         """The job's result, which is made again whenever its inputs change."""
         return self._watched(results.follow(f"{self.id}/{name}", job))
 

@@ -15,7 +15,7 @@ from art_unsloth.config.schema import UNUSABLE, SandboxSettings
 from art_unsloth.config.validation import validate
 from art_unsloth.config.yaml_text import parse_yaml, to_yaml
 from art_unsloth.dashboard import html, jobs, results
-from art_unsloth.dashboard.results import Job, digest, stamp
+from art_unsloth.dashboard.results import BackgroundJob, digest, stamp
 from art_unsloth.dashboard.yaml_edits import edited, on_one_line, put
 from art_unsloth.envs.tasks import BUILT_IN_TASKS
 from art_unsloth.errors import ExplainedError, InputError, Problem, collecting, excerpt, suggest
@@ -170,7 +170,7 @@ class Draft:
     def save(self, name: str) -> None:
         listed = enumerate(self.usable_settings()["rewards"] or ())
         if own := {f"rewards.{n}": at for n, x in listed if (at := split_reference(x["use"]))}:
-            results.call(Job(jobs.find_functions, _IMPORT_SECONDS, own))
+            results.call(BackgroundJob(jobs.find_functions, _IMPORT_SECONDS, own))
         with _saving:
             path = self._destination(name)
             try:
@@ -281,7 +281,9 @@ def _expanded(settings: Settings, folder: Path) -> Settings:
 @functools.lru_cache(maxsize=32)
 def _inherited(parent: Path, _stamps: tuple[str, ...]) -> Settings | InputError:
     try:
-        job = Job(loading.expand, _IMPORT_SECONDS, {"extends": str(parent)}, (parent.parent,))
+        job = BackgroundJob(
+            loading.expand, _IMPORT_SECONDS, {"extends": str(parent)}, (parent.parent,)
+        )
         return results.call(job)
     except InputError as error:
         return error

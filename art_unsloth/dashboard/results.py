@@ -43,7 +43,7 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Job:
+class BackgroundJob:
     function: Callable[..., Any]
     seconds: float
     settings: dict[str, Any]
@@ -66,7 +66,7 @@ class Result:
     progress: str = ""
     is_old: bool = False
 
-    def seen_from(self, job: Job | None) -> "Result":
+    def seen_from(self, job: BackgroundJob | None) -> "Result":
         is_same = job is not None and job.inputs == self.inputs
         is_same = is_same and all(stamp(Path(name)) == was for name, was in self.files.items())
         return replace(self, is_old=not is_same)
@@ -84,7 +84,7 @@ def stamp(path: Path) -> str:
     return ""
 
 
-def start(job: Job) -> str:
+def start(job: BackgroundJob) -> str:
     """Returns the id to read its result by."""
     name = secrets.token_hex(8)
     with _lock:
@@ -92,7 +92,7 @@ def start(job: Job) -> str:
     return name
 
 
-def read(name: str, job: Job | None) -> Result | None:
+def read(name: str, job: BackgroundJob | None) -> Result | None:
     if work := _started.get(name):
         return work.result.seen_from(job)
     with suppress(OSError, ValueError):
@@ -107,7 +107,7 @@ def cancel(name: str) -> None:
         work.join()  # so that its GPU is free
 
 
-def follow(name: str, job: Job) -> Result:
+def follow(name: str, job: BackgroundJob) -> Result:
     """It is never old. A job of the same name that is still running is ended."""
     with _lock:
         if not (work := _followed.get(name)) or work.result.seen_from(job).is_old:
@@ -117,7 +117,7 @@ def follow(name: str, job: Job) -> Result:
     return work.result
 
 
-def call(job: Job) -> Any:
+def call(job: BackgroundJob) -> Any:
     """Waits for the job, and returns its value."""
     (work := _Work(job)).join()
     if work.result.problems:
@@ -125,7 +125,7 @@ def call(job: Job) -> Any:
     return work.result.value
 
 
-def running() -> list[Job]:
+def running() -> list[BackgroundJob]:
     return [work.job for work in [*_started.values()] if work.is_alive()]
 
 
@@ -138,7 +138,7 @@ def _keep(works: dict[str, "_Work"], name: str, work: "_Work") -> None:
 
 
 class _Work(threading.Thread):
-    def __init__(self, job: Job, delay: float = 0, file: Path | None = None) -> None:
+    def __init__(self, job: BackgroundJob, delay: float = 0, file: Path | None = None) -> None:
         super().__init__(daemon=True)
         self.job, self._delay, self._file, self.is_cancelled = job, delay, file, threading.Event()
         files = {name: stamp(Path(name)) for name in _named_files(job.settings)}
@@ -199,7 +199,7 @@ def _named_files(value: Any) -> Iterator[str]:
         yield (split_reference(value) or [value])[0]
 
 
-def _within_limit(job: Job) -> str:
+def _within_limit(job: BackgroundJob) -> str:
     """The child's side. Only JSON goes back, as unpickling could import the user's code."""
 
     class Collector(logging.Handler):

@@ -25,7 +25,7 @@ from art_unsloth.runs.folder import RunFolder
 from art_unsloth.sweeps import RECORD as SWEEP_RECORD
 from art_unsloth.testtime.report import conclusions
 
-Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
+RunStatus = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 
 PROBLEMS = "problems"  # the stage of an `adapt` run, which counts problems instead of steps
 SWEEP = "trials"  # the stage of a sweep, which is listed as a run, and so is each of its trials
@@ -59,7 +59,7 @@ class LaunchRecord:
 @dataclass
 class RunState:
     path: Path
-    status: Status
+    status: RunStatus
     cause: str | None = None  # why it failed, with the fix
     refusal: str | None = None  # why its last resume did not begin, which changed nothing
     started: str = ""  # ISO 8601

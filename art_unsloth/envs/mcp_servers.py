@@ -28,7 +28,7 @@ _MOST_BYTES = 2**20
 _MARK = "ART_UNSLOTH_MCP_SERVER"
 
 
-class ToolError(Exception):
+class McpToolError(Exception):
     """The server says that the call has failed."""
 
 
@@ -286,7 +286,7 @@ class McpEpisode:
                 raise
             text = "\n".join(map(_text_of, result.content))
             if result.is_error:
-                raise ToolError(text)
+                raise McpToolError(text)
             return text or result.structured_content or ""
 
         return replace(tool, function=call)

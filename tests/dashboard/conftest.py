@@ -1,6 +1,6 @@
 import pytest
 
-from art_unsloth.dashboard.metrics import Follower
+from art_unsloth.dashboard.metrics import MetricsFollower
 from art_unsloth.runs.folder import RunFolder
 
 
@@ -9,7 +9,7 @@ def follow():
     started = []
 
     def start(target):
-        started.append(Follower(target))
+        started.append(MetricsFollower(target))
         return started[-1]
 
     yield start

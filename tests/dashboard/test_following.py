@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from art_unsloth.dashboard import metrics
-from art_unsloth.dashboard.metrics import Follower, MetricHistory, MetricsTail
+from art_unsloth.dashboard.metrics import MetricHistory, MetricsFollower, MetricsTail
 from art_unsloth.dashboard.wandb_api import poll_seconds, wandb_path
 from art_unsloth.errors import InputError
 from art_unsloth.runs.folder import RunFolder
@@ -143,7 +143,7 @@ def test_an_address_is_three_names(text):
 )
 def test_other_text_is_refused_and_not_quoted(text):
     with pytest.raises(InputError, match="not a W&B run") as caught:
-        Follower(text)
+        MetricsFollower(text)
     assert "kkk" not in str(caught.value)
 
 

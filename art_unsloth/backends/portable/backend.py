@@ -23,7 +23,7 @@ from art_unsloth.backends.portable.decoder import Decoder
 from art_unsloth.backends.portable.sampler import TreeSampler
 from art_unsloth.backends.portable.tree import TreeLogprobs
 from art_unsloth.backends.supervised import IGNORED, SupervisedTrainer, sft_arguments
-from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
+from art_unsloth.backends.trainer import EpisodeTrainer, LossInputs
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
 from art_unsloth.errors import InputError
@@ -188,12 +188,12 @@ class PortableTrainer(EpisodeTrainer):
     def split(self, transcripts: Sequence[Any]) -> list[list[Any]]:
         return self._source.split(transcripts, self.pass_tokens)
 
-    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+    def forward_logprobs(self, inputs: LossInputs) -> torch.Tensor:
         sampled = self._source.logprobs(inputs["transcripts"], self.temperature)
         mask = inputs["tool_mask"].bool()
         return sampled.new_zeros(mask.shape).masked_scatter(mask, sampled)
 
-    def compute_loss(self, model: Any, inputs: Inputs, *_: Any, **__: Any) -> torch.Tensor:
+    def compute_loss(self, model: Any, inputs: LossInputs, *_: Any, **__: Any) -> torch.Tensor:
         self._logprobs = self.forward_logprobs(inputs)
         sampled = [x for t in inputs["transcripts"] for x in compress(t.logprobs, t.loss_mask)]
         if sampled:
@@ -219,7 +219,7 @@ class PortableSupervisedTrainer(SupervisedTrainer):
     def compute_loss(
         self,
         model: Any,
-        inputs: Inputs,
+        inputs: LossInputs,
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> torch.Tensor:

@@ -20,7 +20,7 @@ from art_unsloth.backends.decoding import Draws
 from art_unsloth.backends.hardware import VLLM_MIN_CONTEXT
 from art_unsloth.backends.memory import Budget
 from art_unsloth.backends.supervised import SupervisedTrainer, sft_arguments
-from art_unsloth.backends.trainer import EpisodeTrainer, Inputs
+from art_unsloth.backends.trainer import EpisodeTrainer, LossInputs
 from art_unsloth.backends.unsloth import FIX, FIX_VLLM
 from art_unsloth.config import Config
 from art_unsloth.config.schema import ModelSettings
@@ -99,13 +99,13 @@ class UnslothTrainer(EpisodeTrainer):
             raise InputError(cause, FIX, "model.backend")
         super().__init__(*arguments)
 
-    def forward_logprobs(self, inputs: Inputs) -> torch.Tensor:
+    def forward_logprobs(self, inputs: LossInputs) -> torch.Tensor:
         ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
         mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
         width = inputs["completion_ids"].shape[1]
         return self._get_per_token_logps_and_entropies(self.model, ids, mask, width)[0]
 
-    def align(self, logprobs: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    def align(self, logprobs: torch.Tensor, inputs: LossInputs) -> torch.Tensor:
         """Unsloth moves the prompts' padding to the right, and widens its result to match."""
         padding = (1 - inputs["prompt_mask"]).sum(1, keepdim=True)
         columns = torch.arange(inputs["completion_ids"].shape[1], device=padding.device)

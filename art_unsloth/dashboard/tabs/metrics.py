@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from art_unsloth.dashboard import html
 from art_unsloth.dashboard.controls import box, button, download, row, select, slider
 from art_unsloth.dashboard.html import Html
-from art_unsloth.dashboard.metrics import WARM_START, Follower, watchlist_of
+from art_unsloth.dashboard.metrics import WARM_START, MetricsFollower, watchlist_of
 from art_unsloth.dashboard.page import Page, action
 from art_unsloth.dashboard.runs import is_locked, run_path
 from art_unsloth.dashboard.tabs import picked_run
@@ -30,7 +30,7 @@ def view(page: Page) -> Html:
     if added := page.get("add-plot"):
         names = _plot(page, [*names, added])
         page.set("add-plot", None)
-    followers, troubles = dict[str, Follower](), list[Html]()
+    followers, troubles = dict[str, MetricsFollower](), list[Html]()
     for name in names:
         try:
             followers[name] = follower = watchlist.follower(name)
@@ -101,7 +101,7 @@ def _number(page: Page, name: str, default: float) -> float:
     return default
 
 
-def _legend(names: list[str], followers: dict[str, Follower]) -> Html:
+def _legend(names: list[str], followers: dict[str, MetricsFollower]) -> Html:
     entries, places = [], [*followers]
     for name in names:
         swatch = html.tag(

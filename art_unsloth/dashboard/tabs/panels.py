@@ -8,7 +8,7 @@ from art_unsloth.dashboard import html, jobs
 from art_unsloth.dashboard.controls import box, button, row
 from art_unsloth.dashboard.page import Action, Page
 from art_unsloth.dashboard.presets import Draft
-from art_unsloth.dashboard.results import Job, Result, digest
+from art_unsloth.dashboard.results import BackgroundJob, Result, digest
 from art_unsloth.errors import Problem
 
 TASK_SECONDS = 300  # a data set from the hub has to be downloaded first
@@ -18,7 +18,9 @@ _TASKS_SHOWN = 5
 
 def followed_tasks(page: Page, name: str, settings: Settings) -> Result:
     own = {section: settings[section] for section in _SHAPING_TASKS}
-    return page.follow(name, Job(jobs.read_tasks, TASK_SECONDS, own, (page.get("reread"),)))
+    return page.follow(
+        name, BackgroundJob(jobs.read_tasks, TASK_SECONDS, own, (page.get("reread"),))
+    )
 
 
 def task_problems(read: Result) -> list[Problem]:

@@ -11,7 +11,7 @@ from art_unsloth.dashboard.forms.editor import Editor
 from art_unsloth.dashboard.html import Html
 from art_unsloth.dashboard.page import Page, action
 from art_unsloth.dashboard.presets import Draft, list_presets
-from art_unsloth.dashboard.results import Job, Result
+from art_unsloth.dashboard.results import BackgroundJob, Result
 from art_unsloth.dashboard.tabs import panels, picked_preset, picking_preset
 from art_unsloth.errors import InputError, Problem
 
@@ -61,9 +61,9 @@ def _editor(page: Page) -> Editor:
     return Editor(page, f"preset/{picked_preset(page)}")
 
 
-def _check_job(editor: Editor) -> Job:
+def _check_job(editor: Editor) -> BackgroundJob:
     vram = memory.typed_vram(editor.page)
-    return Job(jobs.check, panels.TASK_SECONDS, editor.draft.usable_settings(), (vram,))
+    return BackgroundJob(jobs.check, panels.TASK_SECONDS, editor.draft.usable_settings(), (vram,))
 
 
 @action

@@ -24,7 +24,7 @@ from art_unsloth.dashboard.forms.editor import START, Editor
 from art_unsloth.dashboard.html import Html
 from art_unsloth.dashboard.page import Page, action
 from art_unsloth.dashboard.presets import Draft, preset_path
-from art_unsloth.dashboard.results import Job, Result
+from art_unsloth.dashboard.results import BackgroundJob, Result
 from art_unsloth.dashboard.tabs import panels, picking_preset, picking_run
 from art_unsloth.data.files import SUFFIXES
 from art_unsloth.errors import Problem
@@ -219,9 +219,11 @@ def _model(editor: Editor, chosen: str, suggestion: str) -> Html:
     )
 
 
-def _probe_job(draft: Draft) -> Job:
+def _probe_job(draft: Draft) -> BackgroundJob:
     own = draft.usable_settings()
-    return Job(jobs.probe, _PROBE_SECONDS, own, gpu=launch.gpu_for(own["model"]["device"]))
+    return BackgroundJob(
+        jobs.probe, _PROBE_SECONDS, own, gpu=launch.gpu_for(own["model"]["device"])
+    )
 
 
 def _probe(editor: Editor, can_go: bool) -> Html:

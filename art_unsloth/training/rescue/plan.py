@@ -10,7 +10,7 @@ from art_unsloth.training.job import Job
 from art_unsloth.training.rescue.references import ReferenceKind, paid_form, reference_kind
 from art_unsloth.types import Rollout
 
-Plan = Literal["grpo", "warm_start", "hints", "longer_cap", "larger_model", "already_solved"]
+RescuePlan = Literal["grpo", "warm_start", "hints", "longer_cap", "larger_model", "already_solved"]
 
 FIRST_GROUPS = 12
 LONGER_CAP = 4  # times the cap that cuts most replies off
@@ -27,7 +27,7 @@ class Diagnosis:
     pass_rate: float  # the mean score of the sampled attempts
     live_groups: float  # the share whose attempts differ in score, and so teach something
     cut_off: float  # the share of attempts that ran into grpo.max_completion_length
-    plan: Plan
+    plan: RescuePlan
     advice: str  # the plan and its reason, in words
 
 
@@ -67,7 +67,7 @@ def diagnose(job: Job, groups: Groups, can_warm_start: bool = True) -> Diagnosis
     can_warm_start = can_warm_start and not only_hints
     can_hint = kind == "worked solutions" and (job.is_rescued or not job.sft_data)
 
-    plan: Plan = "grpo"
+    plan: RescuePlan = "grpo"
     advice = "GRPO can learn this as it is, as the model's attempts at a task differ in score."
     if not scores:
         error = next((rollout.error for rollout in rollouts if rollout.error), None)
