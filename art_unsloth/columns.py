@@ -7,8 +7,8 @@ from art_unsloth.errors import InputError
 
 
 def name_key(column: object) -> str:
-    """Column names match whatever their case and surrounding spaces."""
-    return str(column).strip().casefold()
+    """Names match in any case, and whether a space, a hyphen or an underscore parts their words."""
+    return "_".join(str(column).casefold().split()).replace("-", "_")
 
 
 def spelling_of(name: str, columns: Collection[Any]) -> str | None:
