@@ -21,10 +21,11 @@ HEADER_SEARCH_ROWS = 30
 _WIDE_TITLE_ROWS = 3
 _FOOTER_ROWS = 3
 _TOTAL = re.compile(
-    r"\W*((grand |sub-? ?)?totals?|sum|average|mean|count|summe|gesamt|totale|totaal|somme|suma)"
-    r"(?: \(.*\))?\W*",
+    r"\W*((grand |sub-? ?)?totals?( [a-z]+){0,3}|sum|average|mean|count|summe|gesamt|totale|totaal"
+    r"|somme|suma)(?: \(.*\))?[^\w?]*",
     re.IGNORECASE,
 )
+_WORDS = re.compile(r"\W*(?![A-Z]{3}\W*\d)[^\W\d]{2}")  # but not EUR 6
 _RULE = re.compile(r"\s*(:?-{3,}:?\s*)?")  # as under the header of a Markdown table
 _FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _DELIMITERS = ",;\t|"
@@ -133,8 +134,8 @@ def _with_footer_marked(rows: list[Row]) -> list[Row]:
     cells = [[cell for cell in row.values.values() if cell.strip()] for row in rows]
     for place in range(len(rows) - 1, 0, -1):
         label, *others = cells[place]
-        is_total = _TOTAL.fullmatch(label) and label not in cells[place - 1]
-        if is_total and not any(re.match(r"\W*[^\W\d]{2}", cell) for cell in others):
+        is_total = _TOTAL.fullmatch(label) and not _TOTAL.fullmatch(cells[0][0])
+        if is_total and label not in cells[place - 1] and not any(map(_WORDS.match, others)):
             rows[place] = replace(rows[place], is_total=True)
         elif not others and min(map(len, cells[:place])) > 1:
             cause = f"{excerpt(label)} looks like a note below the table, but is read as a row."

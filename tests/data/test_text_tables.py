@@ -131,7 +131,15 @@ def test_quotes_that_may_have_swallowed_rows_of_a_tsv_are_warned_of(load, caplog
     assert "a.tsv, line 3: quotes join this line and the next" in caplog.text
 
 
-@pytest.mark.parametrize("below", ["Total,7", "\nGRAND TOTAL:,7\nAverage,3.5\nExported in May,"])
+@pytest.mark.parametrize(
+    "below",
+    [
+        "Total,7",
+        "Total questions,2",
+        "Total,EUR 6",
+        "\nGRAND TOTAL:,7\nAverage,3.5\nExported in May,",
+    ],
+)
 def test_a_total_is_left_out_with_a_note(load, caplog, below):
     assert [task.answer for task in load("a.csv", CSV + below) if task.answer] == ["007", "NA"]
     assert "left out, as it is a total" in caplog.text
@@ -211,6 +219,8 @@ def test_what_a_spreadsheet_adds_is_kept_and_warned_of(load, caplog, below, warn
     "text",
     [
         CSV + "Total of 3 and 4?,7",
+        CSV + "Total of both?,7",
+        "prompt,answer\nTotal sales,3\nTotal costs,2",
         "kind,prompt\nsum,1 + 1?\nsum,2 + 2?",
         "prompt,answer\nWhy?,\nHow?,",
     ],
