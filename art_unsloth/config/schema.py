@@ -96,8 +96,8 @@ class DataSettings(Section):
     model is asked for a JSON object with those fields."""
     labels: list[str] | None = Field(default=None, min_length=2)
     """All the possible answers. If unset, they are detected when there are only a few."""
-    answer_format: Literal["auto", "text", "index_from_0", "index_from_1"] = "auto"
-    """Whether a number that answers a multiple-choice question is a choice's text or index."""
+    answer_format: Literal["auto", "letter", "text", "index_from_0", "index_from_1"] = "auto"
+    """Whether a multiple-choice question is answered by a choice's letter, text or index."""
     decimal_comma: bool | None = None
     """Whether the answer 1,5 means one and a half. If unset, it is inferred from the column."""
     as_written: bool = False

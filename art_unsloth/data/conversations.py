@@ -18,14 +18,16 @@ from art_unsloth.data.layout import (
     shared_system_prompt,
     with_system_prompt,
 )
-from art_unsloth.data.rows import Row, is_blank, located
-from art_unsloth.data.sources import is_rejected, source_rows, with_layouts
+from art_unsloth.data.rows import Row, flag, is_blank, located
+from art_unsloth.data.sources import source_rows, with_layouts
 from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Message, Task, ToolCall, ToolSchema, as_messages, opening_length
 
 logger = logging.getLogger(__name__)
 
 _REPLY_COLUMNS = ("completion", "response")
+_MESSAGE_MARKS = ("loss", "train", "training", "weight")
+_FIXES = {"label": "write true or false in it", "input": "name it in data.prompt_template"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,12 @@ def conversations_from_python(items: Iterable[Any], settings: DataSettings) -> l
 
 
 def _conversations(rows: list[Row], settings: DataSettings) -> list[Conversation]:
-    kept = list(filter(None, (_conversation(*each) for each in with_layouts(rows, settings))))
+    as_typed = {} if settings.answer_columns[1:] else {"decimal_comma": False}  # unless it is JSON
+    read = list(with_layouts(rows, settings.model_copy(update=as_typed)))
+    kept = list(filter(None, (_conversation(*each) for each in read)))
+    unused = {name_key(x) for row, layout, _ in read[:1] for x in layout.unused(row)}
+    for name in sorted(unused & {*_FIXES}):
+        logger.warning("The column %s is not read. If it should be, %s.", name, _FIXES[name])
     if dropped := len(rows) - len(kept):
         logger.warning("%d transcripts are marked as not to be learned, and are left out.", dropped)
     return kept
@@ -94,18 +101,17 @@ def _with_chosen(messages: list[Message], chosen: list[Message]) -> list[Message
 def _conversation(row: Row, layout: Layout, answer: Any) -> Conversation | None:
     """The row as a conversation, or None if the row is marked as not to be learned."""
     prompts = [*find_columns(row, ("messages",)), *layout.prompts]
-    messages, as_written = (
-        replace(layout, prompts=prompts).messages(row),
-        layout.settings.as_written,
-    )
-    for column in () if as_written else find_columns(row, ("chosen",)):
+    as_written = layout.settings.as_written
+    messages = replace(layout, prompts=prompts).messages(row)
+    for column in () if as_written else find_columns(row, ("chosen", "chosen_response"))[:1]:
         messages = _with_chosen(messages, messages_in(row, column, "assistant"))
-    is_answered = messages and messages[-1]["role"] == "assistant"
-    if is_rejected(row, layout) and (is_answered or not layout.is_labelled):
+    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
+    if layout.rejects(row, is_answered):
         return None
     if messages and not is_answered and (reply := _reply(row, layout, answer)):
         messages = _as_context(messages) + reply
-    marked = [m for m in messages if False in (m.get("loss"), m.get("train")) and not as_written]
+    counted = [m for m in messages if m.get("weight") != 0 and not as_written]
+    marked = [m for m in counted if any(flag(m.get(key)) is False for key in _MESSAGE_MARKS)]
     for message in marked:
         message["weight"] = 0
     later = messages[opening_length(messages) :]
@@ -115,7 +121,7 @@ def _conversation(row: Row, layout: Layout, answer: Any) -> Conversation | None:
             return None
         raise InputError(
             f"{row.where}: there is no prompt with a reply to learn, in {excerpt([*row.values])}.",
-            "Give `messages` with a user's and an assistant's turn, or `prompt` and `completion`.",
+            "Give `messages` with both roles' turns, or `prompt` with `completion` or `chosen`.",
         )
     try:
         for message in messages:

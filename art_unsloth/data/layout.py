@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 from art_unsloth.columns import name_key, spelling_of
 from art_unsloth.config.schema import DataSettings
 from art_unsloth.data.answers import OPTION_COLUMN, Choices, options_in
-from art_unsloth.data.rows import Row, check_nesting, is_blank, located, written_list
+from art_unsloth.data.rows import Row, check_nesting, flag, is_blank, located, written_list
 from art_unsloth.errors import InputError, excerpt, suggest
 from art_unsloth.types import Message, as_messages
 
 _PLAIN_PROMPTS = ("prompt", "messages", "question", "problem")
-_PLAIN_ANSWERS = ("answer", "solution")
 _TEXTS = ("text", "sentence", "input")  # these hold a text to label, not a request
 _PROMPTS = (*_PLAIN_PROMPTS, "conversations", "conversation", "instruction", "query", *_TEXTS)
 _ANSWERS = (
@@ -24,11 +22,11 @@ _ANSWERS = (
     *("correct_answer", "answers.text", "solution", "expected_output", "output", "target"),
 )
 LABELS = ("label_text", "label", "category", "class", "intent", "sentiment")
-_ASKS_ABOUT_CONTEXT = ("question", "problem", "instruction", "query")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\n(?![a-z])")  # a shell leaves \n as typed
 _ROLES = ("system", "user", "assistant", "tool")
-_USUAL_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
+_USUAL_ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "chatgpt": "assistant"}
 _USUAL_ROLES |= dict.fromkeys(("function", "ipython", "observation", "function_response"), "tool")
+_WRITTEN_TEXTS = re.compile(r"""\s*\[\s*["']""")  # with no quotes, [1, 2] may be an interval
 _WRITTEN_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:).*["'](?:content|value)["']\s*:""", re.S
 )
@@ -52,12 +50,18 @@ class Layout:
     before: Sequence[str] = ()  # the passage that a question is about
     after: Sequence[str] = ()  # Alpaca's input
     options: Sequence[str] = ()
-    has_flags: bool = False  # as in KTO's data, a label says whether a reply is to be learned
+    flags: Sequence[str] = ()  # as KTO's label, these say whether a reply is to be learned
 
     @classmethod
-    def of(cls, row: Row, settings: DataSettings, has_flags: bool = False) -> "Layout":
+    def of(cls, row: Row, settings: DataSettings, alike: Sequence[Row] = ()) -> "Layout":
+        """`alike` are all the rows with these columns, whose cells may tell a column's role."""
+        rows = alike[:: len(alike) // 100 + 1] or [row]  # a sample
+
         def having(*names: str | None) -> list[str]:
-            return [name for name in names if name and _has(row, name)]
+            return [name for name in names if name and any(_has(each, name) for each in rows)]
+
+        def spare(*names: str) -> list[str]:  # a named answer has no other role
+            return [name for name in having(*names) if name_key(name) not in map(name_key, named)]
 
         plain, named = settings.as_written, settings.answer_columns
         prompts = having(settings.prompt_column)
@@ -67,35 +71,53 @@ class Layout:
         if template := settings.prompt_template:
             prompts = [name for name in _PLACEHOLDER.findall(template) if name]
         if plain:
-            return cls(settings, prompts, having(*named or _PLAIN_ANSWERS))
+            return cls(settings, prompts, having(*named or ("answer", "solution")))
         kind = name_key(prompts[0]) if prompts else ""
-        options = [name for name in map(str, row.values) if OPTION_COLUMN.fullmatch(name)]
-        options = having("choices", "options")[:1] or options * (len(options) > 1)
-        answers = [*_ANSWERS, *["correct", "answer_index"] * bool(options)]
+        options = spare("choices", "options")[:1] or _option_columns(spare(*map(str, row.values)))
+        answers = [*_ANSWERS, *["correct", "answer_key", "answer_index"] * bool(options)]
         answers += ["response"] * (kind == "instruction")
-        if not having("completion", "response", "chosen"):  # beside a reply, a label rates it
+        if not (replies := having("completion", "response", "chosen")):  # a label would rate them
             answers += LABELS if kind in (*_TEXTS, "query") or template else LABELS[:2]
-        is_request = kind in _ASKS_ABOUT_CONTEXT and not template
+        answers = having(*named or answers)
+        if not named:  # a column that is empty throughout must not hide another
+            answers.sort(key=lambda name: not any(_texts(each, [name]) for each in alike))
+        if options and re.fullmatch(r"[a-j]|(?i:answer.*)", options[0]):
+            options *= any(_are_options(each, options, prompts, answers) for each in rows)
+        passages = spare("context", "passage", "body", "article", "paragraph")
+        texts = spare("text", "sentence") * (kind != "instruction")
+        if not all(_joined(each, prompts[:1]) in _joined(each, texts) for each in rows):
+            passages = passages or texts  # otherwise it is the whole example, answer and all
+        is_request = kind in ("question", "problem", "instruction", "query") and not template
+        has_system = kind not in ("text", "sentence") or bool(replies or having("output"))
         shows_options = not template or {*map(name_key, prompts)} & {*map(name_key, options)}
+        flags = spare("label", "kto_tag", "loss", "train", *["rejected"] * (not having("chosen")))
         return cls(
             settings,
             prompts,
-            having(*named or answers),
-            systems=having("system", "system_prompt") * (kind not in _TEXTS),
-            before=having("context", "passage", "body", "article", "paragraph") * is_request,
-            after=having("input") * is_request,
+            answers,
+            systems=spare("system", "system_prompt") * has_system,
+            before=passages * is_request,
+            after=spare("input") * is_request,
             options=options * bool(shows_options),
-            has_flags=has_flags,
+            flags=[x for x in flags if _are_flags({_joined(each, [x]) for each in alike} - {""})],
         )
 
-    @property
-    def is_labelled(self) -> bool:
-        return any(name in LABELS for name in self.answers[:1])
+    def rejects(self, row: Row, has_reply: bool) -> bool:
+        """Whether a flag says not to learn the row. With no other reply, a label is the answer."""
+        for name in (x for x in self.flags if has_reply or x not in self.answers[:1]):
+            if (said := flag(value := cell(row.values, name))) is None and not is_blank(value):
+                cause = f"{row.where}: {name} is {excerpt(value)}, but true or false elsewhere."
+                fix = "Write true or false. If the column does not rate the replies, rename it."
+                raise InputError(cause, fix)
+            if said is (name == "rejected"):
+                return True
+        return False
 
     def unused(self, row: Row) -> list[str]:
-        settings = self.settings
+        settings, filled = self.settings, [x for x in self.answers if _texts(row, [x])]
         used = [*self.prompts[: None if settings.prompt_template else 1], "seed", *self.systems]
-        used += [*self.answers[: len(settings.answer_columns) or 1], *self.before, *self.after]
+        used += [*self.answers[: len(settings.answer_columns) or 1], *filled[:1]]
+        used += [*self.before, *self.after, *self.flags]
         keys = {name_key(x) for name in (*used, *self.options) for x in (name, name.split(".")[0])}
         return [str(column) for column in row.values if name_key(column) not in keys]
 
@@ -114,7 +136,7 @@ class Layout:
             question = asking["content"]
             before, after = (_texts(row, names) for names in (self.before, self.after))
             parts = [*(x for x in before if x not in question), question, *after]
-            is_listed = options and [*options_in(question).values()] == options.texts
+            is_listed = options and options_in(question) == options_in(str(options)) != {}
             if options and not (settings.prompt_template or is_listed):
                 parts.append(str(options))
             asking["content"] = "\n\n".join(parts)
@@ -127,17 +149,22 @@ class Layout:
     def answer(self, row: Row) -> Any:
         """The answer as the row has it. Several answer columns give a mapping."""
         if isinstance(self.settings.answer_column, list):
-            fields = {name: cell(row.values, name) for name in self.answers}
-            return None if all(map(is_blank, fields.values())) else fields
-        answer = cell(row.values, self.answers[0]) if self.answers else None
-        if not self.settings.as_written and isinstance(answer, dict):
+            return {name: cell(row.values, name) for name in self.answers} or None
+        # A solution or a label does not stand in for the answer that one row lacks.
+        others = [x for x in self.answers if self.options or re.search("answer|truth", x)]
+        name = next((x for x in (*self.answers[:1], *others) if _texts(row, [x])), "")
+        answer = cell(row.values, name) if name else None
+        if self.settings.as_written:
+            return answer
+        if name.endswith(("final_answer", "ground_truth")) and _WRITTEN_TEXTS.match(str(answer)):
+            answer = written_list(str(answer)) or answer
+        if isinstance(answer, dict):
             answer = answer.get("ground_truth", answer)
-        if not self.settings.as_written and isinstance(answer, dict):
-            if {"value", "aliases"} <= answer.keys():  # as in TriviaQA
-                answer = [answer["value"], *answer["aliases"]]
-            elif answer.keys() == {"target"}:
-                answer = answer["target"]
-        if isinstance(answer, list) and self.answers[0] == "final_answer":  # all its parts
+        if isinstance(answer, dict) and {"value", "aliases"} <= answer.keys():  # as in TriviaQA
+            answer = [answer["value"], *answer["aliases"]]
+        elif isinstance(answer, dict) and answer.keys() == {"target"}:
+            answer = answer["target"]
+        if isinstance(answer, list) and name == "final_answer":  # all its parts
             answer = ", ".join(map(str, answer))
         return None if is_blank(answer) else answer
 
@@ -160,20 +187,41 @@ class Layout:
             if not _has(row, name):
                 raise missing_column(row, name, "data.prompt_template")
             is_options = options and [name_key(name)] == self.options
-            return str(options) if is_options else "".join(_texts(row, [name]))
+            return str(options) if is_options else _joined(row, [name])
 
         return _PLACEHOLDER.sub(text, str(self.settings.prompt_template))
 
 
 def _has(row: Row, name: str) -> bool:
-    with suppress(KeyError):
-        return bool(find_columns(row, (name,))) or cell(row.values, name) is not None
-    return False
+    return bool(find_columns(row, (name,))) or cell(row.values, name) is not None
 
 
 def _texts(row: Row, names: Sequence[str]) -> list[str]:
-    values = (cell(row.values, name) for name in names)
-    return [as_text(value) for value in values if not is_blank(value)]
+    return [as_text(value) for name in names if not is_blank(value := cell(row.values, name))]
+
+
+def _joined(row: Row, names: Sequence[str]) -> str:
+    return "".join(_texts(row, names))
+
+
+def _option_columns(names: list[str]) -> list[str]:
+    """In the order of their letters or numbers. Bare letters count only if they run from A."""
+    names = sorted(filter(OPTION_COLUMN.fullmatch, names), key=lambda x: (len(x), x.casefold()))
+    bare = [x for x, letter in zip(names, "abcdefghij", strict=False) if x.casefold() == letter]
+    return next((own for own in ([x for x in names if x[1:]], bare) if own[1:]), [])
+
+
+def _are_options(row: Row, names: list[str], prompts: list[str], answers: list[str]) -> bool:
+    """The columns a, b and c may instead hold the numbers or words that the question is about."""
+    has_words = re.search(r"[^\W\d]", names[0][1:] + _joined(row, [*names, *answers[:1]]))
+    is_new = any(text not in _joined(row, prompts) for text in _texts(row, names))
+    return bool(answers and has_words and is_new)
+
+
+def _are_flags(texts: set[str]) -> bool:
+    """One flag is enough, except among numbers: 0 and 1 may be two of many classes or scores."""
+    holds = any if any(re.search(r"[^-+\d.\s]", text) for text in texts) else all
+    return holds(flag(text) is not None for text in texts)
 
 
 def as_text(value: Any) -> str:
@@ -208,14 +256,13 @@ def _match(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def cell(values: Any, name: str) -> Any:
-    """`a.b` is also the key b inside the column a. It raises KeyError if there is no such cell."""
+    """`a.b` is also the key b inside the column a. A cell that is missing is None."""
+    values = written_list(values) if isinstance(values, str) else values  # as a table holds it
     values = {str(i): x for i, x in enumerate(values)} if isinstance(values, list) else values
     if isinstance(values, Mapping) and (own := spelling_of(name, values)) is not None:
         return values[own]
-    if not isinstance(values, Mapping) or "." not in name:
-        raise KeyError(name)
-    outer, _, inner = name.partition(".")
-    return cell(cell(values, outer), inner)
+    outer, dot, inner = name.partition(".")
+    return cell(cell(values, outer), inner) if dot else None
 
 
 def missing_column(row: Row, wanted: str, key: str) -> InputError:

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from art_unsloth.errors import InputError
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100
+_TRUE = re.compile(r"\+?1(\.0)?|true|y(es)?|good|chosen|accepted|correct|wahr|vrai|verdadero")
+_FALSE = re.compile(r"(0|-1)(\.0)?|false|no?|bad|rejected|incorrect|wrong|falsch|faux|falso")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,11 @@ def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and value != value)  # pandas's NaN
+
+
+def flag(value: object) -> bool | None:
+    text = str(value).strip().casefold()
+    return True if _TRUE.fullmatch(text) else False if _FALSE.fullmatch(text) else None
 
 
 def without_empty(rows: Iterable[Row]) -> Iterator[Row]:
@@ -95,6 +103,8 @@ def shown(value: object) -> str:
 
 def written_list(text: str) -> Any:
     """Parse a list or mapping that is written as JSON or, as pandas does, as Python. Else None."""
+    if text.startswith(("['", '["')) and not re.search(r"""['"],\s*['"]""", text):
+        text = re.sub(r"""(['"])\s+(?=['"])""", r"\1,", text)  # NumPy writes no commas
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value if isinstance(value := parse(text.strip()), list | dict) else None

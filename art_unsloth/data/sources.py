@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from art_unsloth.columns import name_key
 from art_unsloth.config.schema import DataSettings
-from art_unsloth.data.answers import letters, with_decimal_points
+from art_unsloth.data.answers import letters, with_plain_numbers
 from art_unsloth.data.files import SUFFIXES, iter_rows
 from art_unsloth.data.hub import hub_rows
 from art_unsloth.data.layout import (
+    LABELS,
     Layout,
     expected_columns,
     find_columns,
@@ -27,10 +27,6 @@ from art_unsloth.errors import InputError, excerpt
 from art_unsloth.types import Rollout, Task
 
 logger = logging.getLogger(__name__)
-
-_USUAL_SPLITS = ("train", "test")
-_FLAG_COLUMNS, _FALSE = ("label", "kto_tag"), ("false", "0", "0.0", "-1", "no")
-_TRUE = ("true", "1", "1.0", "yes", "", "none")
 
 
 def is_file_source(source: str) -> bool:
@@ -53,7 +49,7 @@ def source_rows(
     if os.path.isdir(source) or not (path.is_absolute() or is_file_source(source)):  # noqa: PTH112
         yield from without_empty(hub_rows(source, settings, split, split_key))
         return
-    sheet = SheetChoice(split, None if split in _USUAL_SPLITS else split_key, replies)
+    sheet = SheetChoice(split, None if split in ("train", "test") else split_key, replies)
     for row in iter_rows(path, expected=(*expected_columns(settings), *replies), sheet=sheet):
         if row.is_total and not settings.as_written:
             logger.warning("%s: left out, as it is a total below the table.", row.where)
@@ -115,10 +111,10 @@ def load_completions(
 
 def with_layouts(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[Row, Layout, Any]]:
     """Yield each row with its layout and its answer, whose meaning can depend on other rows."""
-    by_columns = {tuple(row.values): row for row in rows}
-    flags = {name_key(row.values[x]) for row in rows for x in find_columns(row, _FLAG_COLUMNS)}
-    has_flags = flags <= {*_FALSE, *_TRUE} and not settings.as_written
-    layouts = {columns: Layout.of(row, settings, has_flags) for columns, row in by_columns.items()}
+    alike = dict[tuple[str, ...], list[Row]]()
+    for row in rows:
+        alike.setdefault(tuple(row.values), []).append(row)
+    layouts = {columns: Layout.of(own[-1], settings, own) for columns, own in alike.items()}
     pairs = [(row, layouts[tuple(row.values)]) for row in rows]
     # Some rows may lack an answer, but a named column that no row has is a misspelling.
     for name in settings.answer_columns if rows else ():
@@ -133,14 +129,8 @@ def with_layouts(rows: Sequence[Row], settings: DataSettings) -> Iterator[tuple[
     lettered = dict(zip(chosen, letters([*chosen.values()], settings.answer_format), strict=True))
     answers = [lettered.get(place, answer) for place, answer in enumerate(answers)]
     if rows and not settings.as_written:
-        answers = with_decimal_points(answers, rows[0], settings.decimal_comma)
+        answers = with_plain_numbers(answers, rows[0], settings.decimal_comma)
     return ((*pair, answer) for pair, answer in zip(pairs, answers, strict=True))
-
-
-def is_rejected(row: Row, layout: Layout) -> bool:
-    """KTO's data marks a reply that is not to be learned with a false label."""
-    flags = (name_key(row.values[column]) for column in find_columns(row, _FLAG_COLUMNS))
-    return layout.has_flags and any(flag in _FALSE for flag in flags)
 
 
 def _tasks(rows: Sequence[Row | Task], source: str, settings: DataSettings) -> list[Task]:
@@ -161,8 +151,8 @@ def _task(row: Row, layout: Layout, answer: Any, index: int) -> Task:
     prompt = layout.messages(row)
     if prompt and prompt[-1]["role"] == "assistant":  # the model must not see the reply
         reply = prompt.pop()["content"]
-        if not layout.answers or layout.is_labelled:
-            answer = None if is_blank(reply) or is_rejected(row, layout) else reply
+        if all(name in LABELS for name in layout.answers[:1]):
+            answer = None if is_blank(reply) or layout.rejects(row, True) else reply
     if all(is_blank(m["content"]) or m["content"] == layout.settings.system_prompt for m in prompt):
         raise layout.no_prompt(row)
     return Task(prompt, answer, row.values, index)

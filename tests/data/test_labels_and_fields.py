@@ -1,6 +1,7 @@
 """What the model is told of labels and fields, and how its replies to them score."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +52,12 @@ def test_a_label_that_is_typed_in_several_ways_is_one_label(command):
     assert command("tasks", rows)[0]["prompt"][0]["content"].endswith(": card_lost, refund")
     scored = command("score", [row | {"completion": "card lost"} for row in rows])
     assert [row["total"] for row in scored] == [1, 1, 1, 0, 0]
+
+
+def test_the_example_in_the_docs_is_read_as_labels(command):
+    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
+    table = page[page.index("text,category") :].partition("```")[0]
+    assert command("tasks", table)[0]["prompt"][0]["content"].endswith("labels: billing, shipping")
 
 
 def test_a_label_inside_another_is_not_mistaken_for_it(command):

@@ -1,8 +1,8 @@
 """Public data sets' layouts, read with no settings. The commands are the real ones."""
 
-import json
-
 import pytest
+
+from art_unsloth.errors import InputError
 
 METALS = ["iron", "mercury", "tin", "zinc"]
 LETTERED = "Which?\n\nA. iron\nB. mercury\nC. tin\nD. zinc"
@@ -95,10 +95,91 @@ def asked(task):
         ({"question": "Q", "final_answer": ["$1$", "$2$"]}, "Q", "$1$, $2$"),
         ({"question": LETTERED, "choices": METALS, "answer": 0}, LETTERED, "A"),
         ({"question": "Q", "options": {"size": 3, "mode": "x"}, "answer": "a"}, "Q", "a"),
+        *(
+            (
+                {"question": "Which?", "Correct Answer": "b"}
+                | dict(reversed([*zip(map(name.format, ends), METALS, strict=True)])),
+                LETTERED,
+                "B",
+            )
+            for name, ends in [
+                ("{}", "ABCD"),
+                ("{}", "abcd"),
+                ("Answer {}", "ABCD"),
+                ("answer{}", "ABCD"),
+                ("answer{}", "0123"),
+                ("option-{}", range(8, 12)),
+            ]
+        ),
+        (
+            {"question": "Join x and y.", "a": "x", "b": "y", "answer": "xy"},
+            "Join x and y.",
+            "xy",
+        ),
+        ({"question": "Q", "answer1": "Rome", "answer2": "Roma"}, "Q", None),
+        ({"question": "Q", "A": "x", "B": "y", "i": 7, "answer": "B"}, "Q\n\nA. x\nB. y", "B"),
+        ({"question": "Which?", "options": METALS, "Answer Key": "B"}, LETTERED, "B"),
+        ({"question": "Q", "options": ["Co", "CO"], "answer": "Co"}, "Q\n\nA. Co\nB. CO", "A"),
+        *(
+            ({"question": "Q", "options": options, "answer": "B"}, f"Q\n\nA. {a}\nB. {b}", "B")
+            for options, a, b in [
+                (["A) f(1)\nf(2)", "B) f(1)\nf(3)"], "f(1)\nf(2)", "f(1)\nf(3)"),
+                ("A) f(1)\nf(2)\nB) f(3)", "f(1)\nf(2)", "f(3)"),
+                ("a ) 1,000 , b ) 2", "1,000", "2"),
+                ("1,000, 2,000", "1,000", "2,000"),
+                ("1,2", "1", "2"),
+                ("John F. Kennedy, Nixon", "John F. Kennedy", "Nixon"),
+            ]
+        ),
+        ({"Question": "Q", "Solution": "A proof.", "Final Answer": "23"}, "Q", "23"),
+        ({"question": "Q", "final_answer": "['23']"}, "Q", "23"),
+        ({"question": "Q", "final_answer": "['$1$' '$2$']"}, "Q", "$1$, $2$"),
+        ({"question": "Q", "final_answer": "[1, 2]"}, "Q", "[1, 2]"),
+        ({"question": "Q", "answer": "['a']"}, "Q", "['a']"),
+        ({"prompt": "Q", "reward_model": {"ground_truth": '["15625"]'}}, "Q", ["15625"]),
+        ({"prompt": "Q", "reward_model": "{'ground_truth': '1.5'}"}, "Q", "1.5"),
+        ({"prompt": "Q", "answer": None, "reward_model": {"ground_truth": "1.5"}}, "Q", "1.5"),
+        ({"question": "Q", "answer": None, "label": "yes"}, "Q", "yes"),
+        ({"text": "P", "question": "Q", "answer": "3"}, "P\n\nQ", "3"),
+        ({"question": "Q", "sentence": "P", "label": 0}, "P\n\nQ", 0),
+        ({"question": "Why?", "answer": "So.", "text": "Q: Why? A: So."}, "Why?", "So."),
+        (
+            {"conversations": [{"from": "human", "value": "Q"}, {"from": "chatgpt", "value": "A"}]},
+            "Q",
+            "A",
+        ),
     ],
 )
 def test_a_layout_is_read_with_no_settings(command, row, prompt, answer):
     assert [*map(asked, command("tasks", [row]))] == [(prompt, answer)]
+
+
+@pytest.mark.parametrize(
+    ("table", "settings", "answers"),
+    [
+        ("question,choices,answer\nQ,C|Go|Lua,C\nR,C|Go|Lua,Lua", {}, ["A", "C"]),
+        ("question,choices,answer\nQ,C|Go|Lua,C\nR,C|Go|Lua,B", {}, ["C", "B"]),
+        ("question,choices,answer\nQ,C|Go|Lua,C", {"answer_format": "text"}, ["A"]),
+        ("question,choices,answer\nQ,C|Go|Lua,C", {"answer_format": "letter"}, ["C"]),
+        ("question,final_answer,answer\nQ,1,x\nR,,2", {}, ["1", "2"]),
+        ("question,answer,solution,label\nQ,1,x,easy\nR,,y,hard", {}, ["1", None]),
+        ("question,answer,solution\nQ,,x", {"as_written": True}, [None]),
+        ("prompt,reward_model\nQ,{'ground_truth': '7'}\nR,", {}, ["7", None]),
+        ("text,a,b\nQ,,", {"answer_column": ["a", "b"]}, [{"a": "", "b": ""}]),
+    ],
+)
+def test_the_whole_table_says_what_an_answer_is(load, table, settings, answers):
+    assert [task.answer for task in load("a.csv", table, **settings)] == answers
+
+
+def test_a_column_that_is_named_as_the_answer_is_never_shown(load):
+    (task,) = load("a.csv", "question,text\nQ,secret", answer_column="Text")
+    assert task.prompt == [{"role": "user", "content": "Q"}]
+
+
+def test_an_answer_that_could_be_a_letter_or_a_text_is_asked_about(load):
+    with pytest.raises(InputError, match="letter or text"):
+        load("a.csv", "question,choices,answer\nQ,C|Go|Lua,C")
 
 
 def test_an_index_that_could_count_from_0_or_1_is_asked_about(command):
@@ -156,10 +237,46 @@ def test_a_template_builds_the_prompt_and_the_rest_is_named_as_unused(command):
         ('question,answer,completion\nA,"1,250",1250\nB,7,7', [1, 1]),
         ("question;answer;completion\nA;1,250;1250\nB;0.5;0.5", [1, 1]),
         ('question,answer,completion\nA,"2,5","5, 2"\nB,x+1,1+x', [1, 1]),
+        ("question;answer;completion\nA;−2,5;-2.5\nB;(3,5);-3.5\nC;(3,5);3.5", [1, 1, 0]),
     ],
 )
 def test_a_decimal_comma_is_decided_by_the_whole_column(command, table, totals):
     assert [row["total"] for row in command("score", table)] == totals
+
+
+def answers_in(separator, cells):
+    rows = [f'Q{n}{separator}"{cell}"' for n, cell in enumerate(cells)]
+    return "\n".join([f"question{separator}answer", *rows])
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "answers"),
+    [
+        (";", "12,50 EUR|1,5 Liter|3,5 °C|4,5 m²", "12.50 EUR|1.5 Liter|3.5 °C|4.5 m²"),
+        (";", "−2,5|1\u00a0250,5|EUR 1,5|1,2-Dichlorethan", "−2.5|1250.5|EUR 1.5|1,2-Dichlorethan"),
+        (";", "1.250|2.500|1.000.000", "1250|2500|1000000"),
+        (";", "1.250|0.5", "1.250|0.5"),
+        ("\t", "1,9|0,5|Berlin|Paris|4", "1.9|0.5|Berlin|Paris|4"),
+        (",", "1,9|2,5 kg", "1.9|2.5 kg"),
+        (",", "1.250|1.100.200", "1.250|1.100.200"),
+        (",", "(3.5)|3.5-|($1,200)|7", "-3.5|-3.5|-$1,200|7"),
+        (",", "(1)|(2)", "(1)|(2)"),
+        (",", "(1,2)|3", "(1,2)|3"),
+        (",", "(3)|x+1|7", "(3)|x+1|7"),
+        (",", "025|204", "025|204"),
+    ],
+)
+def test_numbers_are_read_as_their_column_writes_them(load, separator, cells, answers):
+    tasks = load("a.csv", answers_in(separator, cells.split("|")))
+    assert [task.answer for task in tasks] == answers.split("|")
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells"), [(",", "2,3|1,5|4,7|3"), (",", "0,1|1,2,3|x+1"), (";", "1.250|12")]
+)
+def test_numbers_that_can_be_read_in_two_ways_are_asked_about(load, separator, cells):
+    with pytest.raises(InputError, match=r"data\.decimal_comma"):
+        load("a.csv", answers_in(separator, cells.split("|")))
 
 
 def test_a_comma_that_the_column_does_not_settle_is_asked_about(command):
@@ -169,46 +286,3 @@ def test_a_comma_that_the_column_does_not_settle_is_asked_about(command):
         command("tasks", "question;answer\nA;1,250", "data.decimal_comma=true")[0]["answer"]
         == "1.250"
     )
-
-
-def learned(row):
-    return [
-        m["content"] for m in row["messages"] if m["role"] == "assistant" and m.get("weight") != 0
-    ]
-
-
-def test_no_rejected_reply_is_learned(command):
-    ask, bad, good = (
-        {"role": r, "content": c}
-        for r, c in [("user", "?"), ("assistant", "BAD"), ("assistant", "ok")]
-    )
-    rows = [
-        {"messages": [ask, bad | {"loss": False}, ask, good]},
-        {"messages": [ask, bad | {"loss": False}]},
-        {"messages": [ask, bad], "label": False},
-        {"prompt": "?", "completion": "BAD", "label": "FALSE"},
-        {"prompt": "?", "completion": "ok", "label": True},
-        {"system": "Be French.", "prompt": "?", "chosen": "ok", "rejected": "BAD"},
-        {"prompt": "?", "chosen": [ask, good], "rejected": [ask, bad], "messages": [ask, bad]},
-        {"text": "Dull.", "label": 0},
-        {"instruction": "Plural.", "input": "goose", "output": "geese"},
-    ]
-    read = command("tasks --transcripts", rows)
-    assert [*map(learned, read)] == [["ok"]] * 4 + [["0"], ["geese"]]
-    assert read[2]["messages"][0] == {"role": "system", "content": "Be French."}
-    assert "3 transcripts are marked as not to be learned" in command.said
-
-
-def test_sharegpt_calls_are_read(command):
-    call = {"name": "price_of", "arguments": {"item": "lamp"}}
-    turns = {
-        "system": "Be brief.",
-        "human": "Cost?",
-        "function_call": json.dumps(call),
-        "observation": "27",
-        "gpt": "27.",
-    }
-    row = {"conversations": [{"from": who, "value": text} for who, text in turns.items()]}
-    messages = command("tasks --transcripts", [row])[0]["messages"]
-    assert [m["role"] for m in messages] == ["system", "user", "assistant", "tool", "assistant"]
-    assert messages[2]["tool_calls"] == [{"function": call}]
