@@ -52,7 +52,23 @@ RIGHT = [
         "<think>12 + 30<answer>42</answer>", "He needs 42 of them.", "It's 42 km/h.", "So, 42.",
         "答案是42个。", "答案：42", "42 🎉", "Answer: 42 Pa", "42 m/s^2", "42 Ω",
     ]),
-    ("9 (apples)", ["9", r"\boxed{9}"]),
+    (72, [
+        "Answer: Sam sold 72 clips in 2 months.", "Answer: In 2 months, Sam sold 72 clips.",
+        "Sam sold 72 clips over the last 2 months.", "Half of 144 is 72.", "It is 72 K.",
+        "She needs at least 72 boxes.", "Answer: 72 hours (3 days)", "He ran 72 miles in 9 hours.",
+        "After 2 hours, 72 miles remain.",
+    ]),
+    (72 * 10**12, ["72 trillion", "72 Trillion"]),
+    ("5 kg", ["5", "5 kilograms", "5kg", "5.0 kilos", "5 in all", "5000 g, or 5 kg"]),
+    ("5kg", ["5"]),
+    ("3m", ["3 m", "It is 3 metres long."]),
+    ("2k", ["2k", r"\boxed{k \cdot 2}"]),
+    ("4abc", ["It is 4abc."]),
+    ("3rd", ["3"]),
+    ("7 pm", ["7 p.m.", "7PM"]),
+    ("31 USD", ["31", "$31", "31 dollars"]),
+    ("1/700", ["0.001429"]),
+    ("9 (apples)", ["9", r"\boxed{9}", "9 red apples"]),
     ("12 (cm)", ["12"]),
     (True, ["Yes it is", "Yes, there is no limit."]),
     (32349, [r"\boxed{32,\! 349}"]),
@@ -110,7 +126,27 @@ WRONG = [
             r"42 - \sqrt{x}", r"\{42, x\}", r"42\binom{n}{k}", "f(42)", r"42 \cdot k",
         ]),
     ]),
+    (2, ["Answer: Sam sold 72 clips in 2 months.", "Sam sold 72 clips in 2 months."]),
+    (7, [
+        r"\boxed{7 \text{ feet } 3 \text{ inches}}", r"\boxed{7 \text{ remainder } 2}",
+        r"\boxed{\text{less than } 7}", "Answer: 7 hours and 30 minutes", "Answer: 7 ft 3 in",
+        "It is 3 feet 7 inches.",
+    ]),
+    (72, [f"Answer: {each}" for each in [
+        "72k", "72 trillion", "72 Million", "half of 72", "square root of 72", "72 and a half",
+        "more than 72", "over 72", "twice 72", "50% of 72", "72 factorial", "72 is wrong", "-(72)",
+    ]]),
+    ("2k", ["2"]),
+    ("3m", ["3", "3 miles"]),
+    ("4abc", ["4", "4xyz"]),
     ("3 hours", ["3 minutes"]),
+    ("2 (hours)", ["2 minutes"]),
+    ("7 pm", ["7 am", "7 a.m."]),
+    ("4 july", ["4 june", "4th June"]),
+    ("5 kg", ["5 g", r"\boxed{5 \text{ g}}"]),
+    ("10 km", ["10 miles", "10 m"]),
+    ("31 USD", ["31 EUR"]),
+    ("0.000002", ["0.000003", "0.000001"]),
     (1, ["No one knows.", "That is one of the hardest."]),
     (-5, ["5", "8-5", "8 -5"]),
     (10**18 + 1, [str(10**18)]),
@@ -199,6 +235,17 @@ def test_remarks_after_the_answer_do_not_replace_it(reply, paris, london):
     assert [score(reply, each, question) for each in ("Paris", "London")] == [paris, london]
 
 
+@pytest.mark.parametrize(
+    ("reply", "question", "stated"),
+    [
+        ("Answer: Sam sold 72 clips to 4 friends.", "What did Sam sell to 4 friends?", 72),
+        ("Answer: Sam sells 72 clips in 4 hours.", "How long do 72 clips take to sell?", 4),
+    ],
+)
+def test_a_number_from_the_question_gives_way_to_a_new_one(reply, question, stated):
+    assert [n for n in (72, 4) if score(reply, n, question)] == [stated]
+
+
 def test_json_is_compared_as_json():
     reference = '{"name": "Ann", "age": 31}'
     assert score('```json\n{\n  "age": 31,\n  "name": "Ann"\n}\n```', reference) == 1
@@ -220,6 +267,7 @@ def test_repeating_the_prompt_is_no_answer():
     [
         ("3.14", 3.14159, {}, 0),
         ("3.14", 3.14159, {"tolerance": 0.01}, 1),
+        ("0.055", 0.05, {"tolerance": 0.01}, 1),
         ("0.333333", "1/3", {"tolerance": 0}, 0),
         ("7", "007", {"kind": "number"}, 1),
         ("7.0", "7", {"kind": "text"}, 0),

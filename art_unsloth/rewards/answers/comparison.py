@@ -60,7 +60,7 @@ def compare(
         elif (fields := whole_object(expected)) is not None:
             is_right, given = only_object(answer.text) == fields, answer.text
         elif kind == "number":
-            is_right, given = _as_number(answer, expected, tolerance)
+            is_right, given = _as_number(answer, expected, tolerance, question)
         elif kind == "math":
             is_right, given = _as_maths(answer, expected, tolerance)
         elif kind == "choice":
@@ -119,12 +119,15 @@ def _expected_number(expected: str) -> Numeral | None:
         return None
 
 
-def _as_number(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:
+def _as_number(
+    answer: FinalAnswer, expected: str, tolerance: float, question: str = ""
+) -> tuple[bool, str]:
     if answer.boxes and re.search(r"\d ?[A-Za-z](?:\^.*)?$", answer.text):  # a unit is \text{m}
         raise NoAnswerError("gives an expression where a worked-out number is wanted")
-    wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked)
-    is_close = wanted and are_close(wanted, given, tolerance)
-    return bool(is_close and not has_other_unit(expected, answer.text)), given.text
+    wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked, question)
+    if wanted and has_other_unit(wanted, given):
+        return False, given.text + given.following
+    return bool(wanted and are_close(wanted, given, tolerance)), given.text
 
 
 def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:

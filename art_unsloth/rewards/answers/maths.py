@@ -123,8 +123,10 @@ def _verify(expected: str, given: str, tolerance: float = 0) -> bool:
         for text in (expected, given)
     )
     pair = [*gold[:1], *target[:1]]
-    if [isinstance(each, sympy.Expr) and each.is_number for each in pair] == [True, True]:
-        size, gap = (abs(complex(x.evalf(30))) for x in (pair[0], pair[0] - pair[1]))
+    if [isinstance(x, sympy.Expr) and x.is_number and x.evalf().is_finite for x in pair] == [
+        True
+    ] * 2:
+        size, gap = (abs(x.evalf(30)) for x in (pair[0], pair[0] - pair[1]))  # a float underflows
         if 0 < size < 1e-3 and gap > size / 100:  # the library takes all tiny numbers for 0
             return False
         if gap <= tolerance and any(each.has(sympy.Float) for each in pair):

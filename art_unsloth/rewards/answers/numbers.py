@@ -20,7 +20,18 @@ from art_unsloth.rewards.answers.prose import (
 )
 
 MAX_LENGTH = 1000  # characters; a longer numeral has no value, and can only match as text
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_CURRENCY = r"[€£¥₹]|USD|EUR|GBP|JPY|CNY|INR|CAD|AUD|CHF"
+# Commas part the units, and spaces part the names of one unit.
+_UNIT_NAMES = """
+    millisecond ms, second sec s, minute min, hour hr h, day, week, month, year yr, am, pm, dozen,
+    inch inches in, foot feet ft, yard yd, mile mi mph, ounce oz, pound lb gbp, cup, gallon gal,
+    millimeter millimetre mm, centimeter centimetre cm, meter metre m, kilometer kilometre km kph,
+    milligram mg, gram g, kilogram kilo kg, ton tonne, milliliter millilitre ml, liter litre l,
+    cent, dollar usd cad aud, euro eur, yen jpy, yuan cny, rupee inr, franc chf,
+    january jan, february feb, march mar, april apr, may, june jun, july jul, august aug,
+    september sep, october oct, november nov, december dec"""
+_UNITS = {name: names for names in _UNIT_NAMES.split(",") for name in names.split()}
 _NUMERAL = re.compile(
     r"""
     (?: (?P<minus> (?<![\w)}%-])- | (?:^|(?<==\ ))-\  | \b(?:negative|minus)\ ) [€£¥₹]?
@@ -31,7 +42,9 @@ _NUMERAL = re.compile(
         (?:\.\d++)?
       | (?<![\w.])\.\d++ )
     (?: (?: [eE] | \ ?(?:[x×*]|\\times|\\cdot)\ ?10\^\{? ) (?P<power>[-+]?\d{1,3}) (?!\d) \}? )?
-    (?: \ ?(?P<percent>%|percent\b) | \ (?P<scale>hundred|thousand|million|billion)\b )?
+    (?: \ ?(?P<percent>%|percent\b) | \ (?P<scale>(?ai:hundred|thousand|(?:m|b|tr)illion))\b )?
+    (?= (?:(?:st|nd|rd|th)\b)?
+        (?P<following> \ ?[(-]? (?:square\ |cubic\ )? (?!in\ \w) [A-Za-z]++ (?:\.m\b)? )? )
     """,
     re.X,
 )
@@ -48,18 +61,30 @@ _NO_COUNT = re.compile(
 _CONTEXT = 40  # characters on either side that can change what a numeral means
 _HAS_DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
 _NEGATED = re.compile(rf"(?:{NEGATION}(?: be| equal(?: to)?)?|≠|!=|\\neq?) ?$", re.I)
-_LIST_GAP = re.compile(r"[ ,;|&/()\[\]\"'€£¥₹]*+(?:(?:and|to) [€£¥₹]?)?")
-_UNIT = re.compile(r" ?([A-Za-z]+)")
+_LIST_GAP = re.compile(
+    r"[ ,;|&/()\[\]\"'€£¥₹]*+(?:(?:and|to|(?:with a )?remainder(?: of)?|[Rr]) [€£¥₹]?)?"
+)
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:in|for|over|after|during|within|across|among|per|every) (?:(?:the|all|those|\w+st) )*$",
+    re.I,
+)
 _OPENING_PHRASE = re.compile(r"(?:so,? )?(?:in|on|of|out|after|by|at|if|from|for|with)\b", re.I)
-_MEASURE = re.compile(
-    r" ?(second|minute|hour|day|week|month|year|cent|dollar|dozen|inch|f[eo]{2}t|yard|mile|ounce"
-    r"|pound|cup|gallon|(?:kilo|centi|milli)?(?:met|gram|lit)|[kcm]?[mgl]\b)"
+# These words make the number beside them a part of some other value.
+_ALTERS_BEFORE = re.compile(
+    r"(?:\b(?:than|twice|double|half|root)|^(?:over|under|above|below)"
+    r"|(?:[\d%]|\b(?:half|third|quarter|root|square|cube|log|factorial)s?) of) [€£¥₹]?$|-[(\[]+$",
+    re.I,
+)
+_ALTERS_AFTER = re.compile(
+    r"(?: \w+)? and (?:an?|one|two|three)[ -](?:half|third|quarter)|k\b"
+    r"| ?(?:factorial|bn|lakh|crore|[a-z]*illion|(?:ten|hundred|thousand)ths|is (?:wrong|not))\b",
+    re.I,
 )
 # A number stands alone if only these signs lie between it and the nearest words.
 _WORD = re.compile(
     r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|mod|plus|minus|times|divided|squared|cubed)\b)"
     r"(?:[A-Za-z']{3,}|[^\W\0-\u052fⁿ₀-₉]+|[À-žА-я]+|(?<!divided )by\b|[aI](?= (?:\d|$))"
-    r"|(?i:[aio][fnst]|[dgnst]o|[bhmw]e|or|up"
+    r"|(?i:[aio][fnst]|[dgnst]o|[bhmw]e|or|up|[ap]\.m"
     r"|[acmkp]m|[km]g|ml|ft|lb|oz|hr|mi|yd|sq|ms|kw|hz|rs|[nr]d|st|th)\b)"
 )
 _SIGNS_BEFORE = re.compile(
@@ -83,6 +108,13 @@ class Numeral:
     end: int
     percent: bool
     is_division: bool  # such as 84/2, a whole number that is not worked out
+    following: str  # the next word, with any space before it
+
+    @property
+    def unit(self) -> str:
+        """It is the same for each name of a unit, and empty for any other word."""
+        word = re.split("[ (-]", self.following.replace(".", "").casefold())[-1]
+        return _UNITS.get(word) or _UNITS.get(word.removesuffix("s"), "")
 
 
 def with_plain_numerals(text: str) -> str:
@@ -104,9 +136,8 @@ def numerals(text: str) -> list[Numeral]:
     for match in _NUMERAL.finditer(text):
         value = _value(match)
         divides = value is not None and value.denominator == 1 and int(match["bottom"] or 1) > 1
-        found.append(
-            Numeral(value, match[0], match.start(), match.end(), bool(match["percent"]), divides)
-        )
+        is_percent, following = bool(match["percent"]), match["following"] or ""
+        found.append(Numeral(value, match[0], *match.span(), is_percent, divides, following))
     return found
 
 
@@ -122,7 +153,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
     if match["power"]:
         value *= Fraction(10) ** int(match["power"])
     if match["scale"]:
-        value *= _SCALES[match["scale"]]
+        value *= 10 ** _SCALES[match["scale"].lower()]
     return -value if match["minus"] else value
 
 
@@ -145,32 +176,41 @@ def _within(expected: Fraction, given: Fraction, tolerance: float) -> bool:
     allowed = Fraction(str(tolerance))
     if 0 < abs(expected) <= allowed:
         allowed *= abs(expected)
+    elif expected and tolerance <= 1e-6:  # it is for rounding, and 0.000003 is not 0.000002 rounded
+        allowed = min(allowed, abs(expected) / 1000)
     return abs(expected - given) <= allowed
 
 
 def lone_number(text: str) -> Numeral | None:
     """The number, if plain `text` is nothing else apart from a currency and a unit."""
-    text = with_plain_numerals(re.sub(r" \([A-Za-z][A-Za-z /]*\)$", "", text))  # as in "9 (apples)"
-    found = numerals(text)
+    found = numerals(text := with_plain_numerals(text))
+    text = re.sub(r" \([A-Za-z][A-Za-z /]*\)$", "", text)  # as in "9 (apples)"
     if len(found) != 1 or found[0].value is None or _is_operand(text, found[0]):
         return None
     before, after = text[: found[0].start], text[found[0].end :]
-    has_only_a_unit = re.fullmatch(r" ?(?:[€£¥₹]|[a-z/]++(?: [a-z]++){0,2})?\.?", after)
-    return found[0] if before.strip() in ("", *"+€£¥₹") and has_only_a_unit else None
+    has_only_a_unit = re.fullmatch(rf" ?(?:{_CURRENCY}|[a-z/]++(?: [a-z]++){{0,2}})?\.?", after)
+    return found[0] if re.fullmatch(rf"(?:\+|{_CURRENCY})? ?", before) and has_only_a_unit else None
 
 
-def has_other_unit(expected: str, given: str) -> bool:
-    """True of "3 hours" and "3 minutes". A symbol such as kg may stand for any name."""
-    found = (re.search(rf"\d{_MEASURE.pattern}", text) for text in (expected, given))
-    names = {each[1] for each in found if each and len(each[1]) > 2}
-    return len(names) > 1 and len(numerals(given)) == 1
+def has_other_unit(expected: Numeral, given: Numeral) -> bool:
+    """True of "3 hours" and "3 minutes". The letters of 3m or 4abc may be variables, so count."""
+    letters = expected.following
+    if expected.start <= 1 and letters.isalpha() and (len(letters) == 1 or not expected.unit):
+        return (expected.unit or letters) != (given.unit or given.following.strip())
+    return bool(expected.unit and given.unit) and expected.unit != given.unit
 
 
-def stated_number(text: str, marked: bool) -> Numeral:
+def with_digits(text: str) -> str:
+    """Numbers that are spelled out count only in a text that has no others."""
+    if _HAS_DIGIT.search(text):
+        return text
+    text = alpha2digit(text, "en", threshold=0)
+    return text if text.strip(" .*\n") == "1" else _NO_COUNT.sub("", text)
+
+
+def stated_number(text: str, marked: bool, question: str = "") -> Numeral:
     """The last number of the last sentence that has one, unless another is set apart."""
-    if not _HAS_DIGIT.search(text):
-        text = alpha2digit(text, "en", threshold=0)
-        text = text if text.strip(" .*\n") == "1" else _NO_COUNT.sub("", text)
+    text = with_digits(text)
     if not marked or "\n" in text:
         text = BULLET.sub("", text)
     numbered = [sentence for sentence in sentences(text) if _HAS_DIGIT.search(sentence)]
@@ -182,7 +222,7 @@ def stated_number(text: str, marked: bool) -> Numeral:
     found = _asserted(sentence)
     if not found:
         raise NoAnswerError("gives no number")
-    chosen = _choose(sentence, found, marked, _BOLD.findall(numbered[-1]))
+    chosen = _choose(sentence, found, marked, _BOLD.findall(numbered[-1]), question)
     if _offers_several(sentence, found, chosen):
         raise NoAnswerError(HEDGED)
     if len(numbered) > 1 and _is_another_guess(sentence, chosen, numbered[-2]):
@@ -202,6 +242,10 @@ def _asserted(sentence: str) -> list[Numeral]:
 
 def _is_operand(sentence: str, numeral: Numeral) -> bool:
     """Whether it is only a part of an expression, as 7 is of 7*sqrt(3), 7! and (x, 7)."""
+    if _ALTERS_BEFORE.search(_before(sentence, numeral)) or _ALTERS_AFTER.match(
+        sentence, numeral.end
+    ):
+        return True
     *words_before, before = _WORD.split(_before(sentence, numeral))
     after, *words_after = _WORD.split(sentence[numeral.end : numeral.end + _CONTEXT])
     is_subtracted = sentence[numeral.start] in "-m" and re.search(r"(?:[\d)]|\b[a-z]) $", before)
@@ -211,7 +255,9 @@ def _is_operand(sentence: str, numeral: Numeral) -> bool:
     return bool(is_subtracted or is_factorial or ends_a_tuple or not stands_alone)
 
 
-def _choose(sentence: str, found: list[Numeral], marked: bool, bold: list[str]) -> Numeral:
+def _choose(
+    sentence: str, found: list[Numeral], marked: bool, bold: list[str], question: str
+) -> Numeral:
     if len(found) == 1:
         return found[0]
     # "42 (12 + 30)" and "42, because he has 3 boxes" both give 42.
@@ -231,7 +277,12 @@ def _choose(sentence: str, found: list[Numeral], marked: bool, bold: list[str]) 
     stressed = {n.value for span in bold for n in numerals(with_plain_numerals(plain(span)))}
     if len(stressed) == 1:
         return next((n for n in reversed(found) if n.value in stressed), found[-1])
-    return found[-1]
+    # In "72 clips in 2 months", the 2 is a circumstance. So is a number that the question gave.
+    asides = {n for n in found if n.following and _CIRCUMSTANCE.search(_before(sentence, n))}
+    if not marked and found[-1] not in asides:
+        return found[-1]
+    known = {n.value for n in numerals(question)}
+    return min(reversed(found), key=lambda n: (n.value in known, n in asides))
 
 
 def _offers_several(sentence: str, found: list[Numeral], chosen: Numeral) -> bool:
@@ -254,16 +305,16 @@ def _are_one_quantity(sentence: str, left: Numeral, right: Numeral) -> bool:
         return True
     if left.percent != right.percent:
         return are_close(left, right, tolerance=0)
-    first, second = (_MEASURE.match(sentence, n.end) for n in (left, right))
-    return bool(first and second and first[1] != second[1])
+    restates = re.search(r"\bor\b|\(", sentence[left.end : right.start])
+    return bool(restates and left.unit and right.unit) and left.unit != right.unit
 
 
 def _are_listed(sentence: str, left: Numeral, right: Numeral, count: int) -> bool:
     gap = sentence[left.end : right.start]
-    first, second = (_UNIT.match(sentence, n.end) for n in (left, right))
-    if first and second and first[1] == second[1] and "=" not in sentence:
-        gap = gap.removeprefix(first[0])  # "12 apples, 13 apples"
-    if gap == ", " and second and count <= 3 and _OPENING_PHRASE.match(sentence):
+    is_repeated = left.following == right.following and "=" not in sentence
+    if is_repeated or (left.unit and right.unit and left.unit != right.unit):
+        gap = gap.removeprefix(left.following)  # "12 apples, 13 apples" or "7 feet 3 inches"
+    if gap == ", " and right.following and count <= 3 and _OPENING_PHRASE.match(sentence):
         return False  # "Out of 50, 42 are left."
     if gap.endswith("(") and not sentence.startswith(")", right.end):
         return False  # "42 (12 + 30)"
