@@ -22,7 +22,7 @@ from art_unsloth.data.answers import with_decimal_point
 from art_unsloth.data.layout import as_text
 from art_unsloth.data.rows import is_blank
 from art_unsloth.errors import InputError, excerpt
-from art_unsloth.rewards.answers.comparison import Kind, compare
+from art_unsloth.rewards.answers.comparison import Kind, compare, only_field
 from art_unsloth.rewards.answers.extraction import MAX_CHARACTERS, FinalAnswer, final_answer
 from art_unsloth.rewards.answers.numbers import lone_number
 from art_unsloth.rewards.answers.prose import HEDGED, NoAnswerError, only_object
@@ -35,6 +35,9 @@ GIVEN_LABEL = "label"  # the key in a rollout's reasons that holds the label it 
 _MOST_WORKERS = 8  # each may take sandbox.memory_mib
 _DEFAULT_LIMIT = 128
 CHARACTERS_A_TOKEN = 4
+_ANY_COMMA = re.compile(r"(?<![\d.])[\d.]++,\d++")
+# It is no thousands separator, and is not in a longer list or in a pair such as (3,5).
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,])\d[\d.]*+,(?!\d{3}\b)\d++(?![,.]\d|[)\]]|\\\})")
 
 
 def correctness(
@@ -55,7 +58,7 @@ def correctness(
     def judge(answer: FinalAnswer, references: list[str], question: str = "") -> Score:
         return max(compare(answer, each, kind, tolerance, question) for each in references)
 
-    def score_field(value: Any, wanted: Any) -> Score:
+    def score_field(value: Any, wanted: Any, task: Task) -> Score:
         if value == wanted or (is_blank(value) and is_blank(wanted)):
             return Score(1)
         if isinstance(wanted, list) and isinstance(value, list):  # the order does not matter
@@ -65,18 +68,19 @@ def correctness(
             return Score(given == listed)
         if is_blank(value) or is_blank(wanted) or isinstance(wanted, list):
             return Score(0)
-        # An address or a code contains digits too, but must be compared as text.
-        has_letters = re.search(r"[^\W\d]", reference := as_text(wanted))
-        own_kind = (
-            "text" if has_letters and kind == "auto" and not isinstance(wanted, float) else kind
-        )
-        return compare(FinalAnswer(as_text(value), marked=True), reference, own_kind, tolerance)
+        reference, text = as_text(wanted), as_text(value)
+        if isinstance(value, str):
+            text = _with_decimal_points(text, task, wanted)
+        own_kind = "text" if kind == "auto" and _is_a_name(reference, text) else kind
+        return compare(FinalAnswer(text, marked=True), reference, own_kind, tolerance)
 
     def score_fields(rollout: Rollout, reply: str) -> Score:
         found = only_object(after_thinking(reply)[-MAX_CHARACTERS:]) or {}
         given = {name_key(key): value for key, value in found.items()}
         shares = {
-            name: float(name_key(name) in given and score_field(given[name_key(name)], wanted))
+            name: float(
+                (key := name_key(name)) in given and score_field(given[key], wanted, rollout.task)
+            )
             for name, wanted in rollout.task.answer.items()
         }
         rollout.scores |= {f"{FIELD}{name}": share for name, share in shares.items()}
@@ -89,9 +93,9 @@ def correctness(
     def label_in(answer: FinalAnswer, labels: tuple[str, ...]) -> str:
         if answer.contradicted:
             raise NoAnswerError(HEDGED)
-        if not all(label.casefold() in TRUTH or lone_number(label) for label in labels):
-            return stated_label(answer.text, labels)
-        # Compare by meaning, so that "yes" matches "true" and 1.0 matches 1.
+        if not all(label.casefold() in TRUTH for label in labels):
+            return stated_label(only_field(answer).text, labels)
+        # Compare by meaning, so that "yes" matches "true".
         if found := [label for label in labels if judge(answer, [label])]:
             return found[0]
         raise NoAnswerError("names no label")
@@ -109,9 +113,8 @@ def correctness(
             reply = thinking + said.partition("<tool_call>")[0]
         if isinstance(task.answer, Mapping):
             return score_fields(rollout, reply)
-        if _had_a_decimal_comma(task):
-            reply = re.sub(r"\d[\d.]*,\d+", lambda found: with_decimal_point(found[0]), reply)
-        answer = final_answer(_without_echo(reply, task, references))
+        reply = _with_decimal_points(reply, task, task.answer)
+        answer = final_answer(_without_echo(reply, task, references), task.question)
         if not task.labels:
             return judge(answer, references, task.question)
         try:
@@ -127,10 +130,23 @@ def correctness(
     return score
 
 
-def _had_a_decimal_comma(task: Task) -> bool:
-    """Whether the task's file wrote its answer with a decimal comma. Then a reply may too."""
+def _is_a_name(reference: str, given: str) -> bool:
+    """An address or a code holds digits too, but is neither a quantity nor maths."""
+    if not (number := lone_number(reference)):
+        return bool(re.search(r"[^\W\d]", reference)) and "\\" not in reference
+    words = reference[number.end :].split()
+    # "2 nights" may be given as 2, but "12 broadway" not as "12 oak".
+    return bool(words and not number.unit and (words[1:] or re.search(r"[^\W\d]", given)))
+
+
+def _with_decimal_points(text: str, task: Task, answer: object) -> str:
+    """Where one number is wanted, 12,5 can only have a decimal comma. For 1,250 the row decides."""
     cells = (cell for cell in task.info.values() if isinstance(cell, str) and "," in cell)
-    return any(cell != task.answer == with_decimal_point(cell) for cell in cells)
+    if any(cell != answer == with_decimal_point(cell) for cell in cells):
+        return _ANY_COMMA.sub(lambda found: with_decimal_point(found[0]), text)
+    if _DECIMAL_COMMA.search(text) and all(map(lone_number, _references(answer))):
+        return _DECIMAL_COMMA.sub(lambda found: with_decimal_point(found[0]), text)
+    return text
 
 
 def _references(answer: object) -> list[str]:

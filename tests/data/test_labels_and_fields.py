@@ -8,6 +8,7 @@ import pytest
 import art_unsloth as au
 from art_unsloth.cli import main
 from art_unsloth.rewards.building import build_rewards
+from art_unsloth.rewards.rule_based import correctness
 from tests.runs_on_disk import write_csv
 
 LABELS = "data.labels=[billing, shipping, technical, account, not_spam, spam]"
@@ -38,12 +39,66 @@ LABELS = "data.labels=[billing, shipping, technical, account, not_spam, spam]"
         ("It is billing. It is shipping.", 0),
         ("non-billing", 0),
         ("billing or something", 0),
+        ("This is a billing issue as it concerns charges or refunds.", 1),
+        ("This belongs to the *billing* label.\n\nThe *billing* label is for a fee or charge.", 1),
+        ("Label: billing\nThey may have billing or account problems.", 1),
+        ("Label: billing\nIt is not a shipping or technical issue.", 1),
+        ("- billing: charges\n- shipping: parcels\n\nSo the label is billing.", 1),
+        ("No doubt it is billing.", 1),
+        ("This is unrelated to billing.", 0),
+        ("It has nothing to do with billing.", 0),
+        ("I doubt it is billing.", 0),
+        ("It could be billing.", 0),
+        ("billing?", 0),
+        ("billing? No, shipping.", 0),
+        ("billing. No wait, shipping.", 0),
+        ("billing\nIt is also shipping, technical and account.", 0),
+        ("This is a billing issue and a shipping issue.", 0),
         ("", 0),
     ],
 )
 def test_a_reply_names_one_label(command, reply, right):
     row = {"text": "I was charged twice", "category": "billing", "completion": reply}
     assert command("score", [row], LABELS)[0]["total"] == right
+
+
+TEAMS, MOODS, STARS = ["billing", "account"], ["positive", "negative"], list("12345")
+
+
+@pytest.mark.parametrize(
+    ("labels", "reply", "paid"),
+    [
+        (TEAMS, "Label: billing\nExplanation: The message is about the account.", "billing"),
+        (TEAMS, "This is a billing issue. The charge went to the account.", "billing"),
+        (TEAMS, "Category: billing\nThe charge was applied twice to the account.", "billing"),
+        (MOODS, "This review has a positive tone overall.", "positive"),
+        (MOODS, "The sentiment is positive. Only the ending is negative.", "positive"),
+        (MOODS, "The food is positive. The service is negative.", None),
+        (MOODS, "Hardly positive.", None),
+        (["spam", "not spam"], "This isn't spam.", "not spam"),
+        (["spam", "not spam"], "This is not a spam message.", "not spam"),
+        (["C", "Java"], "C#", None),
+        (["refund", "reverted_payment?"], "Label: reverted_payment?", "reverted_payment?"),
+        (STARS, "2 out of 5", "2"),
+        (STARS, "Rating: 4/5", "4"),
+        (STARS, "four out of five", "4"),
+        (STARS, "4\n\nThe reviewer liked 3 things.", "4"),
+        (STARS, "It has 1 problem, so on a scale of 1 to 5 I give it a 4.", "4"),
+        (STARS, "5. The film was outstanding!", "5"),
+        (STARS, '{"rating": 4}', "4"),
+        (STARS, "4/10", None),
+        (STARS, "4.5 out of 5", None),
+        (STARS, "3 to 4", None),
+        (STARS, "7\n\nThe text has 1 complaint.", None),
+        (["0", "1"], "0\n\nThe text has 1 complaint.", "0"),
+        (["1.0", "2.0"], "It is 1.", "1.0"),
+        (["1 star", "2 stars"], "Rating: 2", "2 stars"),
+    ],
+)
+def test_a_reply_earns_only_the_label_that_it_gives(labels, reply, paid):
+    tasks = [au.Task("Classify it.", label, labels=labels) for label in labels]
+    earned = [task.answer for task in tasks if correctness()(au.Rollout.of(task, reply))]
+    assert earned == [paid] * bool(paid)
 
 
 def test_a_label_that_is_typed_in_several_ways_is_one_label(command):
@@ -95,7 +150,16 @@ def test_each_field_earns_its_share(command, reply, right):
     [
         ("12 main street", "12 oak avenue", 0),
         ("AB-12", "BA-12", 0),
+        ("12 main street", 12, 0),
+        ("12 broadway", "12 oak", 0),
         ("10 kg", "10 lb", 0),
+        ("3 kg", "3.0 kg", 1),
+        ("3 kg", "3", 1),
+        ("2 nights", 2, 1),
+        ("31 USD", 31, 1),
+        ("31 USD", "31 EUR", 0),
+        (r"\sqrt{8}", r"2\sqrt{2}", 1),
+        (1e-7, "0.0000001", 1),
         (["a", "b"], "a", 0),
         (["a", "b"], ["B", "a"], 1),
         ("", None, 1),
@@ -105,6 +169,13 @@ def test_each_field_earns_its_share(command, reply, right):
 def test_a_field_is_right_only_as_a_whole(command, wanted, given, right):
     row = {"text": "?", "a": wanted, "b": 1, "completion": json.dumps({"a": given})}
     assert command("score", [row], "data.answer_column=[a, b]")[0]["scores"]["field.a"] == right
+
+
+def test_a_reply_may_use_the_decimal_commas_of_its_file(command):
+    table = "question;answer;completion\na;0,5;0,5\nb;12;Answer: 12,0\nc;1,250;1,250\nd;12;12,5\n"
+    assert [row["total"] for row in command("score", table)] == [1, 1, 1, 0]
+    fields = 'text;a;b;completion\nx;31,5;1,250;"{""a"": ""31,5"", ""b"": ""1,250""}"\n'
+    assert command("score", fields, "data.answer_column=[a, b]")[0]["total"] == 1
 
 
 TICKETS = "text,category,urgent\n" + "".join(
@@ -196,6 +267,6 @@ def test_check_shows_the_first_task_and_finds_answers_that_cannot_be_earned(tiny
 
 def test_labels_that_differ_only_in_a_sign_are_different_labels():
     task = au.Task("Grade this essay.", "A-", labels=["A", "A-", "B+"])
-    [correctness] = build_rewards(["correctness"], [task], max_steps=1)
+    [reward] = build_rewards(["correctness"], [task], max_steps=1)
     replies = ("A-", "A", "The grade is A-.", "B+")
-    assert [correctness(au.Rollout.of(task, reply)) for reply in replies] == [1, 0, 1, 0]
+    assert [reward(au.Rollout.of(task, reply)) for reply in replies] == [1, 0, 1, 0]

@@ -67,10 +67,11 @@ RIGHT = [
     ("3rd", ["3"]),
     ("7 pm", ["7 p.m.", "7PM"]),
     ("31 USD", ["31", "$31", "31 dollars"]),
+    (12, ["12,0", "Answer: 12,00 €"]),
     ("1/700", ["0.001429"]),
     ("9 (apples)", ["9", r"\boxed{9}", "9 red apples"]),
     ("12 (cm)", ["12"]),
-    (True, ["Yes it is", "Yes, there is no limit."]),
+    (True, ["Yes it is", "Yes, there is no limit.", "Yes, no doubt.", "So yes, it is."]),
     (32349, [r"\boxed{32,\! 349}"]),
     ("1,250", [
         "1250", "€1,250.00", "1 250", r"\boxed{\$1{,}250}", r"\boxed{1\,250}", "1.25e3",
@@ -146,6 +147,7 @@ WRONG = [
     ("5 kg", ["5 g", r"\boxed{5 \text{ g}}"]),
     ("10 km", ["10 miles", "10 m"]),
     ("31 USD", ["31 EUR"]),
+    (3.5, ["(3,5)", "1,3,5"]),
     ("0.000002", ["0.000003", "0.000001"]),
     (1, ["No one knows.", "That is one of the hardest."]),
     (-5, ["5", "8-5", "8 -5"]),
@@ -161,7 +163,7 @@ WRONG = [
     ]),
     ("C++", ["C", "C#"]),
     (True, ["no", "It is not true.", "I have no idea."]),
-    (False, ["I have no idea.", "No idea.", "It is not false."]),
+    (False, ["I have no idea.", "No idea.", "It is not false.", "I see no problem."]),
 ]
 HEDGES = [
     (12, [
@@ -239,11 +241,50 @@ def test_remarks_after_the_answer_do_not_replace_it(reply, paris, london):
     ("reply", "question", "stated"),
     [
         ("Answer: Sam sold 72 clips to 4 friends.", "What did Sam sell to 4 friends?", 72),
+        ("Answer: The 72 clips come to 4 dollars.", "What do they cost?", 4),
         ("Answer: Sam sells 72 clips in 4 hours.", "How long do 72 clips take to sell?", 4),
     ],
 )
 def test_a_number_from_the_question_gives_way_to_a_new_one(reply, question, stated):
     assert [n for n in (72, 4) if score(reply, n, question)] == [stated]
+
+
+METALS, SUMS = ["iron", "mercury", "tin", "zinc"], ["3", "4", "1/2", r"2\pi"]
+GERMS = ["S. aureus", "E. coli", "C. difficile", "B. cereus"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reply", "paid"),
+    [
+        (METALS, "B. mercury\n\nIron, tin and zinc are solid.", "B"),
+        (METALS, "B. Mercury is liquid. The heaviest is iron.", "B"),
+        (METALS, "Mercury is liquid at room temperature, unlike iron or tin.", "B"),
+        (METALS, "A. iron is solid.\nB. mercury is not.\nSo mercury is the answer.", "B"),
+        (METALS, "\\boxed{mercury}\nAnswer: B", "B"),
+        (METALS, "Answer: B. iron", ""),
+        (METALS, "Answer: B - iron", ""),
+        (METALS, "Answer: B. mercury, iron, tin, zinc", ""),
+        (SUMS, "2+2 = \\boxed{4}\n\nAnswer: B", "B"),
+        (SUMS, "2+2 = \\boxed{3}\n\nAnswer: B", ""),
+        (SUMS, "B. 4\n\n3 and 5 are odd.", "B"),
+        (SUMS, "Answer: B. 3", ""),
+        (SUMS, "B: 3", ""),
+        (SUMS, r"\boxed{\frac{1}{2}}", "C"),
+        (SUMS, "Answer: 0.5", "C"),
+        (SUMS, r"\boxed{2\pi}", "D"),
+        (SUMS, r"\boxed{2\pi^2}", ""),
+        (SUMS, r"\boxed{4\pi}", ""),
+        (SUMS, r"\boxed{\sqrt 4}", ""),
+        (["2", "2.0", "2.00"], "Answer: B. 2.0", "B"),
+        (["2", "2.0", "2.00"], "Answer: 2.0", "B"),
+        (GERMS, "Answer: E. coli", "B"),
+        (GERMS, "Answer: B. E. coli", "B"),
+        (GERMS, "Answer: B. cereus", "D"),
+    ],
+)
+def test_a_reply_earns_only_the_option_that_it_picks(options, reply, paid):
+    question = "Which?\n\n" + "\n".join(map("{}. {}".format, "ABCD", options))
+    assert "".join(letter for letter in "ABCD" if score(reply, letter, question)) == paid
 
 
 def test_json_is_compared_as_json():

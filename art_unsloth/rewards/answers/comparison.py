@@ -8,13 +8,7 @@ from art_unsloth.data.answers import options_in
 from art_unsloth.errors import excerpt
 from art_unsloth.rewards.answers import maths
 from art_unsloth.rewards.answers.extraction import FinalAnswer, final_answer
-from art_unsloth.rewards.answers.numbers import (
-    Numeral,
-    are_close,
-    has_other_unit,
-    lone_number,
-    stated_number,
-)
+from art_unsloth.rewards.answers.numbers import Numeral, are_close, lone_number, stated_number
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
     HEDGED,
@@ -43,7 +37,7 @@ def compare(
     """Score 1 or 0, with the reason. The reference may be a worked solution."""
     expected, kind = _read_reference(reference, kind)
     if whole_object(expected) is None:
-        answer = _only_field(answer)
+        answer = only_field(answer)
     if kind == "math" and "," in expected and answer.boxes[1:]:  # a box for each of several roots
         answer = FinalAnswer(", ".join(dict.fromkeys(answer.boxes)), marked=True)
     if options := options_in(question):
@@ -74,7 +68,7 @@ def compare(
     return Score(is_right, f"{excerpt(given, 50)} {verb} {excerpt(expected, 50)}")
 
 
-def _only_field(answer: FinalAnswer) -> FinalAnswer:
+def only_field(answer: FinalAnswer) -> FinalAnswer:
     """Whatever its key, the one value of {"sentiment": "positive"} is the answer."""
     values = list((whole_object(answer.text) or {}).values())
     if len(values) != 1 or not isinstance(values[0], str | int | float):
@@ -125,9 +119,8 @@ def _as_number(
     if answer.boxes and re.search(r"\d ?[A-Za-z](?:\^.*)?$", answer.text):  # a unit is \text{m}
         raise NoAnswerError("gives an expression where a worked-out number is wanted")
     wanted, given = _expected_number(expected), stated_number(answer.text, answer.marked, question)
-    if wanted and has_other_unit(wanted, given):
-        return False, given.text + given.following
-    return bool(wanted and are_close(wanted, given, tolerance)), given.text
+    shown = given.text + given.following if given.unit else given.text
+    return bool(wanted and are_close(wanted, given, tolerance)), shown
 
 
 def _as_maths(answer: FinalAnswer, expected: str, tolerance: float) -> tuple[bool, str]:

@@ -1,9 +1,11 @@
 """Finds the final answer in a reply. A "mark" is a way to point it out, such as \\boxed{}."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 
+from art_unsloth.data.answers import options_in
 from art_unsloth.rewards.answers.numbers import numerals, stated_number, with_plain_numerals
 from art_unsloth.rewards.answers.prose import (
     ALTERNATIVE,
@@ -13,6 +15,7 @@ from art_unsloth.rewards.answers.prose import (
     sentences,
     without_explanation,
 )
+from art_unsloth.rewards.answers.words import stated_letter
 from art_unsloth.thinking import after_thinking
 
 MAX_CHARACTERS = 32_000  # only the end of a longer reply is read, which bounds the time
@@ -63,21 +66,21 @@ class _Mark:
     end: int
 
 
-def final_answer(text: str) -> FinalAnswer:
+def final_answer(text: str, question: str = "") -> FinalAnswer:
     """Read <answer> tags, \\boxed{}, ####, a JSON field or "Answer:"; else "the answer is"."""
     text = after_thinking(text)
     text = re.sub(r"[^\S\n]+", " ", text[-MAX_CHARACTERS:].replace("\r", "")).strip()
     tags = [_Mark(m[1].strip(), *m.span()) for m in _TAGGED.finditer(text)]
     tags = [tag for tag in tags if tag.text.strip(".… ")][-MAX_MARKS:]
     outside = _blanked(text, tags)
-    inner = [_untagged_answer(tag.text) for tag in tags]
-    outer = _untagged_answer(outside, only_firm=bool(tags))
+    inner = [_untagged_answer(tag.text, question) for tag in tags]
+    outer = _untagged_answer(outside, question, only_firm=bool(tags))
     if not tags:
         return outer
     answers = [*inner, outer] if outer.marked else inner
     contradicted = (
         any(answer.contradicted for answer in answers)
-        or _disagree([answer.text for answer in answers])
+        or _disagree([answer.text for answer in answers], question)
         or _has_guess_beside(text, tags[-1])
     )
     return FinalAnswer(inner[-1].text, True, contradicted, inner[-1].boxes)
@@ -90,7 +93,7 @@ def _blanked(text: str, marks: list[_Mark]) -> str:
     return text
 
 
-def _untagged_answer(text: str, only_firm: bool = False) -> FinalAnswer:
+def _untagged_answer(text: str, question: str, only_firm: bool = False) -> FinalAnswer:
     boxes = _boxes(text)
     rest = _ANY_TAG.sub(lambda tag: " " * len(tag[0]), _blanked(text, boxes))
     labels, phrases, loose = _labels(rest)
@@ -100,7 +103,7 @@ def _untagged_answer(text: str, only_firm: bool = False) -> FinalAnswer:
     if not marks:
         return FinalAnswer(" ".join(filter(None, rest.split(" "))).strip())
     contradicted = (
-        _disagree([mark.text for mark in marks])
+        _disagree([mark.text for mark in marks], question)
         or _has_guess_beside(text, marks[-1])
         or (not firm and _concludes_otherwise(rest, marks[-1]))
     )
@@ -189,13 +192,16 @@ def _concludes_otherwise(text: str, mark: _Mark) -> bool:
     return meaning not in [numeral.value for numeral in numerals(with_plain_numerals(last))]
 
 
-def _disagree(answers: list[str]) -> bool:
+def _disagree(answers: list[str], question: str) -> bool:
     different = set(answers)
-    return len(different) > 1 and len({_meaning(answer) for answer in different}) > 1
+    return len(different) > 1 and len({_meaning(each, question) for each in different}) > 1
 
 
-def _meaning(answer: str) -> object:
+def _meaning(answer: str, question: str = "") -> object:
     """It is equal for one answer said twice, as in "Answer: $18 in all" and "\\boxed{18}"."""
+    if options := options_in(question):  # an option's text means its letter
+        with suppress(NoAnswerError):
+            return stated_letter(answer, options)
     text = plain(answer).rstrip(".")
     if choice := _CHOICE.fullmatch(text):
         return choice[1].casefold()

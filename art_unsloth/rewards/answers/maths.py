@@ -123,9 +123,8 @@ def _verify(expected: str, given: str, tolerance: float = 0) -> bool:
         for text in (expected, given)
     )
     pair = [*gold[:1], *target[:1]]
-    if [isinstance(x, sympy.Expr) and x.is_number and x.evalf().is_finite for x in pair] == [
-        True
-    ] * 2:
+    is_finite = [isinstance(x, sympy.Expr) and x.is_number and x.evalf().is_finite for x in pair]
+    if is_finite == [True, True]:
         size, gap = (abs(x.evalf(30)) for x in (pair[0], pair[0] - pair[1]))  # a float underflows
         if 0 < size < 1e-3 and gap > size / 100:  # the library takes all tiny numbers for 0
             return False

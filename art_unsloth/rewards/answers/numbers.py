@@ -65,8 +65,8 @@ _LIST_GAP = re.compile(
     r"[ ,;|&/()\[\]\"'€£¥₹]*+(?:(?:and|to|(?:with a )?remainder(?: of)?|[Rr]) [€£¥₹]?)?"
 )
 _CIRCUMSTANCE = re.compile(
-    r"\b(?:in|for|over|after|during|within|across|among|per|every) (?:(?:the|all|those|\w+st) )*$",
-    re.I,
+    r"(?: \w+){0,3} (in|for|over|after|during|within|across|among|per|to|with|at|on|from) "
+    r"(?:(?:the|all|his|her|their|every|\w+st) ){0,2}"
 )
 _OPENING_PHRASE = re.compile(r"(?:so,? )?(?:in|on|of|out|after|by|at|if|from|for|with)\b", re.I)
 # These words make the number beside them a part of some other value.
@@ -88,7 +88,8 @@ _WORD = re.compile(
     r"|[acmkp]m|[km]g|ml|ft|lb|oz|hr|mi|yd|sq|ms|kw|hz|rs|[nr]d|st|th)\b)"
 )
 _SIGNS_BEFORE = re.compile(
-    r"(?:.*(?:(?<![<>!])=|[≈→⇒]|[-=]>|\\(?:approx|[Rr]ightarrow|implies|therefore)|[,;:] ))?"
+    r"(?:.*(?:(?<![<>!])=|[≈→⇒]|[-=]>|\\(?:approx|[Rr]ightarrow|implies|therefore)|[,;:] )"
+    r"|\(?[A-Z](?:[.)] | \())?"  # an option's letter
     r"[-—.,:：，\s\"'“(\[€£¥₹#+]*"
 )
 _SIGNS_AFTER = re.compile(
@@ -159,7 +160,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
 
 def are_close(expected: Numeral, given: Numeral, tolerance: float) -> bool:
     """50% is right for both 50 and 0.5, since references are written both ways."""
-    if expected.value is None or given.value is None:
+    if expected.value is None or given.value is None or _has_other_unit(expected, given):
         return False
     if _within(expected.value, given.value, tolerance):
         return True
@@ -185,15 +186,15 @@ def lone_number(text: str) -> Numeral | None:
     """The number, if plain `text` is nothing else apart from a currency and a unit."""
     found = numerals(text := with_plain_numerals(text))
     text = re.sub(r" \([A-Za-z][A-Za-z /]*\)$", "", text)  # as in "9 (apples)"
-    if len(found) != 1 or found[0].value is None or _is_operand(text, found[0]):
+    if len(found) != 1 or found[0].value is None or is_operand(text, found[0].start, found[0].end):
         return None
     before, after = text[: found[0].start], text[found[0].end :]
     has_only_a_unit = re.fullmatch(rf" ?(?:{_CURRENCY}|[a-z/]++(?: [a-z]++){{0,2}})?\.?", after)
     return found[0] if re.fullmatch(rf"(?:\+|{_CURRENCY})? ?", before) and has_only_a_unit else None
 
 
-def has_other_unit(expected: Numeral, given: Numeral) -> bool:
-    """True of "3 hours" and "3 minutes". The letters of 3m or 4abc may be variables, so count."""
+def _has_other_unit(expected: Numeral, given: Numeral) -> bool:
+    """True of 3 hours and 3 minutes. The letters of 3m or 4abc may be variables, and count."""
     letters = expected.following
     if expected.start <= 1 and letters.isalpha() and (len(letters) == 1 or not expected.unit):
         return (expected.unit or letters) != (given.unit or given.following.strip())
@@ -219,7 +220,7 @@ def stated_number(text: str, marked: bool, question: str = "") -> Numeral:
     sentence = with_plain_numerals(plain(numbered[-1]))
     if sentence.endswith("?"):
         raise NoAnswerError("ends with a question")
-    found = _asserted(sentence)
+    found = [n for n in numerals(sentence) if not _NEGATED.search(_before(sentence, n.start))]
     if not found:
         raise NoAnswerError("gives no number")
     chosen = _choose(sentence, found, marked, _BOLD.findall(numbered[-1]), question)
@@ -227,28 +228,22 @@ def stated_number(text: str, marked: bool, question: str = "") -> Numeral:
         raise NoAnswerError(HEDGED)
     if len(numbered) > 1 and _is_another_guess(sentence, chosen, numbered[-2]):
         raise NoAnswerError(HEDGED)
-    if _is_operand(sentence, chosen) or chosen.is_division:
+    if is_operand(sentence, chosen.start, chosen.end) or chosen.is_division:
         raise NoAnswerError("gives an expression where a worked-out number is wanted")
     return chosen
 
 
-def _before(sentence: str, numeral: Numeral) -> str:
-    return sentence[max(0, numeral.start - _CONTEXT) : numeral.start]
+def _before(sentence: str, place: int) -> str:
+    return sentence[max(0, place - _CONTEXT) : place]
 
 
-def _asserted(sentence: str) -> list[Numeral]:
-    return [n for n in numerals(sentence) if not _NEGATED.search(_before(sentence, n))]
-
-
-def _is_operand(sentence: str, numeral: Numeral) -> bool:
+def is_operand(sentence: str, start: int, end: int) -> bool:
     """Whether it is only a part of an expression, as 7 is of 7*sqrt(3), 7! and (x, 7)."""
-    if _ALTERS_BEFORE.search(_before(sentence, numeral)) or _ALTERS_AFTER.match(
-        sentence, numeral.end
-    ):
+    if _ALTERS_BEFORE.search(_before(sentence, start)) or _ALTERS_AFTER.match(sentence, end):
         return True
-    *words_before, before = _WORD.split(_before(sentence, numeral))
-    after, *words_after = _WORD.split(sentence[numeral.end : numeral.end + _CONTEXT])
-    is_subtracted = sentence[numeral.start] in "-m" and re.search(r"(?:[\d)]|\b[a-z]) $", before)
+    *words_before, before = _WORD.split(_before(sentence, start))
+    after, *words_after = _WORD.split(sentence[end : end + _CONTEXT])
+    is_subtracted = sentence[start] in "-m" and re.search(r"(?:[\d)]|\b[a-z]) $", before)
     is_factorial = after[:1] == "!" and not (words_before or words_after)
     ends_a_tuple = re.search(r"[(\[][^)\]]*,", before)
     stands_alone = _SIGNS_BEFORE.fullmatch(before) and _SIGNS_AFTER.fullmatch(after)
@@ -272,17 +267,19 @@ def _choose(
         results = [n for n in found if n.start > claim.rindex("=")] or found[-1:]
         goes_on = re.search(r", |\b(?:so|and)\b", claim[results[0].end : results[-1].start])
         return results[-1 if goes_on else 0]  # "12 + 30 = 42 apples in 3 boxes" gives 42
-    if marked and found[0].start <= 1 and not _is_operand(sentence, found[0]):
+    if marked and found[0].start <= 1 and not is_operand(sentence, found[0].start, found[0].end):
         return found[0]  # "Answer: $1,250 for the 3 chairs"
     stressed = {n.value for span in bold for n in numerals(with_plain_numerals(plain(span)))}
     if len(stressed) == 1:
         return next((n for n in reversed(found) if n.value in stressed), found[-1])
-    # In "72 clips in 2 months", the 2 is a circumstance. So is a number that the question gave.
-    asides = {n for n in found if n.following and _CIRCUMSTANCE.search(_before(sentence, n))}
-    if not marked and found[-1] not in asides:
-        return found[-1]
+    # In "72 clips in 2 months" the 2 is a circumstance, unless the question gave only the 72.
     known = {n.value for n in numerals(question)}
-    return min(reversed(found), key=lambda n: (n.value in known, n in asides))
+    for left, right in reversed([*pairwise(found)]):
+        gap = _CIRCUMSTANCE.fullmatch(sentence, left.end, right.start)
+        may_be_a_result = left.value in known or (gap and gap[1] in ("to", "with"))  # "comes to 42"
+        if not gap or (may_be_a_result and right.value not in known):
+            return right
+    return found[0]
 
 
 def _offers_several(sentence: str, found: list[Numeral], chosen: Numeral) -> bool:
@@ -291,8 +288,10 @@ def _offers_several(sentence: str, found: list[Numeral], chosen: Numeral) -> boo
             continue
         gap = sentence[left.end : right.start]
         # "twice 83, or 2 * 83 = 166" restates; "3 + 4 = 7, or 3 + 5 = 8" hedges.
-        restates = gap != " or " and sentence.find("=") > right.end and _is_operand(sentence, right)
-        if ALTERNATIVE.search(gap) and not restates:
+        restates = gap != " or " and sentence.find("=") > right.end
+        if ALTERNATIVE.search(gap) and not (
+            restates and is_operand(sentence, right.start, right.end)
+        ):
             return True
         if chosen in (left, right) and _are_listed(sentence, left, right, len(found)):
             return True
@@ -312,7 +311,8 @@ def _are_one_quantity(sentence: str, left: Numeral, right: Numeral) -> bool:
 def _are_listed(sentence: str, left: Numeral, right: Numeral, count: int) -> bool:
     gap = sentence[left.end : right.start]
     is_repeated = left.following == right.following and "=" not in sentence
-    if is_repeated or (left.unit and right.unit and left.unit != right.unit):
+    is_compound = left.unit and right.unit and (left.start == 0 or "," not in gap)
+    if is_repeated or (is_compound and left.unit != right.unit):
         gap = gap.removeprefix(left.following)  # "12 apples, 13 apples" or "7 feet 3 inches"
     if gap == ", " and right.following and count <= 3 and _OPENING_PHRASE.match(sentence):
         return False  # "Out of 50, 42 are left."
