@@ -27,6 +27,7 @@ LABELS = "data.labels=[billing, shipping, technical, account, not_spam, spam]"
         ('{"label": "billing"}', 1),
         ("billing or shipping", 0),
         ("not billing", 0),
+        ("Not shipping, billing.", 1),
         ("billing\n\nThe ticket is about the account.", 1),
         ('{"label": "billing", "reason": "account charged"}', 1),
         ("They were charged twice on their account, so this is a billing issue.", 1),

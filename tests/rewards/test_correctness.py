@@ -243,6 +243,7 @@ def test_remarks_after_the_answer_do_not_replace_it(reply, paris, london):
         ("Answer: Sam sold 72 clips to 4 friends.", "What did Sam sell to 4 friends?", 72),
         ("Answer: The 72 clips come to 4 dollars.", "What do they cost?", 4),
         ("Answer: Sam sells 72 clips in 4 hours.", "How long do 72 clips take to sell?", 4),
+        ("The 4 workers finish in 72 days.", "How long do four workers take?", 72),
     ],
 )
 def test_a_number_from_the_question_gives_way_to_a_new_one(reply, question, stated):

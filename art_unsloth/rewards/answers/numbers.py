@@ -273,7 +273,7 @@ def _choose(
     if len(stressed) == 1:
         return next((n for n in reversed(found) if n.value in stressed), found[-1])
     # In "72 clips in 2 months" the 2 is a circumstance, unless the question gave only the 72.
-    known = {n.value for n in numerals(question)}
+    known = {n.value for n in numerals(alpha2digit(question, "en", threshold=0))}
     for left, right in reversed([*pairwise(found)]):
         gap = _CIRCUMSTANCE.fullmatch(sentence, left.end, right.start)
         may_be_a_result = left.value in known or (gap and gap[1] in ("to", "with"))  # "comes to 42"

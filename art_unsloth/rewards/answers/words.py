@@ -57,6 +57,7 @@ _DENIED = re.compile(
     rf"|{_KEY}(?:{_NOUN})?(?:: no$| (?:is|are|does|would) (?:not|wrong|incorrect))",
     re.I,
 )
+_CORRECTED = re.compile(r"^not <[^<>]*>, (?=<[^<>]*>\W*$)", re.I)  # "Not shipping, billing."
 _MAYBE = rf"(?:{ALTERNATIVE.pattern}),? (?:it is |it's )?(?:an? )?"
 _DOUBTED = re.compile(rf"{_MAYBE}[\"'(]?<|<(?=[^<>]*>[\"')]?(?:{_NOUN})?,? {OR})", re.I)
 _SUBJECT = r"\b(?:it|this|that|(?:answer|label|category|sentiment|option)[\w ]{0,30}?)|^the review"
@@ -177,7 +178,8 @@ def _picked(text: str, mark: Callable[[str], str], if_none: str, is_common: bool
     is_no_list = text[:1].isdigit() and len(BULLET.findall(text)) == 1  # "5. A fine film"
     lines = [mark(plain(x)) for x in sentences(text if is_no_list else BULLET.sub("", text))]
     lines = [_COUNT.sub("", x) for x in lines] if is_common else lines  # "no flaws", "3 things"
-    lines = [_DENIED.sub("", _JOINT.sub("|", x)) for x in lines if not x.endswith("?")]
+    lines = [_CORRECTED.sub("", x) for x in lines if not x.endswith("?")]
+    lines = [_DENIED.sub("", _JOINT.sub("|", x)) for x in lines]
     # A conclusion overrules the weighing before it. A doubt counts as one more guess.
     ends = (i for i, x in enumerate(lines) if _CONCLUSION.match(x) and _RANKS[0].search(x))
     said = _DOUBTED.sub(r"\g<0>?|", "\n".join(lines[max(ends, default=0) :]))
