@@ -1,6 +1,5 @@
 """Playing episodes. The ids that were sampled are kept as they are, and never encoded again."""
 
-import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -83,11 +82,7 @@ def play(
             threads = [env.thread for env in envs]
             await score_group(group, config.rewards, caller, threads, derive_seed(seed, indexes))
         finally:
-            closing = asyncio.create_task(together(map(_close, group, envs)))
-            try:
-                await asyncio.shield(closing)
-            finally:  # also if the batch starts again meanwhile
-                await closing
+            await caller.outlasting_restart(together(map(_close, group, envs)))
         return group
 
     async def play_groups() -> list[list[Rollout]]:

@@ -57,7 +57,8 @@ class Outages:
     def _observe(self, group: list[Rollout]) -> None:
         # A group that was left unscored here is logged with an error, but keeps its scores.
         if played := [r for r in group if not r.error or {*r.scores.values()} - {None}]:
-            self._env_matters |= any(r.scores.get(ENV) != 0 for r in played)
+            returns = {r.scores.get(ENV) for r in played}
+            self._env_matters |= any(returns) or returns == {None}
             name = self._main.name
             self._was_scored.append(any(r.scores.get(name) is not None for r in played))
         for result in _tool_results(group):

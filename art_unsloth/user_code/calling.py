@@ -58,7 +58,8 @@ class Caller:
         self._drawing: set[str] = set()  # the names of code that uses the global random numbers
         self._hidden_state: object = None  # their state outside the seeded call that is running
         self._bad_batches: dict[str, float] = {}
-        self._refused: list[str] = []  # what code has tried on a wrong thread
+        self._refused: list[hazards.Refusal] = []
+        self._interruptions = 0  # of all SQLite queries
         self._has_moved_to_main = False
         self._seconds = defaultdict[str, list[float]](list)  # of this batch's calls
 
@@ -69,8 +70,9 @@ class Caller:
 
         `work` is told whether anything has happened since its last call.
         """
-        means = {name: statistics.fmean(each) for name, each in self._seconds.items()}
-        self._quick = {name for name, mean in means.items() if mean < _QUICK_SECONDS / 5}
+        # One slow call may be chance, such as a garbage collection. Each value counts such calls.
+        means = {name: statistics.fmean(sorted(x)[:-1] or x) for name, x in self._seconds.items()}
+        self._quick = {name: 0 for name, mean in means.items() if mean < _QUICK_SECONDS / 5}
         self._seconds.clear()
         while True:
             self._main, self._turn, self._must_restart = CallingThread(), asyncio.Lock(), False
@@ -116,7 +118,7 @@ class Caller:
                     if not (self._is_serial or name in self._drawing or name == RESET):
                         await alone.aclose()
                     began = time.monotonic()
-                    result = await _within(timeout, result)
+                    result = await _within(timeout, result, self._is_over)
                     seconds += time.monotonic() - began
                 self._seconds[name].append(seconds)
                 # Network clients draw their retry delays, and must not be queued for that.
@@ -137,6 +139,15 @@ class Caller:
         async with self._turn if self._is_serial else nullcontext():
             yield
         await self._restart_if_unsafe("the agent", None)
+
+    async def outlasting_restart(self, clean_up: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(clean_up)
+        try:
+            await asyncio.shield(task)
+        finally:
+            if not self._must_restart:
+                task.cancel()
+            await task
 
     @contextmanager
     def blaming(self, name: str, where: str, fix: str) -> Iterator[None]:
@@ -179,6 +190,7 @@ class Caller:
     def _run_once(
         self, start: Callable[[], Coroutine[Any, Any, Any]], work: Callable[[bool], object]
     ) -> None:
+        self._is_over = threading.Event()
         (loop, thread), done, answered = event_loop(), threading.Event(), threading.Event()
 
         def begin() -> None:
@@ -205,6 +217,7 @@ class Caller:
                     fix = "Await whatever takes long in it, or define it with a plain def."
                     raise RunError(f"{cause}{users_line(stack_of(thread))}.", fix)
         finally:
+            self._is_over.set()
             deadline = time.monotonic() + _CLEAN_UP_SECONDS
             loop.call_soon_threadsafe(lambda: done.is_set() or self._task.cancel())
             while not done.is_set() and time.monotonic() < deadline:
@@ -219,10 +232,9 @@ class Caller:
         """
         if is_light and name in self._quick:
             async with self._main_is_free:
-                if name in self._quick:
+                if self._quick[name] < 2:
                     result, seconds = await self._in_thread(function, self._main, timeout)
-                    if seconds > _QUICK_SECONDS:
-                        self._quick.remove(name)
+                    self._quick[name] += seconds > _QUICK_SECONDS
                     return result, seconds
         return await self._in_thread(function, self._main if self._on_main else thread, timeout)
 
@@ -235,13 +247,17 @@ class Caller:
         def job() -> tuple[Any, BaseException | None]:
             began.append(time.monotonic())  # the calling thread may first finish a batch
             try:
-                return (function(), time.monotonic() - began[0]), None
+                interruptions, result = self._interruptions, function()
+                if interruptions != self._interruptions:  # it may have taken that for a wrong reply
+                    raise CallError("it was interrupted together with another call", "Try again.")
+                return (result, time.monotonic() - began[0]), None
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # a future cannot carry a StopIteration
                 return None, error
 
         running = asyncio.wrap_future(future := thread.submit(job))
+        running.add_done_callback(lambda _: running.cancelled() or running.exception())  # quietly
         try:
             while not running.done():
                 if (left := timeout - (time.monotonic() - began[0] if began else 0)) <= 0:
@@ -263,6 +279,7 @@ class Caller:
         if thread is not self._main:
             thread.replace_thread()
             return
+        self._interruptions += 1
         hazards.interrupt_queries()
         if not (await asyncio.wait([job], timeout=timeout + _CLEAN_UP_SECONDS))[0]:
             hazards.end_process(thread.stack())
@@ -282,9 +299,14 @@ class Caller:
     async def _restart_if_unsafe(self, name: str, before: object) -> None:
         if self._must_restart:
             return
-        if self._refused and self._has_moved_to_main:
-            hazards.warn_once(self._refused[0])
-        if self._refused and not self._has_moved_to_main:
+        # One that has no traceback yet is still being raised, and is seen after the next call.
+        raised = [each for each in self._refused if each.error.__traceback__]
+        for each in raised:
+            self._refused.remove(each)
+        refused = next((each for each in raised if not each.is_harmless), None)
+        if refused and self._has_moved_to_main:
+            refused.report()
+        if refused and not self._has_moved_to_main:
             # Also if it was there already, as async code may only now have imported math-verify.
             self._on_main = self._has_moved_to_main = True
             logger.info("Some of your code needs the main thread, so all sync code runs there.")
@@ -321,11 +343,13 @@ async def call_built_in(function: Callable[[], Any]) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _within(timeout: float, awaitable: Any) -> Any:
+async def _within(timeout: float, awaitable: Any, batch_is_over: threading.Event) -> Any:
     async def watch(task: object) -> None:
-        await asyncio.sleep(timeout)  # apart, as a loop that was blocked would pass both at once
-        await asyncio.sleep(timeout + _CLEAN_UP_SECONDS)
-        hazards.end_process(awaited_by(task))
+        await asyncio.sleep(timeout)
+        for _ in range(int(timeout + _CLEAN_UP_SECONDS)):
+            await asyncio.sleep(1)  # in steps, so that a blocked loop uses up only one
+        if not batch_is_over.is_set():
+            hazards.end_process(awaited_by(task))
 
     watching = asyncio.create_task(watch(asyncio.current_task()))
     try:

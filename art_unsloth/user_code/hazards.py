@@ -14,8 +14,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
+from art_unsloth.errors import RunError
 from art_unsloth.threads import REPLACEMENT, on_main_thread
 from art_unsloth.user_code import users_line
 
@@ -53,8 +55,33 @@ def is_thread_bound(error: object) -> bool:
     return "in that same thread" in str(error)
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """An attempt at something that only works on another thread."""
+
+    error: Exception
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+
+    @property
+    def is_harmless(self) -> bool:
+        """The garbage collector may close a connection on any thread."""
+        last = traceback.extract_tb(self.error.__traceback__)[-1]
+        return last.name == "__del__" or ".close(" in (last.line or "")
+
+    def report(self) -> None:
+        """For one that remains although all sync code runs on the main thread."""
+        line = users_line(traceback.extract_tb(self.error.__traceback__))
+        if self.thread is threading.main_thread():
+            cause = f"your code keeps a SQLite connection that another thread has opened{line}."
+            raise RunError(
+                cause, "Set env.serial to true, or open it with check_same_thread=False."
+            )
+        what = "use a SQLite connection" if is_thread_bound(self.error) else "set a signal handler"
+        _warn_once(what + line)
+
+
 @contextmanager
-def noticing_wrong_threads(notice: Callable[[str], None]) -> Iterator[None]:
+def noticing_wrong_threads(notice: Callable[[Refusal], None]) -> Iterator[None]:
     """Only the main thread can set a signal handler, and only its own can use a SQLite connection.
 
     Elsewhere these raise, and the usual `try` turns every right answer into 0. So `notice` is told
@@ -66,14 +93,17 @@ def noticing_wrong_threads(notice: Callable[[str], None]) -> Iterator[None]:
         return
 
     def watched(number: Any, handler: Any) -> Any:
-        if threading.current_thread() is not main:
-            notice("failed to set a signal handler")
-        return install(number, handler)
+        try:
+            return install(number, handler)
+        except ValueError as error:
+            if threading.current_thread() is not main:
+                notice(Refusal(error))
+            raise
 
     def refused(error: Exception, *arguments: object) -> None:
         Exception.__init__(error, *arguments)
         if is_thread_bound(error) and threading.current_thread().name != REPLACEMENT:
-            notice("failed to use a SQLite connection without check_same_thread=False")
+            notice(Refusal(error))
 
     if "math_verify" in sys.modules:
         _hand_math_verify_to_main_thread()
@@ -86,11 +116,11 @@ def noticing_wrong_threads(notice: Callable[[str], None]) -> Iterator[None]:
 
 
 @functools.cache
-def warn_once(attempt: str) -> None:
+def _warn_once(attempt: str) -> None:
     """Libraries also make such attempts and do well without them, so this stops no run."""
     logger.warning(
-        "Your agent or async code cannot run on the main thread, and so %s. If a score depends "
-        "on that, it is wrong. Compute it in a reward that is defined with a plain def.",
+        "Your agent or async code cannot run on the main thread, and so failed to %s. If a "
+        "score depends on that, it is wrong. Compute it in a reward with a plain def.",
         attempt,
     )
 

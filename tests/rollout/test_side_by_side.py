@@ -4,11 +4,13 @@ A barrier only opens if all its callers wait at once, so no test here depends on
 """
 
 import asyncio
+import functools
 import random
 import signal
 import sqlite3
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -261,6 +263,33 @@ def test_a_reward_with_a_shared_database_is_not_silently_zero(played, caplog):
     assert "failed to use a SQLite connection" in caplog.text
 
 
+def test_a_connection_that_stays_on_a_wrong_thread_stops_the_run(played):
+    database = functools.cache(lambda: sqlite3.connect(":memory:"))
+    lock = threading.Lock()
+
+    def ask(_rollout):
+        with lock:
+            return database().execute("select 1").fetchone()[0]
+
+    with pytest.raises(au.RunError, match="another thread has opened"):
+        played(rewards=[au.reward(forgiving(ask))])
+
+
+def test_closing_a_connection_on_another_thread_keeps_the_episodes_side_by_side(played):
+    database, barrier = sqlite3.connect(":memory:"), threading.Barrier(8, timeout=PATIENCE)
+
+    class Tidy(au.Env):
+        def reset(self, task):
+            with suppress(sqlite3.Error):
+                database.close()
+            return "Go."
+
+        def get_reward(self):
+            return barrier.wait()
+
+    assert sorted(r.env_return for group in played(Tidy)[0] for r in group) == [*range(8)]
+
+
 def test_a_quick_reward_that_turns_slow_overlaps_again():
     caller, barrier = Caller(timeout=PATIENCE), threading.Barrier(3, timeout=PATIENCE)
 
@@ -269,7 +298,7 @@ def test_a_quick_reward_that_turns_slow_overlaps_again():
         return caller.run(lambda: together(calls))
 
     batch(int)
-    assert sorted(batch(lambda: time.sleep(0.1), *[barrier.wait] * 3)[1:]) == [0, 1, 2]
+    assert sorted(batch(*[lambda: time.sleep(0.1)] * 2, *[barrier.wait] * 3)[2:]) == [0, 1, 2]
 
 
 def test_environments_finish_closing_when_their_batch_starts_again(played):
