@@ -70,7 +70,7 @@ class Caller:
 
         `work` is told whether anything has happened since its last call.
         """
-        # One slow call may be chance, such as a garbage collection. Each value counts such calls.
+        # One slow call may be chance, such as a garbage collection, so `_quick` counts up to two.
         means = {name: statistics.fmean(sorted(x)[:-1] or x) for name, x in self._seconds.items()}
         self._quick = {name: 0 for name, mean in means.items() if mean < _QUICK_SECONDS / 5}
         self._seconds.clear()
@@ -211,9 +211,7 @@ class Caller:
                 elif time.monotonic() - asked > self._timeout + _GRACE_SECONDS:
                     event_loop.cache_clear()  # no timer of that loop will ever fire again
                     done.set()
-                    cause = (
-                        f"An async function has blocked all other episodes for {self._timeout:g} s"
-                    )
+                    cause = f"An async function has blocked all episodes for {self._timeout:g} s"
                     fix = "Await whatever takes long in it, or define it with a plain def."
                     raise RunError(f"{cause}{users_line(stack_of(thread))}.", fix)
         finally:

@@ -166,7 +166,7 @@ def test_async_code_that_blocks_all_other_code_stops_the_run_and_is_named(train)
     async def block():
         sleep_for_ever()
 
-    with pytest.raises(au.RunError, match=r"blocked all other episodes .*test_long_runs.py, line"):
+    with pytest.raises(au.RunError, match=r"blocked all episodes .*test_long_runs.py, line"):
         train(**faulty("step", block, lambda n: n == 5), env__timeout=1)
 
 
