@@ -180,7 +180,7 @@ def test_a_missing_run_is_named(follow):
 @slow
 def test_a_killed_dashboard_leaves_no_process(server):
     server.hangs = True
-    code = f"from art_unsloth.dashboard.metrics import Follower; Follower({RUN!r}); input()"
+    code = f"import art_unsloth.dashboard.metrics as m; m.MetricsFollower({RUN!r}); input()"
     with psutil.Popen([sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE) as dashboard:
         wait_until(lambda: server.paths)
         children = dashboard.children(recursive=True)
