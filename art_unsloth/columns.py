@@ -1,12 +1,14 @@
 """A row's columns, whose names match in any case."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
+from functools import lru_cache
 from typing import Any
 
 from art_unsloth.errors import InputError
 
 
-def name_key(column: object) -> str:
+@lru_cache(maxsize=1024, typed=True)  # it is asked for each row
+def name_key(column: Hashable) -> str:
     """Names match in any case, and whether a space, a hyphen or an underscore parts their words."""
     return "_".join(str(column).casefold().split()).replace("-", "_")
 

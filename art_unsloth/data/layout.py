@@ -122,7 +122,8 @@ class Layout:
         return [str(column) for column in row.values if name_key(column) not in keys]
 
     def options_of(self, row: Row) -> Choices | None:
-        return Choices.read([cell(row.values, name) for name in self.options], row.where)
+        cells = [cell(row.values, name) for name in self.options]
+        return Choices.read(cells, row.where) if cells else None
 
     def messages(self, row: Row) -> list[Message]:
         """The row's prompt as chat messages, including any replies that it holds."""
