@@ -146,6 +146,7 @@ def test_a_judge_that_goes_down_leaves_no_trace(tiny_qwen, tmp_path, answered):
 def test_an_outage_shorter_than_the_limit_in_one_step_spoils_no_step(tiny_qwen, tmp_path):
     with JudgeServer(lambda _: {"score": 1}) as server:
         changes = {"grpo__max_steps": 3, "eval__size": 0, "health__audit": False}
+        changes["judge__concurrency"] = 1  # or a late answer may end the row of failures
         config = short_run(tiny_qwen, rewards=["helpfulness"], **changes, **server.settings)
         answers = iter([{"score": 1}] * 14)  # of 8 a step, and it takes 10 failures to stop
         server.answer = lambda _: next(answers, Raw(401))
