@@ -107,7 +107,9 @@ class Page:
         """Of the job that was started by this name. `job` is what would be started now."""
         if not (started := self.get(f"result/{name}")):
             return None
-        found = self._read.setdefault(started, results.read(started, None))
+        if started not in self._read:
+            self._read[started] = results.read(started, None)
+        found = self._read[started]
         return self._watched(found.seen_from(job)) if found else Result("", {}, problems=[_GONE])
 
     def follow(self, name: str, job: BackgroundJob) -> Result:
